@@ -1,0 +1,88 @@
+"""What every back end provides."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from leanstep.codes import Layout
+from leanstep.codes.layout import scale_key
+from leanstep.rules import Rule
+
+State = Mapping[str, Tensor]
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+"""The weights and gradients that the Triton and Numba kernels take."""
+
+
+class Recipe(NamedTuple):
+    """Everything that a kernel is specialized for. Shapes, settings and step counts are not among it."""
+
+    rule: Rule
+    options: tuple[bool, ...]
+    settings: int
+    """How many settings the rule takes."""
+    layout: Layout
+    weights: torch.dtype
+    grads: torch.dtype
+    dithered: bool
+    """Whether the weights are half precision and rounded with dither."""
+
+    def count_coefficients(self) -> int:
+        """The length of the rule's `h`."""
+        one = torch.ones((), device="cpu")
+        return len(self.rule.coefficients(one, (one,) * self.settings))
+
+
+class Tensors(NamedTuple):
+    """One step's tensors for a batch: on one device, checked, and alike in dtype and layout."""
+
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    states: Sequence[State]
+
+
+class Runner(Protocol):
+    """Steps one batch of contiguous, non-empty tensors.
+
+    It may remember the addresses of the weights and state that it was built for, but no tensor. Its owner
+    discards it when any of them changes. Gradients may move from step to step.
+    """
+
+    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
+        """The sum of the squares of the finite gradient elements."""
+
+    def step(
+        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+    ) -> None:
+        """Advance the counts and update, with gradients times `clip`. Add the skips to `skipped`."""
+
+
+class Backend(Protocol):
+    """The module that implements a back end."""
+
+    def obstacle(self, recipe: Recipe, device: torch.device) -> str | None:
+        """Why this back end is not meant for such a batch, or None if it is."""
+
+    def load(self, recipe: Recipe, device: torch.device) -> Any:
+        """Compile the kernels, so that a failure comes before any tensor changes."""
+
+    def prepare(self, recipe: Recipe, tensors: Tensors) -> Runner:
+        """A runner for these tensors."""
+
+
+# A kernel finds its tensors in a table of int64, with one row for each. These are the columns. CODES and
+# SCALES are the first of three, one for each slot. FIRST counts the pieces of work in the rows above.
+SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 7, 10
+
+
+def build_table(layout: Layout, tensors: Tensors, piece: int) -> tuple[list[list[int]], int]:
+    """The table's rows, and the number of pieces of at most `piece` elements that cover the tensors."""
+    keys = ["step", *layout.names, *map(scale_key, layout.names)]
+    rows, pieces = [], 0
+    for param, state in zip(tensors.params, tensors.states, strict=True):
+        addresses = [state[key].data_ptr() if key in state else 0 for key in keys]
+        rows.append([param.numel(), pieces, param.data_ptr(), *addresses])
+        pieces += -(-param.numel() // piece)
+    return rows, pieces

@@ -1,0 +1,183 @@
+"""The CPU kernels, for any rule. Each takes a job: an array of int64 with the fields below."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from leanstep.backends.base import CODES, COLUMNS, FIRST, SCALES, SIZE, STEP, WEIGHTS, Recipe
+from leanstep.backends.numba.codes import CODERS, ELEMENTS, Noise, narrow, widen
+from leanstep.backends.numba.jit import LANES
+from leanstep.backends.numba.vectors import (
+    BYTES,
+    F32,
+    F64,
+    I32,
+    I64,
+    Array,
+    Value,
+    Variable,
+    call,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    when,
+    where,
+)
+from leanstep.codes import BLOCK, LIMIT
+from leanstep.codes.dither import SLOT_WALKS, WEIGHT_WALK
+from leanstep.rules.vocabulary import rebind
+
+PIECE = 128 * BLOCK
+"""Elements that a thread claims at a time."""
+
+# The job: addresses of the table, the gradients' addresses, the settings, each tensor's coefficients and
+# each piece's sum of squares; the numbers of tensors and of pieces; and two counters that start at zero.
+TABLE, GRADS, SETTINGS, COEFFICIENTS, SUMS, TENSORS, PIECES, CLAIMED, SKIPPED, FIELDS = range(10)
+
+_VOCABULARY = {
+    "sqrt": partial(call, "sqrt"),
+    "power": partial(call, "pow"),
+    "maximum": maximum,
+    "sign": lambda x: where(x > 0, 1.0, where(x < 0, -1.0, 0.0)),
+    "where": where,
+}
+
+
+def advance(recipe: Recipe, job: Array) -> None:
+    """Count a step for each tensor and write its coefficients, after the clipping factor. One thread."""
+    settings = Array(job.load(SETTINGS), F64)
+    clip, *values = (settings.load(k) for k in range(1 + recipe.settings))
+    with loop(0, job.load(TENSORS)) as tensor:
+        counter = Array(Array(job.load(TABLE), I64).load(tensor * COLUMNS + STEP), I64)
+        step = counter.load(0) + 1
+        counter.store(0, step)
+        h = rebind(recipe.rule.coefficients, _VOCABULARY)(step.convert("sitofp", F64), tuple(values))
+        for k, value in enumerate((clip, *h)):
+            Array(job.load(COEFFICIENTS), F32).store(tensor * (1 + len(h)) + k, value.convert("fptrunc", F32))
+
+
+@contextmanager
+def _claimed_pieces(job: Array) -> Iterator[tuple[Value, Value, Array, Value, Value]]:
+    """Loop over the pieces that this thread wins: each one's number, tensor, table row and elements."""
+    table, one = Array(job.load(TABLE), I64), constant(1, I64)
+    tensor, piece = Variable(constant(0, I64)), Variable(job.atomic_add(CLAIMED, one))
+
+    def start() -> Value:
+        return (piece.value - table.load(tensor.value * COLUMNS + FIRST)) * PIECE
+
+    with repeat_while(lambda: piece.value < job.load(PIECES)):
+        with repeat_while(lambda: start() >= table.load(tensor.value * COLUMNS + SIZE)):
+            tensor.value += 1
+        row = table + tensor.value * COLUMNS
+        yield piece.value, tensor.value, row, start(), minimum(start() + PIECE, row.load(SIZE))
+        piece.value = job.atomic_add(CLAIMED, one)
+
+
+@contextmanager
+def _whole_block(grads: Array, written: list[Array], length: Value) -> Iterator[list[Array]]:
+    """The arrays themselves, or padded copies if fewer than BLOCK elements remain.
+
+    Gradients are padded with NaN, so that under any rule the padding is skipped and its state stays zero.
+    """
+    arrays = [grads, *written]
+    copies = [Array.on_stack(array.element, BLOCK) for array in arrays]
+    pairs, short = list(zip(arrays, copies, strict=True)), length < BLOCK
+    with when(short):
+        for array, copy in pairs:
+            copy.fill(0xFF if array is grads else 0, BLOCK)
+            copy.copy_from(array, length)
+    yield [Array(where(short, copy.address, array.address), array.element) for array, copy in pairs]
+    with when(short):
+        for array, copy in pairs[1:]:
+            array.copy_from(copy, length)
+
+
+def _gradient(recipe: Recipe, job: Array, tensor: Value) -> Array:
+    return Array(Array(job.load(GRADS), I64).load(tensor), ELEMENTS[recipe.grads])
+
+
+def sum_squares(recipe: Recipe, job: Array) -> None:
+    """Sum each piece's finite squared gradients. A sum per piece makes the total independent of threads."""
+    with _claimed_pieces(job) as (piece, tensor, _, start, stop):
+        total = Variable(constant(0, F64).spread(LANES))
+        with (
+            loop(start, stop, BLOCK) as first,
+            _whole_block(_gradient(recipe, job, tensor) + first, [], stop - first) as (grads,),
+            loop(0, BLOCK, LANES) as i,
+        ):
+            g = widen(grads.load(i, LANES))
+            finite = where(abs(g) < float("inf"), g, 0.0).convert("fpext", F64)
+            total.value += finite * finite
+        Array(job.load(SUMS), F64).store(piece, total.value.reduce(Value.__add__))
+
+
+def step(recipe: Recipe, job: Array) -> None:
+    """Update weights and state, a block at a time."""
+    width = 1 + recipe.count_coefficients()
+    slots = [(k, code) for k, code in enumerate(recipe.layout.codes) if code]
+    with _claimed_pieces(job) as (_, tensor, row, start, stop):
+        coefficients = Array(job.load(COEFFICIENTS), F32) + tensor * width
+        h = [coefficients.load(k).spread(LANES) for k in range(width)]
+        count = Array(row.load(STEP), I64).load(0)
+        grads = _gradient(recipe, job, tensor)
+        written = [Array(row.load(WEIGHTS), ELEMENTS[recipe.weights])]
+        written += [Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in slots]
+        scales = [Array(row.load(SCALES + k), I32) for k, _ in slots]
+        updated = Variable(constant(0, I32).spread(LANES))
+        with (
+            loop(start, stop, BLOCK) as first,
+            _whole_block(grads + first, [array + first for array in written], stop - first) as arrays,
+        ):
+            _step_block(recipe, arrays, [scale + first / BLOCK for scale in scales], h, first, count, updated)
+        skipped = stop - start - updated.value.reduce(Value.__add__).convert("zext", I64)
+        with when(skipped > 0):
+            job.atomic_add(SKIPPED, skipped)
+
+
+def _step_block(
+    recipe: Recipe,
+    arrays: list[Array],
+    scales: list[Array],
+    coefficients: list[Value],
+    first: Value,
+    count: Value,
+    updated: Variable,
+) -> None:
+    grads, weights, *state = arrays
+    clip, *h = coefficients
+    slots = [(k, code) for k, code in enumerate(recipe.layout.codes) if code]
+    coders = {
+        k: CODERS[code.name](codes, scale, Noise(first, count, SLOT_WALKS[k]))
+        for (k, code), codes, scale in zip(slots, state, scales, strict=True)
+    }
+    for coder, following in itertools.pairwise(coders.values()):
+        following.on_stored = coder.anchor
+    noise = Noise(first, count, WEIGHT_WALK)
+
+    with loop(0, BLOCK, LANES) as i:
+        for array in arrays:
+            for line in range(0, LANES, 64 // BYTES[array.element]):
+                array.prefetch(i + line + AHEAD)
+        before, g = weights.load(i, LANES), widen(grads.load(i, LANES)) * clip
+        old = [constant(0, F32).spread(LANES)] * 4
+        for k in reversed(coders):
+            old[k] = coders[k].decode(i, anchor=old[k + 1])
+        update = rebind(recipe.rule.update, _VOCABULARY)
+        p, *new = update(widen(before), g, *old[:3], tuple(h), recipe.options)
+
+        sound = (abs(g) < float("inf")) & (abs(p) <= torch.finfo(recipe.weights).max)
+        for k in coders:
+            sound &= abs(new[k]) <= LIMIT
+        updated.value += sound.convert("zext", I32)
+        after = narrow(p, recipe.weights, noise.draw() if recipe.dithered else None)
+        weights.store(i, where(sound, after, before))
+        for k, coder in coders.items():
+            coder.put(i, where(sound, new[k], old[k]))
+    for coder in reversed(coders.values()):
+        coder.finish()
+AHEAD=512

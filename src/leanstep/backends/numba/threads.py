@@ -1,0 +1,44 @@
+"""Run a kernel on several threads. The threads share out the work among themselves."""
+
+import ctypes
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+
+
+def _find_openmp() -> Any:
+    """The entry to torch's own thread pool, where the process exposes it.
+
+    Those threads spin for a while after each torch operation, so threads of ours would fight them for cores.
+    """
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    if parallel:
+        parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        parallel.restype = None
+    return parallel
+
+
+_openmp = _find_openmp()
+_owner = os.getpid()  # the pool's threads do not survive a fork
+
+
+def run(kernel: Any, job: int, threads: int) -> None:
+    """Call `kernel(job)` on `threads` threads, the caller's among them, and wait for all."""
+    if threads > 1 and _openmp and os.getpid() == _owner:
+        # A smaller team than torch's would make OpenMP end the spare threads, only to start them again.
+        _openmp(kernel.address, job, torch.get_num_threads(), 0)
+        return
+    helpers = [threading.Thread(target=kernel.ctypes, args=(job,)) for _ in range(threads - 1)]
+    try:
+        for helper in helpers:
+            helper.start()
+        kernel.ctypes(job)
+    finally:  # even on Ctrl-C: they write to memory that the caller may be about to free
+        for helper in helpers:
+            if helper.ident:
+                helper.join()

@@ -1,0 +1,113 @@
+"""The state codes and the rounding of weights in Triton. `leanstep.codes` defines the arithmetic.
+
+Values are tiles of shape (blocks, BLOCK), and scales are int32 bit patterns of shape (blocks, 1).
+"""
+
+import triton
+import triton.language as tl
+
+from leanstep.codes import base, dither, relative, window
+
+TINY = tl.constexpr(base.TINY)
+HALF_TINY = tl.constexpr(dither.HALF_TINY)
+MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
+FINEST = tl.constexpr(window.FINEST)
+COARSEST = tl.constexpr(window.COARSEST)
+
+
+@triton.jit
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _real(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(stored: tl.tensor) -> tl.tensor:
+    """Floats as they lie in memory, as float32. bfloat16 lies as int16."""
+    return _real(stored.to(tl.int32) << 16) if stored.dtype == tl.int16 else stored.to(tl.float32)
+
+
+@triton.jit
+def narrow(values: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr, DITHERED: tl.constexpr) -> tl.tensor:
+    """float32 as it lies in memory: dithered by `noise`, or rounded to nearest."""
+    bits = _bits(values)
+    if tl.int16 == ELEMENT:
+        nudge = _bits(noise >> 16) if DITHERED else ((bits >> 16) & 1) + 0x7FFF
+        stored = ((bits + nudge) >> 16).to(tl.int16)
+    elif DITHERED:
+        lift = tl.where(tl.abs(values) < HALF_TINY, HALF_TINY, 0.0)
+        size = _real((_bits(tl.abs(values) + lift) + _bits(noise >> 19)) & -8192) - lift
+        stored = _real(_bits(size) | (bits >> 31 << 31)).to(ELEMENT)
+    else:
+        stored = values.to(ELEMENT)
+    return stored
+
+
+@triton.jit
+def _flush(values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(values) < TINY, 0.0, values)
+
+
+@triton.jit
+def _half_exponent(square: tl.tensor) -> tl.tensor:
+    """The bits of `root(square)`, less those of 2⁻⁶³."""
+    return (_bits(square) >> 1) & 0x3F800000
+
+
+@triton.jit
+def _encode_window(values: tl.tensor, noise: tl.tensor) -> tuple:
+    positive = values >= TINY
+    bits = _bits(values)
+    low = tl.min(tl.where(positive, bits, 0x7F800000), 1, keep_dims=True)
+    top = _bits(_flush(_real(tl.max(bits, 1, keep_dims=True))))
+    low = tl.minimum(low, top)
+    # The span's exponent gives the right shift, or one too fine.
+    shift = tl.minimum(tl.maximum((_bits((top - low).to(tl.float32)) >> 23) - 134, FINEST), COARSEST)
+    shift = tl.minimum(shift + (-(-top >> shift) - (low >> shift) > 254).to(tl.int32), COARSEST)
+    base = (-(-top >> shift) - 255) << shift
+    codes = tl.maximum((bits - base + _bits(noise >> (32 - shift).to(tl.uint32))) >> shift, 1)
+    stored = _real(tl.where(positive, (codes << shift) + base, 0))
+    return tl.where(positive, codes, 0).to(tl.uint8), base | shift, stored
+
+
+@triton.jit
+def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor) -> tuple:
+    ratio = _flush(values) * _real((190 << 23) - _half_exponent(anchor))
+    peak = _bits(tl.max(tl.abs(ratio), 1, keep_dims=True))
+    exponent = tl.maximum(((peak + 0x1FFFF) >> 23) - 6, MIN_EXPONENT)
+    fixed_point = (ratio * _real((270 - exponent) << 23)).to(tl.int32)  # times 65536 / scale
+    return ((fixed_point + _bits(noise >> 16)) >> 16).to(tl.int8), exponent << 23
+
+
+@triton.jit
+def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    if CODE == "window8":
+        wide = codes.to(tl.int32)
+        values = _real(tl.where(wide == 0, 0, (wide << (scales & 31)) + (scales & -32)))
+    elif CODE == "relative8":
+        # Fresh state has the scale zero, whose exponent would wrap around.
+        unit = tl.maximum(scales, MIN_EXPONENT << 23) - (63 << 23)
+        values = codes.to(tl.float32) * _real(_half_exponent(anchor) + unit)
+    else:
+        values = widen(codes)
+    return values
+
+
+@triton.jit
+def encode(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, CODE: tl.constexpr) -> tuple:
+    """The codes, the scales if there are any, and the anchor for the slot before."""
+    scales = 0
+    if CODE == "window8":
+        codes, scales, anchor = _encode_window(values, noise)
+    elif CODE == "relative8":
+        codes, scales = _encode_relative(values, noise, anchor)
+    elif CODE == "bfloat16":
+        codes = narrow(_flush(values), noise, tl.int16, True)
+        anchor = widen(codes)
+    else:
+        codes = _flush(values)
+    return codes, scales, anchor

@@ -1,0 +1,38 @@
+"""Send short lists of numbers to a device without waiting for it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def by_value(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`numbers` as kernel arguments, which a CUDA graph records. A copy would read the host at each replay."""
+    result = torch.zeros(len(numbers), dtype=dtype, device=device)
+    places = [k for k, number in enumerate(numbers) if number]
+    if places:
+        torch._foreach_add_([result[k : k + 1] for k in places], [numbers[k] for k in places])
+    return result
+
+
+def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new tensor of `numbers` on `device`."""
+    if device.type != "cuda":
+        return torch.tensor(numbers, dtype=dtype, device=device)
+    if torch.cuda.is_current_stream_capturing():
+        return by_value(numbers, dtype, device)
+    # torch keeps pinned memory from being reused until the copy has run.
+    return torch.tensor(numbers, dtype=dtype, device="cpu").pin_memory().to(device, non_blocking=True)
+
+
+class Upload:
+    """Numbers that are sent again only when they change."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        self._sent: tuple[Sequence[float], Tensor] | None = None
+
+    def of(self, numbers: Sequence[float]) -> Tensor:
+        if self._sent is None or self._sent[0] != numbers:
+            self._sent = numbers, upload(numbers, self._dtype, self._device)
+        return self._sent[1]

@@ -1,0 +1,77 @@
+"""Check a whole checkpoint and convert it, without changing the optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from leanstep.checkpoint import FORMAT, FORMAT_KEY, entry
+from leanstep.codes import Layout
+from leanstep.rules import Slot
+
+CURE = "Load a checkpoint saved for this model by leanstep or torch.optim. Nothing was changed."
+
+
+def _refuse(problem: str) -> ValueError:
+    return ValueError(f"{problem}. {CURE}")
+
+
+def check_outline(saved: Any, groups: Sequence[Mapping[str, Any]]) -> None:
+    """Check that `saved` is an optimizer's state dict whose groups match `groups`."""
+    if not (
+        isinstance(saved, Mapping)
+        and isinstance(saved.get("state"), Mapping)
+        and isinstance(saved.get("param_groups"), list | tuple)
+    ):
+        raise _refuse("This is not an optimizer's state dict, which holds 'state' and 'param_groups'")
+    if len(saved["param_groups"]) != len(groups):
+        raise _refuse(
+            f"The checkpoint has {len(saved['param_groups'])} parameter groups and the optimizer {len(groups)}"
+        )
+    listed = set()
+    for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups, strict=True)):
+        keys = theirs.get("params") if isinstance(theirs, Mapping) else None
+        if not (isinstance(keys, list | tuple) and all(isinstance(key, int | str) for key in keys)):
+            raise _refuse(f"Group {index} of the checkpoint has no list of 'params'")
+        if len(keys) != len(ours["params"]):
+            raise _refuse(
+                f"Group {index} has {len(keys)} parameters in the checkpoint and {len(ours['params'])} here"
+            )
+        version = theirs.get(FORMAT_KEY, FORMAT)
+        if type(version) is not int or version != FORMAT:
+            raise ValueError(
+                f"The checkpoint has format version {version!r}, and this release of leanstep reads version "
+                f"{FORMAT}. Upgrade leanstep. Nothing was changed."
+            )
+        names, our_names = theirs.get("param_names", []), ours.get("param_names", [])
+        if not isinstance(names, list | tuple) or len(names) not in (0, len(keys)):
+            raise _refuse(f"Group {index} of the checkpoint does not have one name for each parameter")
+        if list(names) != our_names and sorted(map(str, names)) == sorted(our_names):
+            raise _refuse(f"Group {index} lists the same named parameters in another order in the checkpoint")
+        listed.update(keys)
+    if strays := [key for key in saved["state"] if key not in listed]:
+        raise _refuse(f"The checkpoint has state for {strays[0]!r}, which none of its groups lists")
+
+
+def read_state(
+    saved: Any, param: Tensor, label: str, slots: Sequence[Slot], layout: Layout, native: bool
+) -> dict[str, Any]:
+    """One parameter's saved state, checked and copied into `layout`.
+
+    `native` says that the group is tagged as ours, so its state must already be in `layout`.
+    """
+    try:
+        if not isinstance(saved, Mapping):
+            raise entry.StateError(f"is a {type(saved).__name__}, not a dict")
+        found = entry.identify(saved, param, slots)
+        # Distributed checkpoints cast what they load to the dtypes of a template, codes included.
+        for name, code, wanted in zip(layout.names, found.layout.codes, layout.codes, strict=True):
+            if code and wanted and native and code.dtype.itemsize != wanted.dtype.itemsize:
+                if min(code.dtype.itemsize, wanted.dtype.itemsize) < 4:
+                    raise entry.StateError(f"has {code.name} for {name!r}, but its group says {wanted.name}")
+            elif code and code.scale_dtype and not native:
+                raise entry.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
+        entry.check_values(found, param, slots)
+    except entry.StateError as error:
+        raise _refuse(f"The saved state of {label} {error}") from None
+    return entry.convert(entry.copy_extras(found, param), layout, param)

@@ -1,0 +1,44 @@
+"""The relative code: 8 bits for a first moment, measured against its second moment."""
+
+import torch
+from torch import Tensor
+
+from leanstep.codes.base import flush
+
+MIN_EXPONENT = 64
+"""Biased exponent of the smallest scale, 2⁻⁶³. Times the smallest root, that is still a normal float."""
+
+MAX_RATIO = 2.0**60
+"""Keeps decoded values finite if imported moments contradict each other. No step comes near it."""
+
+
+def root(square: Tensor) -> Tensor:
+    """A power of two within a factor of two of √square, and 2⁻⁶³ for zero."""
+    return (((square.view(torch.int32) >> 24) + 64) << 23).view(torch.float32)
+
+
+class Relative:
+    """An int8 multiple of `scale * root(anchor)`, where the block's scale is a power of two.
+
+    The error is thus even in Adam's update m / √v, and a large gradient cannot drown its neighbours.
+    """
+
+    name = "relative8"
+    dtype = torch.int8
+    scale_dtype = torch.float32
+
+    def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        ratio = (flush(values) / root(anchor)).clamp(-MAX_RATIO, MAX_RATIO)
+        peak = ratio.abs().amax(1, keepdim=True).view(torch.int32)
+        # The least power of two with peak / scale <= 127: the sum carries if the mantissa is past 127/64.
+        exponent = (((peak + 0x1FFFF) >> 23) - 6).clamp(min=MIN_EXPONENT)
+        scales = (exponent << 23).view(torch.float32)
+        fixed_point = (ratio / scales * 65536).int()
+        return ((fixed_point + (noise >> 16).int()) >> 16).to(torch.int8), scales
+
+    def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
+        assert scales is not None
+        return codes * scales * root(anchor)
+
+
+RELATIVE = Relative()

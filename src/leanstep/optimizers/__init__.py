@@ -1,0 +1,1 @@
+"""The public optimizers, and the one base that runs them."""

@@ -1,0 +1,134 @@
+"""Adam and AdamW, with torch.optim's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from leanstep.optimizers import options
+from leanstep.optimizers.base import CommonOptions, FusedOptimizer
+from leanstep.rules.adam import ADAM, Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Adam(FusedOptimizer):
+    """torch.optim.Adam with 2.03 bytes of state per parameter.
+
+    As `AdamW`, except that `weight_decay` defaults to 0 and adds λ·p to the gradient, unless
+    `decoupled_weight_decay` is set.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+    """
+
+    _rule = ADAM
+    _parsers: ClassVar = {
+        "betas": options.fractions(2),
+        "eps": options.non_negative,
+        "weight_decay": options.non_negative,
+        "amsgrad": options.flag,
+        "maximize": options.flag,
+        "decoupled_weight_decay": options.flag,
+        **options.TORCH_HINTS,
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Sequence[float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        rule = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
+        hints = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
+        super().__init__(params, {**rule, **hints, "decoupled_weight_decay": decoupled_weight_decay}, common)
+
+    def _arguments(self, group: Mapping[str, Any]) -> tuple[tuple[float | Tensor, ...], Options]:
+        settings = group["lr"], *map(float, group["betas"]), group["eps"], group["weight_decay"]
+        return settings, Options(group["decoupled_weight_decay"], group["amsgrad"], group["maximize"])
+
+
+class AdamW(Adam):
+    """torch.optim.AdamW with 2.03 bytes of state per parameter.
+
+    At a parameter's step t, with gradient g and weight decay λ::
+
+        m ← β₁·m + (1 − β₁)·g
+        v ← β₂·v + (1 − β₂)·g²
+        p ← p·(1 − lr·λ) − lr · m/(1 − β₁ᵗ) / (√(v/(1 − β₂ᵗ)) + eps)
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate. A tensor on the GPU is read there, so a CUDA graph follows it.
+        betas: β₁ and β₂.
+        eps: Added to the denominator.
+        weight_decay: λ.
+        amsgrad: Divide by the largest v so far. The state then takes 5.02 bytes per parameter.
+        maximize: Ascend the gradient.
+        foreach, fused, capturable: Harmless hints. Every step is fused and capturable.
+        differentiable: Must be False.
+        state_bits: 8, 16 or 32.
+        min_quantized_numel: Tensors with fewer elements keep 32-bit state.
+        weight_rounding: "stochastic" or "nearest", for bfloat16 and float16 weights.
+        max_grad_norm: Clip the norm of all gradients to this, inside the step.
+        backend: "auto", "triton", "numba" or "torch".
+
+    Example:
+        >>> import torch, leanstep
+        >>> layer = torch.nn.Linear(1024, 1024, bias=False)
+        >>> optimizer = leanstep.AdamW(layer.parameters(), lr=1e-3)
+        >>> layer(torch.ones(1024)).sum().backward()
+        >>> optimizer.step()
+        >>> round(optimizer.memory()["total"] / layer.weight.numel(), 2)
+        2.03
+
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+    """
+
+    _fixed: ClassVar = {"decoupled_weight_decay": True}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Sequence[float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            **common,
+        )

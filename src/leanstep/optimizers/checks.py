@@ -1,0 +1,45 @@
+"""What must hold of a parameter and its gradient before a kernel gets their addresses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep.checkpoint.entry import has_memory, is_plain
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
+
+
+def label(group: Mapping[str, Any], group_index: int, position: int) -> str:
+    """How a message names a parameter."""
+    names = group.get("param_names")
+    name = repr(names[position]) if names and position < len(names) else position
+    return f"parameter {name} of group {group_index}"
+
+
+def _holds_own_data(tensor: Tensor) -> bool:
+    """True for subclasses that only add attributes, false for wrappers such as DTensor."""
+    dispatch = type(tensor).__torch_dispatch__
+    return is_plain(tensor) or (dispatch is Tensor.__torch_dispatch__ and tensor.layout == torch.strided)
+
+
+def problem(param: Tensor, grad: Tensor) -> str | None:
+    """Why `param` cannot be stepped with `grad`, and the cure. None if it can."""
+    if grad.layout != torch.strided:
+        return "its gradient is sparse. Build the layer with sparse=False, or use torch.optim.SparseAdam for it"
+    for role, tensor in (("it", param), ("its gradient", grad)):
+        if tensor.is_nested or not _holds_own_data(tensor):
+            return f"{role} is a {type(tensor).__name__}, not a plain dense tensor. Use torch.optim for it"
+        if tensor.dtype not in _DTYPES or tensor.is_complex() != param.is_complex():
+            return f"{role} has dtype {tensor.dtype}. Train it in float32, bfloat16, float16 or float64"
+        if not has_memory(tensor):
+            return f"{role} has no memory behind it. Materialize it before the step"
+    if (grad.shape, grad.device) != (param.shape, param.device):
+        return (
+            f"it is {tuple(param.shape)} on {param.device}, but its gradient is {tuple(grad.shape)} on "
+            f"{grad.device}. Call zero_grad() and run backward again after moving or resizing a parameter"
+        )
+    if param.numel() and any(n > 1 and s == 0 for n, s in zip(param.shape, param.stride(), strict=True)):
+        return "it is an expanded view, whose elements share memory. Make the parameter from a clone()"
+    return None

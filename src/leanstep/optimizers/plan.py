@@ -1,0 +1,136 @@
+"""Sort a group's tensors into batches, and notice when that has to be done again.
+
+Frameworks swap weights, gradients and state between steps, so every step takes a fingerprint of them. A plan
+is reused only while that stays the same, and it holds no tensor, so it keeps no memory alive.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import backends
+from leanstep.backends import Recipe, Runner, Tensors
+from leanstep.optimizers.config import Config
+
+STAGED_ELEMENTS = 1 << 24
+"""Strided tensors go through contiguous copies, of about this many elements at a time."""
+
+_dtype, _bytes = attrgetter("dtype"), attrgetter("nbytes")
+
+
+def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Tensors:
+    """The parameters that have gradients, with those and their state."""
+    grads: list[Any] = list(map(attrgetter("grad"), params))
+    if type(None) in map(type, grads):
+        params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+        grads = [grad for grad in grads if grad is not None]
+    return Tensors(params, grads, list(map(state.get, params, itertools.repeat({}))))
+
+
+def fingerprint(tensors: Tensors) -> list[Any] | None:
+    """Everything that a plan relies on, or None if something is too odd to describe.
+
+    With hundreds of small tensors on a GPU this is most of a step, hence `map` in place of loops.
+    """
+    params, grads, states = tensors
+    try:
+        state = list(itertools.chain.from_iterable(map(dict.values, states)))  # type: ignore[arg-type]
+        both = [*params, *grads]
+        facts = itertools.chain(
+            map(Tensor.data_ptr, params),
+            map(_dtype, both),
+            map(_bytes, both),
+            map(Tensor.is_contiguous, both),
+            map(Tensor.get_device, grads),
+            map(Tensor.is_neg, grads),
+            map(bool, map(Tensor.data_ptr, grads)),
+            map(len, states),
+            map(Tensor.data_ptr, state),
+            map(_bytes, state),
+        )
+        return list(facts)
+    except (RuntimeError, TypeError):
+        return None
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_complex()
+
+
+class Batch:
+    """Tensors that one back-end call steps."""
+
+    def __init__(self, config: Config, recipe: Recipe, device: torch.device, staged: bool) -> None:
+        self.recipe, self.device, self.staged = recipe, device, staged
+        self.backend = backends.select(config.backend, recipe, device)
+        self.positions: list[int] = []
+        self.elements = 0
+        self._runner: Runner | None = None
+
+    def _pick(self, tensors: Tensors) -> Tensors:
+        if len(self.positions) == len(tensors.params):
+            return tensors
+        return Tensors(*([column[k] for k in self.positions] for column in tensors))  # type: ignore[arg-type]
+
+    def _ready(self, tensors: Tensors) -> tuple[Runner, Tensors]:
+        if self.staged:
+            params, grads = (list(map(_dense, column)) for column in tensors[:2])  # type: ignore[arg-type]
+            copies = Tensors(params, grads, tensors.states)
+            return backends.get(self.backend).prepare(self.recipe, copies), copies
+        if self._runner is None:
+            self._runner = backends.get(self.backend).prepare(self.recipe, tensors)
+        return self._runner, tensors
+
+    def squared_norm(self, group: Tensors) -> Tensor:
+        """The sum of this batch's finite squared gradients."""
+        runner, tensors = self._ready(self._pick(group))
+        return runner.squared_norm(tensors.grads)
+
+    def step(
+        self, group: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+    ) -> None:
+        """Step this batch's share of `group`."""
+        originals = self._pick(group)
+        runner, tensors = self._ready(originals)
+        runner.step(tensors, settings, clip, skipped)
+        if self.staged:
+            for param, copy in zip(originals.params, tensors.params, strict=True):
+                if copy is not param:
+                    param.copy_(copy)
+
+
+def _turns(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    """Each position that has work, with a turn that differs between parameters that share memory.
+
+    Threads would race on shared elements. A parameter that is listed twice is stepped once.
+    """
+    first_places = {id(param): k for k, param in reversed(list(enumerate(params))) if param.numel()}
+    end = turn = 0
+    for k in sorted(first_places.values(), key=lambda k: (params[k].data_ptr(), k)):
+        param = params[k]
+        turn = turn + 1 if param.data_ptr() < end else 0
+        end = max(end, param.data_ptr() + param.nbytes)
+        yield k, turn
+
+
+def make_batches(config: Config, tensors: Tensors) -> list[Batch]:
+    """Sort checked tensors by device and kernel, and load the kernels. No tensor changes."""
+    batches: dict[Any, list[Batch]] = defaultdict(list)
+    for position, turn in sorted(_turns(tensors.params)):
+        param, grad = tensors.params[position], tensors.grads[position]
+        kind = config.recipe(param, grad), param.device, not (_is_dense(param) and _is_dense(grad))
+        alike = batches[kind, turn]
+        if not alike or (alike[-1].staged and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
+            alike.append(Batch(config, *kind))
+        alike[-1].positions.append(position)
+        alike[-1].elements += param.numel()
+    return list(itertools.chain.from_iterable(batches.values()))

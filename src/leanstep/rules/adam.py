@@ -1,0 +1,53 @@
+"""Adam and AdamW, by torch.optim's formulas."""
+
+from typing import Any, NamedTuple
+
+from leanstep.rules.base import Rule, Slot
+from leanstep.rules.vocabulary import Real, maximum, power, sqrt
+
+
+class Options(NamedTuple):
+    decoupled: bool
+    amsgrad: bool
+    maximize: bool
+
+
+def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot]:
+    _, beta1, beta2, _, _ = settings
+    # |m| / √v is bounded only if m² decays faster than v. At 8 bits a running maximum of v would
+    # ratchet up on the rounding noise.
+    return (
+        Slot("exp_avg", "bounded" if beta1**2 < beta2 else "delicate"),
+        Slot("exp_avg_sq", "delicate" if options.amsgrad else "square", signed=False),
+        Slot("max_exp_avg_sq", "delicate" if options.amsgrad else "unused", signed=False, optional=True),
+    )
+
+
+def coefficients(step: Real, settings: tuple[Real, ...]) -> tuple[Real, ...]:
+    lr, beta1, beta2, eps, decay = settings
+    step_size = lr / (1 - power(beta1, step))
+    correction = 1 / sqrt(1 - power(beta2, step))
+    return 1 - beta1, beta2, 1 - beta2, step_size, correction, eps, decay, 1 - lr * decay
+
+
+def update(
+    p: Real, g: Real, m: Real, v: Real, v_max: Real, h: tuple[Real, ...], options: Options
+) -> tuple[Real, Real, Real, Real]:
+    gain1, beta2, gain2, step_size, correction, eps, decay, shrink = h
+    if options.maximize:
+        g = -g
+    if options.decoupled:
+        p = p * shrink
+    else:
+        g = g + decay * p
+    m = m - gain1 * m + gain1 * g  # exact at β₁ = 0, and unbiased by float32 rounding near β₁ = 1
+    v = beta2 * v + gain2 * g * g
+    square = v
+    if options.amsgrad:
+        v_max = maximum(v_max, v)
+        square = v_max
+    p = p - step_size * (m / (sqrt(square) * correction + eps))
+    return p, m, v, v_max
+
+
+ADAM = Rule(slots, coefficients, update)

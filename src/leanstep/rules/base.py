@@ -1,0 +1,45 @@
+"""What a rule declares."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from leanstep.rules.vocabulary import Real
+
+
+class Slot(NamedTuple):
+    """One state value per weight."""
+
+    name: str
+    """Its key in the state, as torch spells it."""
+
+    kind: Literal["square", "bounded", "delicate", "unused"]
+    """What a code may assume of it.
+
+    square: never negative, and tolerates a few percent of noise.
+    bounded: at most a small multiple of the square root of the next slot.
+    delicate: needs at least 16 bits.
+    unused: not stored under these options. The rule passes it through.
+    """
+
+    signed: bool = True
+    optional: bool = False
+    """An option may switch it on in mid-run, and it then starts from zero."""
+
+
+class Rule(NamedTuple):
+    """An element-wise optimizer.
+
+    `settings` are the numbers that may change at any step, the learning rate first. `options` is a named
+    tuple of flags, for which a kernel is specialized. `coefficients` and `update` use only arithmetic,
+    comparisons, `if` on an option, and the vocabulary, because Triton compiles their source and the CPU
+    back end traces them.
+    """
+
+    slots: Callable[[tuple[Any, ...], Any], tuple[Slot, Slot, Slot]]
+    """(settings, options) -> the three slots."""
+
+    coefficients: Callable[[Real, tuple[Real, ...]], tuple[Real, ...]]
+    """(step, settings) -> h. Runs in float64, once for each tensor, with that tensor's own step count."""
+
+    update: Callable[..., tuple[Real, Real, Real, Real]]
+    """(p, g, s0, s1, s2, h, options) -> p, s0, s1, s2."""

@@ -1,0 +1,24 @@
+"""The functions that a rule may call.
+
+These are the torch meanings. The other back ends bind the same names to their own with `rebind`.
+"""
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Real = Any
+"""Floats as the back end holds them: a torch tensor, a Triton tile or an LLVM vector."""
+
+sqrt = torch.sqrt
+power = torch.pow
+maximum = torch.maximum
+sign = torch.sign
+where = torch.where
+
+
+def rebind(function: Callable[..., Any], names: Mapping[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` in which the global `names` have new meanings."""
+    return types.FunctionType(function.__code__, {**function.__globals__, **names}, function.__name__)
