@@ -20,7 +20,8 @@ class Recipe(NamedTuple):
     """Everything that a kernel is specialized for. Shapes, settings and step counts are not among it."""
 
     rule: Rule
-    options: tuple[bool, ...]
+    options: Any
+    """The rule's named tuple of flags."""
     settings: int
     """How many settings the rule takes."""
     layout: Layout

@@ -36,14 +36,18 @@ class Entry(NamedTuple):
 
 def is_plain(value: Any) -> bool:
     """Whether this is an ordinary dense tensor."""
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
+    return (
+        type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
+    )
 
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether the storage holds every element. Sharding tools shrink storage under a live tensor."""
     if tensor.numel() == 0:
         return True
-    last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    last = tensor.storage_offset() + sum(
+        (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return not tensor.is_meta and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
@@ -113,7 +117,9 @@ def check_values(entry: Entry, param: Tensor, slots: Sequence[Slot]) -> None:
         for slot, blocks in zip(slots, values, strict=True):
             low, high = (float(extreme) for extreme in blocks.aminmax())
             if not -float("inf") < low <= high < float("inf"):
-                raise StateError(f"has NaN or infinity in {slot.name!r}: it is damaged, or its run had diverged")
+                raise StateError(
+                    f"has NaN or infinity in {slot.name!r}: it is damaged, or its run had diverged"
+                )
             if low < 0 and not slot.signed:
                 raise StateError(f"has negative values in {slot.name!r}")
 
@@ -123,18 +129,24 @@ def fits(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
     wanted = placement.describe(layout, param)
     for key, description in wanted.items():
         value = state.get(key)
-        if not (isinstance(value, Tensor) and is_plain(value) and value.is_contiguous() and has_memory(value)):
+        if not (
+            isinstance(value, Tensor) and is_plain(value) and value.is_contiguous() and has_memory(value)
+        ):
             return False
         if (value.shape, value.dtype, value.device) != description:
             return False
-    return not any(key in state and key not in wanted for name in layout.names for key in (name, scale_key(name)))
+    return not any(
+        key in state and key not in wanted for name in layout.names for key in (name, scale_key(name))
+    )
 
 
 def convert(entry: Entry, layout: Layout, param: Tensor) -> dict[str, Any]:
     """A copy of `entry` in `layout`, placed for `param`. Only a span at a time is ever decoded."""
     state = placement.allocate(layout, param)
     state["step"].copy_(entry.step)
-    if entry.layout == layout and all(value.dtype == state[key].dtype for key, value in entry.tensors.items()):
+    if entry.layout == layout and all(
+        value.dtype == state[key].dtype for key, value in entry.tensors.items()
+    ):
         for key, value in entry.tensors.items():
             state[key].copy_(value)
     else:

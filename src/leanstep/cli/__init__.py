@@ -1,1 +1,22 @@
-def main(): ...
+"""The `leanstep` command."""
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from leanstep.cli import compare
+from leanstep.cli.errors import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="leanstep", description="Memory-efficient PyTorch optimizers.")
+    parser.add_argument("--version", action="version", version=f"leanstep {version('leanstep')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    compare.register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except UsageError as error:
+        parser.exit(2, f"leanstep {arguments.command}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "\nInterrupted.\n")

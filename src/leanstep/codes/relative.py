@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from leanstep.codes.base import flush
+from leanstep.codes.base import LIMIT
 
 MIN_EXPONENT = 64
 """Biased exponent of the smallest scale, 2⁻⁶³. Times the smallest root, that is still a normal float."""
@@ -28,7 +28,7 @@ class Relative:
     scale_dtype = torch.float32
 
     def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
-        ratio = (flush(values) / root(anchor)).clamp(-MAX_RATIO, MAX_RATIO)
+        ratio = (values.clamp(-LIMIT, LIMIT).float() / root(anchor)).clamp(-MAX_RATIO, MAX_RATIO)
         peak = ratio.abs().amax(1, keepdim=True).view(torch.int32)
         # The least power of two with peak / scale <= 127: the sum carries if the mantissa is past 127/64.
         exponent = (((peak + 0x1FFFF) >> 23) - 6).clamp(min=MIN_EXPONENT)

@@ -28,7 +28,7 @@ class Window:
         shift = torch.full_like(top, FINEST)
         for trial in range(FINEST, COARSEST):
             shift += -(-top >> trial) - (low >> trial) > 254
-        base = (-(-top >> shift) - 255) << shift
+        base = (-(-top >> shift) - 255).clamp(min=0) << shift
         codes = (bits - base + (noise >> (32 - shift)).int()) >> shift
         return torch.where(bits > 0, codes.clamp(min=1), 0).to(torch.uint8), base | shift
 

@@ -53,7 +53,9 @@ class Adam(FusedOptimizer):
         decoupled_weight_decay: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
+        rule = dict(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
+        )
         hints = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         super().__init__(params, {**rule, **hints, "decoupled_weight_decay": decoupled_weight_decay}, common)
 

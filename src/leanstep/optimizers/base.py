@@ -110,7 +110,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _max_norm(self, groups: list[dict[str, Any]]) -> float | None:
         parse = _GROUP_PARSERS["max_grad_norm"]
-        norms = {parse("max_grad_norm", g.get("max_grad_norm", self.defaults["max_grad_norm"])) for g in groups}
+        norms = {
+            parse("max_grad_norm", g.get("max_grad_norm", self.defaults["max_grad_norm"])) for g in groups
+        }
         if len(norms) > 1:
             raise ValueError(
                 f"max_grad_norm limits the norm over all groups, but they have different values: {norms}. "
@@ -126,7 +128,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         parsed = self._parse({**inherited, **param_group})
         options.non_negative("lr", parsed["lr"])
         self._max_norm([*self.param_groups, parsed])
-        machine = {name: parse(name, param_group[name]) for name, parse in _MACHINE_PARSERS.items() if name in param_group}
+        machine = {
+            name: parse(name, param_group[name])
+            for name, parse in _MACHINE_PARSERS.items()
+            if name in param_group
+        }
         for name, value in {**machine, **{name: parsed[name] for name in self._fixed}}.items():
             if value != self._default(name):
                 raise ValueError(
@@ -183,12 +189,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             try:
                 merged.update(self._parse(merged))
             except ValueError as error:
-                raise ValueError(f"In group {number} of the checkpoint, {error} Nothing was changed.") from None
+                raise ValueError(
+                    f"In group {number} of the checkpoint, {error} Nothing was changed."
+                ) from None
             config = self._group(merged, number).config
             for position, (key, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
                 if (state := saved["state"].get(key, {})) != {}:
                     label, layout = checks.label(ours, number, position), config.layout(param)
-                    states[param] = load.read_state(state, param, label, config.slots, layout, FORMAT_KEY in theirs)
+                    states[param] = load.read_state(
+                        state, param, label, config.slots, layout, FORMAT_KEY in theirs
+                    )
             groups.append(merged)
         self._max_norm(groups)
         return groups

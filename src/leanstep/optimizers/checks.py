@@ -27,7 +27,9 @@ def _holds_own_data(tensor: Tensor) -> bool:
 def problem(param: Tensor, grad: Tensor) -> str | None:
     """Why `param` cannot be stepped with `grad`, and the cure. None if it can."""
     if grad.layout != torch.strided:
-        return "its gradient is sparse. Build the layer with sparse=False, or use torch.optim.SparseAdam for it"
+        return (
+            "its gradient is sparse. Build the layer with sparse=False, or use torch.optim.SparseAdam for it"
+        )
     for role, tensor in (("it", param), ("its gradient", grad)):
         if tensor.is_nested or not _holds_own_data(tensor):
             return f"{role} is a {type(tensor).__name__}, not a plain dense tensor. Use torch.optim for it"

@@ -50,7 +50,9 @@ class Group(NamedTuple):
         """Convert or create that state, letting go of each old one in turn."""
         for param in list(misfits):
             found, layout = misfits.pop(param), self.config.layout(param)
-            states[param] = entry.convert(found, layout, param) if found else placement.allocate(layout, param)
+            states[param] = (
+                entry.convert(found, layout, param) if found else placement.allocate(layout, param)
+            )
 
 
 class _Plan(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from leanstep.rules.base import Rule, Slot
-from leanstep.rules.vocabulary import Real, maximum, power, sqrt
+from leanstep.rules.vocabulary import Real, Reals, divide, maximum, power, sqrt
 
 
 class Options(NamedTuple):
@@ -23,16 +23,14 @@ def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot
     )
 
 
-def coefficients(step: Real, settings: tuple[Real, ...]) -> tuple[Real, ...]:
+def coefficients(step: Real, settings: Reals) -> Reals:
     lr, beta1, beta2, eps, decay = settings
     step_size = lr / (1 - power(beta1, step))
     correction = 1 / sqrt(1 - power(beta2, step))
     return 1 - beta1, beta2, 1 - beta2, step_size, correction, eps, decay, 1 - lr * decay
 
 
-def update(
-    p: Real, g: Real, m: Real, v: Real, v_max: Real, h: tuple[Real, ...], options: Options
-) -> tuple[Real, Real, Real, Real]:
+def update(p: Real, g: Real, m: Real, v: Real, v_max: Real, h: Reals, options: Options) -> Reals:
     gain1, beta2, gain2, step_size, correction, eps, decay, shrink = h
     if options.maximize:
         g = -g
@@ -46,7 +44,7 @@ def update(
     if options.amsgrad:
         v_max = maximum(v_max, v)
         square = v_max
-    p = p - step_size * (m / (sqrt(square) * correction + eps))
+    p = p - step_size * divide(m, sqrt(square) * correction + eps)
     return p, m, v, v_max
 
 

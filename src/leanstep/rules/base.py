@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from leanstep.rules.vocabulary import Real
+from leanstep.rules.vocabulary import Real, Reals
 
 
 class Slot(NamedTuple):
@@ -38,8 +38,8 @@ class Rule(NamedTuple):
     slots: Callable[[tuple[Any, ...], Any], tuple[Slot, Slot, Slot]]
     """(settings, options) -> the three slots."""
 
-    coefficients: Callable[[Real, tuple[Real, ...]], tuple[Real, ...]]
+    coefficients: Callable[[Real, Reals], Reals]
     """(step, settings) -> h. Runs in float64, once for each tensor, with that tensor's own step count."""
 
-    update: Callable[..., tuple[Real, Real, Real, Real]]
+    update: Callable[..., Reals]
     """(p, g, s0, s1, s2, h, options) -> p, s0, s1, s2."""

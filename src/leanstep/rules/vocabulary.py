@@ -12,11 +12,15 @@ import torch
 Real = Any
 """Floats as the back end holds them: a torch tensor, a Triton tile or an LLVM vector."""
 
+Reals = tuple[Real, ...]
+
 sqrt = torch.sqrt
 power = torch.pow
 maximum = torch.maximum
 sign = torch.sign
 where = torch.where
+divide = torch.div
+"""`/` for a denominator that is not negative. On a GPU that takes three instructions in place of nine."""
 
 
 def rebind(function: Callable[..., Any], names: Mapping[str, Any]) -> Callable[..., Any]:

@@ -32,6 +32,8 @@ from leanstep.codes.window import COARSEST, FINEST
 ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16, torch.int8: I8, torch.uint8: I8}
 """How each dtype lies in memory."""
 
+_TINY_BITS = 1 << 23
+
 
 def widen(stored: Value) -> Value:
     """Floats as they lie in memory, as float32."""
@@ -74,8 +76,8 @@ class Noise:
 class Coder:
     """Emits the decoding and encoding of one slot in one block.
 
-    The block's first pass calls `decode` and `put` for each vector. A code with a scale can encode only
-    once it has seen the whole block, so it stashes the values and makes a pass of its own in `finish`.
+    A first pass calls `unpack` for each vector, and a second `get` and `put`. A code with a scale can
+    encode only once it has seen the whole block, so it stashes values and makes a last pass in `finish`.
     """
 
     def __init__(self, codes: Array, scale: Array, noise: Noise) -> None:
@@ -86,7 +88,11 @@ class Coder:
     def begin(self) -> None:
         """Read the scale, and reset the block's statistics."""
 
-    def decode(self, i: Value, anchor: Value) -> Value:
+    def unpack(self, i: Value, anchor: Value) -> Value:
+        """Decode ahead of `get`, and return the anchor for the slot before."""
+        return self.get(i)
+
+    def get(self, i: Value) -> Value:
         return widen(self.codes.load(i, LANES))
 
     def put(self, i: Value, values: Value) -> None:
@@ -94,7 +100,7 @@ class Coder:
         raise NotImplementedError
 
     def anchor(self, i: Value, stored: Value) -> None:
-        """Take the next slot's values as they were stored."""
+        """Take the next slot's rounded values. Only their exponents are sure to be as stored."""
 
     def finish(self) -> None:
         """Encode what `put` stashed."""
@@ -122,37 +128,44 @@ class Window(Coder):
         self.shift, self.base = scale & 31, scale & ~31
         self.stash = Array.on_stack(I32, BLOCK)
         self.top = Variable(constant(0, I32).spread(LANES))
-        self.below_low = Variable(constant(-1, I32).spread(LANES))
+        self.low = Variable(constant(-1, I32).spread(LANES))
 
-    def decode(self, i: Value, anchor: Value) -> Value:
+    def unpack(self, i: Value, anchor: Value) -> Value:
         codes = self.codes.load(i, LANES).convert("zext", I32)
-        return where(codes == 0, 0, (codes << self.shift) + self.base).view(F32)
+        self.stash.store(i, where(codes == 0, 0, (codes << self.shift) + self.base))
+        return self.get(i)
+
+    def get(self, i: Value) -> Value:
+        return self.stash.load(i, LANES).view(F32)
 
     def put(self, i: Value, values: Value) -> None:
-        bits = where(values < TINY, 0.0, values).view(I32)
+        bits = values.view(I32)
         self.stash.store(i, bits)
         self.top.value = maximum(self.top.value, bits)
-        self.below_low.value = _unsigned_minimum(self.below_low.value, bits - 1)  # zero wraps out of the way
+        # Zero and denormals wrap around, out of the way.
+        self.low.value = _unsigned_minimum(self.low.value, bits - _TINY_BITS)
 
     def finish(self) -> None:
         top = self.top.value.reduce(maximum)
-        low = self.below_low.value.reduce(_unsigned_minimum) + 1
+        low = self.low.value.reduce(_unsigned_minimum) + _TINY_BITS
+        top, low = (where(top < _TINY_BITS, 0, extreme) for extreme in (top, low))
         # The span's exponent gives the right shift, or one too fine.
         guess = ((top - low).convert("sitofp", F32).view(I32) >> 23) - 134
         shift = minimum(maximum(guess, FINEST), COARSEST)
         too_fine = -(-top >> shift) - (low >> shift) > 254
         shift = minimum(shift + too_fine.convert("zext", I32), COARSEST)
-        base = (-(-top >> shift) - 255) << shift
+        base = maximum(-(-top >> shift) - 255, 0) << shift
         self.scale.store(0, base | shift)
         with loop(0, BLOCK, LANES) as i:
             bits = self.stash.load(i, LANES)
-            codes = maximum((bits - base + self.noise.draw().unsigned_shift(32 - shift)) >> shift, 1)
-            self.codes.store(i, _to_bytes(where(bits == 0, 0, codes), 0, 255))
-            self.on_stored(i, where(bits == 0, 0, (codes << shift) + base).view(F32))
+            rounded = maximum(bits + self.noise.draw().unsigned_shift(32 - shift), base + (1 << shift))
+            rounded &= (bits >= _TINY_BITS).convert("sext", I32)
+            self.codes.store(i, _to_bytes((rounded - base) >> shift, 0, 255))
+            self.on_stored(i, rounded.view(F32))
 
 
 def _to_bytes(codes: Value, low: int, high: int) -> Value:
-    """The clamp changes no code, but lets LLVM use the saturating pack instructions."""
+    """A clamp and a truncation, which together are the saturating pack instructions."""
     return maximum(minimum(codes, high), low).convert("trunc", I8)
 
 
@@ -168,12 +181,16 @@ class Relative(Coder):
         self.stash = Array.on_stack(F32, BLOCK)
         self.peak = Variable(constant(0, I32).spread(LANES))
 
-    def decode(self, i: Value, anchor: Value) -> Value:
+    def unpack(self, i: Value, anchor: Value) -> Value:
         codes = self.codes.load(i, LANES).convert("sext", I32).convert("sitofp", F32)
-        return codes * (_half_exponent(anchor) + self.unit).view(F32)
+        self.stash.store(i, codes * (_half_exponent(anchor) + self.unit).view(F32))
+        return self.get(i)
+
+    def get(self, i: Value) -> Value:
+        return self.stash.load(i, LANES)
 
     def put(self, i: Value, values: Value) -> None:
-        self.stash.store(i, _flush(values))
+        self.stash.store(i, values)
 
     def anchor(self, i: Value, stored: Value) -> None:
         ratio = self.stash.load(i, LANES) * ((190 << 23) - _half_exponent(stored)).view(F32)

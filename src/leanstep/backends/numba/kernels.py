@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 
 import torch
 
 from leanstep.backends.base import CODES, COLUMNS, FIRST, SCALES, SIZE, STEP, WEIGHTS, Recipe
-from leanstep.backends.numba.codes import CODERS, ELEMENTS, Noise, narrow, widen
+from leanstep.backends.numba.codes import CODERS, ELEMENTS, Coder, Noise, narrow, widen
 from leanstep.backends.numba.jit import LANES
 from leanstep.backends.numba.vectors import (
-    BYTES,
     F32,
     F64,
     I32,
@@ -45,6 +44,7 @@ _VOCABULARY = {
     "maximum": maximum,
     "sign": lambda x: where(x > 0, 1.0, where(x < 0, -1.0, 0.0)),
     "where": where,
+    "divide": Value.__truediv__,
 }
 
 
@@ -119,65 +119,75 @@ def sum_squares(recipe: Recipe, job: Array) -> None:
 def step(recipe: Recipe, job: Array) -> None:
     """Update weights and state, a block at a time."""
     width = 1 + recipe.count_coefficients()
-    slots = [(k, code) for k, code in enumerate(recipe.layout.codes) if code]
+    slots = {k: code for k, code in enumerate(recipe.layout.codes) if code}
     with _claimed_pieces(job) as (_, tensor, row, start, stop):
         coefficients = Array(job.load(COEFFICIENTS), F32) + tensor * width
         h = [coefficients.load(k).spread(LANES) for k in range(width)]
         count = Array(row.load(STEP), I64).load(0)
         grads = _gradient(recipe, job, tensor)
         written = [Array(row.load(WEIGHTS), ELEMENTS[recipe.weights])]
-        written += [Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in slots]
-        scales = [Array(row.load(SCALES + k), I32) for k, _ in slots]
-        updated = Variable(constant(0, I32).spread(LANES))
+        written += [Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in slots.items()]
+        skipped = Variable(-(-stop & (BLOCK - 1)))  # less the padding
         with (
             loop(start, stop, BLOCK) as first,
-            _whole_block(grads + first, [array + first for array in written], stop - first) as arrays,
+            _whole_block(grads + first, [array + first for array in written], stop - first) as (g, p, *state),
         ):
-            _step_block(recipe, arrays, [scale + first / BLOCK for scale in scales], h, first, count, updated)
-        skipped = stop - start - updated.value.reduce(Value.__add__).convert("zext", I64)
-        with when(skipped > 0):
-            job.atomic_add(SKIPPED, skipped)
+            coders = {
+                k: CODERS[code.name](
+                    codes,
+                    Array(row.load(SCALES + k), I32) + first / BLOCK,
+                    Noise(first, count, SLOT_WALKS[k]),
+                )
+                for (k, code), codes in zip(slots.items(), state, strict=True)
+            }
+            _step_block(recipe, p, g, coders, h, Noise(first, count, WEIGHT_WALK), skipped)
+        with when(skipped.value > 0):
+            job.atomic_add(SKIPPED, skipped.value)
 
 
 def _step_block(
     recipe: Recipe,
-    arrays: list[Array],
-    scales: list[Array],
+    weights: Array,
+    grads: Array,
+    coders: dict[int, Coder],
     coefficients: list[Value],
-    first: Value,
-    count: Value,
-    updated: Variable,
+    noise: Noise,
+    skipped: Variable,
 ) -> None:
-    grads, weights, *state = arrays
+    """Several short loops beat one long one, whose chain of dependent instructions would stall the core."""
     clip, *h = coefficients
-    slots = [(k, code) for k, code in enumerate(recipe.layout.codes) if code]
-    coders = {
-        k: CODERS[code.name](codes, scale, Noise(first, count, SLOT_WALKS[k]))
-        for (k, code), codes, scale in zip(slots, state, scales, strict=True)
-    }
+    zero, infinity = constant(0, F32).spread(LANES), float("inf")
+    largest = torch.finfo(recipe.weights).max
+    update = rebind(recipe.rule.update, _VOCABULARY)
     for coder, following in itertools.pairwise(coders.values()):
         following.on_stored = coder.anchor
-    noise = Noise(first, count, WEIGHT_WALK)
 
     with loop(0, BLOCK, LANES) as i:
-        for array in arrays:
-            for line in range(0, LANES, 64 // BYTES[array.element]):
-                array.prefetch(i + line + AHEAD)
-        before, g = weights.load(i, LANES), widen(grads.load(i, LANES)) * clip
-        old = [constant(0, F32).spread(LANES)] * 4
-        for k in reversed(coders):
-            old[k] = coders[k].decode(i, anchor=old[k + 1])
-        update = rebind(recipe.rule.update, _VOCABULARY)
-        p, *new = update(widen(before), g, *old[:3], tuple(h), recipe.options)
+        anchor = zero
+        for coder in reversed(coders.values()):
+            anchor = coder.unpack(i, anchor)
 
-        sound = (abs(g) < float("inf")) & (abs(p) <= torch.finfo(recipe.weights).max)
-        for k in coders:
-            sound &= abs(new[k]) <= LIMIT
-        updated.value += sound.convert("zext", I32)
-        after = narrow(p, recipe.weights, noise.draw() if recipe.dithered else None)
-        weights.store(i, where(sound, after, before))
+    with loop(0, BLOCK, LANES) as i:
+        before, g = weights.load(i, LANES), widen(grads.load(i, LANES)) * clip
+        old = [coders[k].get(i) if k in coders else zero for k in range(3)]
+        p, *new = update(widen(before), g, *old, tuple(h), recipe.options)
+        after = Variable(narrow(p, recipe.weights, noise.draw() if recipe.dithered else None))
+        kept = {k: Variable(new[k]) for k in coders}
+
+        # A square overflows well before its value passes a limit, so one cheap test clears most vectors.
+        watched = g, *(new[k] for k in coders), p * 2.0**49 if recipe.weights == torch.float16 else p
+        with when((~(reduce(Value.__add__, (x * x for x in watched)) < infinity)).any()):
+            sound = (abs(g) < infinity) & (abs(p) <= largest)
+            for k in coders:
+                sound &= abs(new[k]) <= LIMIT
+            skipped.value += (~sound).convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
+            after.value = where(sound, after.value, before)
+            for k in coders:
+                kept[k].value = where(sound, new[k], old[k])
+
+        weights.store(i, after.value)
         for k, coder in coders.items():
-            coder.put(i, where(sound, new[k], old[k]))
+            coder.put(i, kept[k].value)
+
     for coder in reversed(coders.values()):
         coder.finish()
-AHEAD=512

@@ -81,6 +81,7 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("sdiv", "fdiv"), _arithmetic("sdiv", "fdiv", reflected=True)
     __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
     __lshift__, __rshift__, unsigned_shift = _arithmetic("shl"), _arithmetic("ashr"), _arithmetic("lshr")
+    __rlshift__ = _arithmetic("shl", reflected=True)
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
@@ -109,6 +110,13 @@ class Value:
         first = b.insert_element(empty, self.raw, I32(0))
         return Value(b.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None)))
 
+    def any(self) -> Value:
+        """Whether a condition holds in some lane."""
+        return Value(builder.get().bitcast(self.raw, ir.IntType(self.lanes))) != 0
+
+    def __invert__(self) -> Value:
+        return Value(builder.get().not_(self.raw))
+
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes into a scalar, in a fixed order."""
         b, value = builder.get(), self
@@ -125,7 +133,9 @@ def call(intrinsic: str, *operands: Value | float) -> Value:
     kind = raws[0].type
     suffix = f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
     signature = ir.FunctionType(kind, [kind] * len(raws))
-    return Value(b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.{intrinsic}.{suffix}"), raws))
+    return Value(
+        b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.{intrinsic}.{suffix}"), raws)
+    )
 
 
 def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
@@ -180,14 +190,9 @@ class Array:
         cgutils.memset(builder.get(), self._pointer(I8), I64(length * BYTES[self.element]), byte)
 
     def copy_from(self, source: Array, length: Value) -> None:
-        cgutils.raw_memcpy(builder.get(), self._pointer(I8), source._pointer(I8), length.raw, BYTES[self.element])
-
-    def prefetch(self, index: Value | int) -> None:
-        """Ask for a cache line. An address outside the array is harmless."""
-        b, pointer = builder.get(), self._pointer(I8, index)
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-        function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-        b.call(function, [pointer, I32(0), I32(3), I32(1)])
+        cgutils.raw_memcpy(
+            builder.get(), self._pointer(I8), source._pointer(I8), length.raw, BYTES[self.element]
+        )
 
 
 class Variable:

@@ -51,15 +51,21 @@ class TritonRunner:
         self.tensors = len(rows)
         self.table = upload([cell for row in rows for cell in row], torch.int64, device).view(len(rows), -1)
         tiles = torch.arange(self.tiles, device=device)
-        self.owners = torch.searchsorted(self.table[1:, FIRST].contiguous(), tiles, right=True, out_int32=True)
-        self.coefficients = torch.empty(len(rows), self.constants.advance["WIDTH"], dtype=torch.float32, device=device)
+        self.owners = torch.searchsorted(
+            self.table[1:, FIRST].contiguous(), tiles, right=True, out_int32=True
+        )
+        self.coefficients = torch.empty(
+            len(rows), self.constants.advance["WIDTH"], dtype=torch.float32, device=device
+        )
         self.grads, self.settings = Upload(torch.int64, device), Upload(torch.float64, device)
 
     def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
         addresses = self.grads.of(list(map(Tensor.data_ptr, grads)))
         sums = torch.empty(self.tiles, dtype=torch.float64, device=self.device)
         with _on(self.device):
-            kernels.sum_squares[(self.tiles,)](self.table, self.owners, addresses, sums, **self.constants.sum_squares)
+            kernels.sum_squares[(self.tiles,)](
+                self.table, self.owners, addresses, sums, **self.constants.sum_squares
+            )
         return sums.sum()
 
     def step(
@@ -74,5 +80,9 @@ class TritonRunner:
             values[k] = value.reshape(())
         programs = triton.cdiv(self.tensors, kernels.COUNTERS.value)
         with _on(self.device):
-            kernels.advance[(programs,)](self.table, values, self.coefficients, self.tensors, **self.constants.advance)
-            kernels.step[(self.tiles,)](self.table, self.owners, addresses, self.coefficients, skipped, **self.constants.step)
+            kernels.advance[(programs,)](
+                self.table, values, self.coefficients, self.tensors, **self.constants.advance
+            )
+            kernels.step[(self.tiles,)](
+                self.table, self.owners, addresses, self.coefficients, skipped, **self.constants.step
+            )

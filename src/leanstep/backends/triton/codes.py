@@ -9,6 +9,7 @@ import triton.language as tl
 from leanstep.codes import base, dither, relative, window
 
 TINY = tl.constexpr(base.TINY)
+TINY_BITS = tl.constexpr(1 << 23)
 HALF_TINY = tl.constexpr(dither.HALF_TINY)
 MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
 FINEST = tl.constexpr(window.FINEST)
@@ -54,29 +55,30 @@ def _flush(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _half_exponent(square: tl.tensor) -> tl.tensor:
-    """The bits of `root(square)`, less those of 2⁻⁶³."""
-    return (_bits(square) >> 1) & 0x3F800000
+    """The exponent of `root(square)`, less that of 2⁻⁶³."""
+    return _bits(square) >> 24
 
 
 @triton.jit
 def _encode_window(values: tl.tensor, noise: tl.tensor) -> tuple:
-    positive = values >= TINY
     bits = _bits(values)
-    low = tl.min(tl.where(positive, bits, 0x7F800000), 1, keep_dims=True)
-    top = _bits(_flush(_real(tl.max(bits, 1, keep_dims=True))))
-    low = tl.minimum(low, top)
+    top = tl.max(bits, 1, keep_dims=True)
+    top = tl.where(top < TINY_BITS, 0, top)
+    # Zero and denormals wrap around, out of the way.
+    low = _bits(tl.min((bits - TINY_BITS).to(tl.uint32, bitcast=True), 1, keep_dims=True)) + TINY_BITS
+    low = tl.where(top == 0, 0, low)
     # The span's exponent gives the right shift, or one too fine.
     shift = tl.minimum(tl.maximum((_bits((top - low).to(tl.float32)) >> 23) - 134, FINEST), COARSEST)
     shift = tl.minimum(shift + (-(-top >> shift) - (low >> shift) > 254).to(tl.int32), COARSEST)
-    base = (-(-top >> shift) - 255) << shift
-    codes = tl.maximum((bits - base + _bits(noise >> (32 - shift).to(tl.uint32))) >> shift, 1)
-    stored = _real(tl.where(positive, (codes << shift) + base, 0))
-    return tl.where(positive, codes, 0).to(tl.uint8), base | shift, stored
+    base = tl.maximum(-(-top >> shift) - 255, 0) << shift
+    rounded = tl.maximum(bits + _bits(noise >> (32 - shift).to(tl.uint32)), base + (1 << shift))
+    rounded = tl.where(bits < TINY_BITS, 0, rounded)  # as an anchor, only its exponent matters
+    return (tl.maximum(rounded - base, 0) >> shift).to(tl.uint8), base | shift, _real(rounded)
 
 
 @triton.jit
 def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor) -> tuple:
-    ratio = _flush(values) * _real((190 << 23) - _half_exponent(anchor))
+    ratio = values * _real((190 << 23) - _half_exponent(anchor) * (1 << 23))
     peak = _bits(tl.max(tl.abs(ratio), 1, keep_dims=True))
     exponent = tl.maximum(((peak + 0x1FFFF) >> 23) - 6, MIN_EXPONENT)
     fixed_point = (ratio * _real((270 - exponent) << 23)).to(tl.int32)  # times 65536 / scale
@@ -91,7 +93,7 @@ def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.cons
     elif CODE == "relative8":
         # Fresh state has the scale zero, whose exponent would wrap around.
         unit = tl.maximum(scales, MIN_EXPONENT << 23) - (63 << 23)
-        values = codes.to(tl.float32) * _real(_half_exponent(anchor) + unit)
+        values = codes.to(tl.float32) * _real(_half_exponent(anchor) * (1 << 23) + unit)
     else:
         values = widen(codes)
     return values

@@ -12,15 +12,16 @@ BLOCK = tl.constexpr(codes.BLOCK)
 LIMIT = tl.constexpr(codes.LIMIT)
 INFINITY = tl.constexpr(float("inf"))
 STRIDE = tl.constexpr(dither.STRIDE)
-SLOT_WALKS = tl.constexpr(dither.SLOT_WALKS)
 WEIGHT_WALK = tl.constexpr(dither.WEIGHT_WALK)
 SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = map(
     tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.CODES, base.SCALES, base.COLUMNS)
 )
 
-ROWS = tl.constexpr(8)
-TILE = tl.constexpr(ROWS.value * codes.BLOCK)
+TILE = tl.constexpr(8 * codes.BLOCK)
 """Elements that one program steps."""
+
+PART = tl.constexpr(2 * codes.BLOCK)
+"""Elements that the careful path takes at a time. More would set the register count for the fast path too."""
 
 COUNTERS = tl.constexpr(64)
 """Tensors that one program advances. One warp does it, so no other can read a count that is already new."""
@@ -52,121 +53,133 @@ def advance(
 
 
 @triton.jit
-def _pointers(address: tl.tensor, first: tl.tensor, ELEMENT: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    start = address.to(tl.pointer_type(ELEMENT)) + first
-    if WHOLE:
-        start = tl.multiple_of(start, 16)
-    return start + _offsets()
+def _offsets(FAST: tl.constexpr) -> tl.tensor:
+    return _block_numbers(FAST) * BLOCK + tl.arange(0, BLOCK)[None, :]
 
 
 @triton.jit
-def _offsets() -> tl.tensor:
-    return tl.arange(0, ROWS)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+def _block_numbers(FAST: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, (TILE if FAST else PART) // BLOCK)[:, None]
 
 
 @triton.jit
-def _load(pointers: tl.tensor, length: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers) if WHOLE else tl.load(pointers, mask=_offsets() < length, other=0)
-
-
-@triton.jit
-def _store(pointers: tl.tensor, values: tl.tensor, length: tl.tensor, WHOLE: tl.constexpr) -> None:
-    if WHOLE:
-        tl.store(pointers, values)
+def _load(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """A `span` is the index of a first element, and how many follow in the tensor or tile."""
+    start = address.to(tl.pointer_type(ELEMENT)) + span[0]
+    if FAST:
+        values = tl.load(tl.multiple_of(start, 16) + _offsets(FAST))
     else:
-        tl.store(pointers, values, mask=_offsets() < length)
+        values = tl.load(start + _offsets(FAST), mask=_offsets(FAST) < span[1], other=0)
+    return values
 
 
 @triton.jit
-def _scale_pointers(row: tl.tensor, first: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
-    start = tl.load(row + SCALES + SLOT).to(tl.pointer_type(tl.int32)) + first // BLOCK
-    return start + tl.arange(0, ROWS)[:, None]
+def _store(address: tl.tensor, span: tl.tuple, values: tl.tensor, FAST: tl.constexpr) -> None:
+    start = address.to(tl.pointer_type(values.dtype)) + span[0]
+    if FAST:
+        tl.store(tl.multiple_of(start, 16) + _offsets(FAST), values)
+    else:
+        tl.store(start + _offsets(FAST), values, mask=_offsets(FAST) < span[1])
+
+
+@triton.jit
+def _scales(row: tl.tensor, span: tl.tuple, SLOT: tl.constexpr, FAST: tl.constexpr) -> tuple:
+    """Pointers to a slot's scales, and which of them exist."""
+    start = tl.load(row + SCALES + SLOT.index).to(tl.pointer_type(tl.int32)) + span[0] // BLOCK
+    return start + _block_numbers(FAST), _block_numbers(FAST) * BLOCK < span[1]
 
 
 @triton.jit
 def _read_slot(
-    row: tl.tensor,
-    first: tl.tensor,
-    length: tl.tensor,
-    anchor: tl.tensor,
-    SLOT: tl.constexpr,
-    KERNEL: tl.constexpr,
-    WHOLE: tl.constexpr,
+    row: tl.tensor, span: tl.tuple, anchor: tl.tensor, SLOT: tl.constexpr, FAST: tl.constexpr
 ) -> tl.tensor:
-    values = tl.zeros((ROWS, BLOCK), tl.float32)
-    if KERNEL.codes[SLOT] != "":
+    values = tl.zeros_like(anchor)
+    if SLOT.used:
         scales = 0
-        if KERNEL.scaled[SLOT]:
-            live = tl.arange(0, ROWS)[:, None] * BLOCK < length
-            scales = tl.load(_scale_pointers(row, first, SLOT), mask=live, other=0)
-        pointers = _pointers(tl.load(row + CODES + SLOT), first, KERNEL.elements[SLOT], WHOLE)
-        values = decode(_load(pointers, length, WHOLE), scales, anchor, KERNEL.codes[SLOT])
+        if SLOT.scaled:
+            pointers, live = _scales(row, span, SLOT, FAST)
+            scales = tl.load(pointers, mask=live, other=0)
+        values = decode(
+            _load(tl.load(row + CODES + SLOT.index), span, SLOT.element, FAST), scales, anchor, SLOT.code
+        )
     return values
 
 
 @triton.jit
 def _write_slot(
     row: tl.tensor,
-    first: tl.tensor,
-    length: tl.tensor,
+    span: tl.tuple,
     values: tl.tensor,
-    phase: tl.tensor,
-    step: tl.tensor,
+    count: tl.tensor,
     anchor: tl.tensor,
     SLOT: tl.constexpr,
-    KERNEL: tl.constexpr,
-    WHOLE: tl.constexpr,
+    FAST: tl.constexpr,
 ) -> tl.tensor:
-    if KERNEL.codes[SLOT] != "":
-        stored, scales, anchor = encode(values, phase + step * SLOT_WALKS[SLOT], anchor, KERNEL.codes[SLOT])
-        _store(_pointers(tl.load(row + CODES + SLOT), first, KERNEL.elements[SLOT], WHOLE), stored, length, WHOLE)
-        if KERNEL.scaled[SLOT]:
-            live = tl.arange(0, ROWS)[:, None] * BLOCK < length
-            tl.store(_scale_pointers(row, first, SLOT), scales, mask=live)
+    if SLOT.used:
+        stored, scales, anchor = encode(values, _noise(span, count, SLOT.walk, FAST), anchor, SLOT.code)
+        _store(tl.load(row + CODES + SLOT.index), span, stored, FAST)
+        if SLOT.scaled:
+            pointers, live = _scales(row, span, SLOT, FAST)
+            tl.store(pointers, scales, mask=live)
     return anchor
 
 
 @triton.jit
-def _step_tile(
+def _noise(span: tl.tuple, count: tl.tensor, WALK: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    return _offsets(FAST).to(tl.uint32) * STRIDE + (span[0].to(tl.uint32) * STRIDE + count * WALK)
+
+
+@triton.jit
+def _step_span(
     row: tl.tensor,
     grad: tl.tensor,
     coefficients: tl.tensor,
     skipped: tl.tensor,
-    first: tl.tensor,
-    length: tl.tensor,
+    span: tl.tuple,
     RULE: tl.constexpr,
     KERNEL: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> None:
+    FAST: tl.constexpr,
+) -> tl.tensor:
+    """Step a span, and say whether that was done.
+
+    The FAST path takes a whole, aligned tile, and gives up before it writes if any value comes near a limit.
+    The careful path takes anything, and skips the elements that are not finite.
+    """
     h = ()
     for k in tl.static_range(1, KERNEL.width):
         h += (tl.load(coefficients + k),)
-    step = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
-    weights = _pointers(tl.load(row + WEIGHTS), first, KERNEL.weights, WHOLE)
-    before = _load(weights, length, WHOLE)
-    g = widen(_load(_pointers(grad, first, KERNEL.grads, WHOLE), length, WHOLE)) * tl.load(coefficients)
-    old2 = _read_slot(row, first, length, g, 2, KERNEL, WHOLE)
-    old1 = _read_slot(row, first, length, old2, 1, KERNEL, WHOLE)
-    old0 = _read_slot(row, first, length, old1, 0, KERNEL, WHOLE)
+    count = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
+    weights = tl.load(row + WEIGHTS)
+    before = _load(weights, span, KERNEL.weights, FAST)
+    g = widen(_load(grad, span, KERNEL.grads, FAST)) * tl.load(coefficients)
+    old2 = _read_slot(row, span, g, KERNEL.slot2, FAST)
+    old1 = _read_slot(row, span, old2, KERNEL.slot1, FAST)
+    old0 = _read_slot(row, span, old1, KERNEL.slot0, FAST)
 
-    p, new0, new1, new2 = RULE(widen(before), g, old0, old1, old2, h, KERNEL.options)
+    p, s0, s1, s2 = RULE(widen(before), g, old0, old1, old2, h, KERNEL.options)
 
-    sound = (tl.abs(g) < INFINITY) & (tl.abs(p) <= KERNEL.largest)
-    sound &= (tl.abs(new0) <= LIMIT) & (tl.abs(new1) <= LIMIT) & (tl.abs(new2) <= LIMIT)
-    missed = ~sound
-    if not WHOLE:  # under any rule, the state of the padding must stay zero
-        sound &= _offsets() < length
-        missed &= _offsets() < length
-    count = tl.sum(missed.to(tl.int32), 1, keep_dims=True)
-    tl.atomic_add(skipped + tl.zeros((ROWS, 1), tl.int32), count.to(tl.int64), mask=count > 0, sem="relaxed")
-
-    tl.debug_barrier()  # the compiler may have one warp load a scale that another overwrites
-    phase = (_offsets().to(tl.uint32) + first.to(tl.uint32)) * STRIDE
-    after = narrow(p, phase + step * WEIGHT_WALK, KERNEL.weights, KERNEL.dithered)
-    _store(weights, tl.where(sound, after, before), length, WHOLE)
-    anchor = _write_slot(row, first, length, tl.where(sound, new2, old2), phase, step, g, 2, KERNEL, WHOLE)
-    anchor = _write_slot(row, first, length, tl.where(sound, new1, old1), phase, step, anchor, 1, KERNEL, WHOLE)
-    _write_slot(row, first, length, tl.where(sound, new0, old0), phase, step, anchor, 0, KERNEL, WHOLE)
+    after = narrow(p, _noise(span, count, WEIGHT_WALK, FAST), KERNEL.weights, KERNEL.dithered)
+    if FAST:
+        # A square overflows well before its value passes a limit. The sum also makes every warp finish
+        # reading before any writes.
+        watched = p * KERNEL.alarm_gain
+        squares = g * g + s0 * s0 + s1 * s1 + watched * watched
+        done = tl.sum(squares + s2 * s2 if KERNEL.slot2.used else squares) < INFINITY
+    else:
+        live = _offsets(FAST) < span[1]  # under any rule, the state of the padding must stay zero
+        sound = live & (tl.abs(g) < INFINITY) & (tl.abs(p) <= KERNEL.largest)
+        sound &= (tl.abs(s0) <= LIMIT) & (tl.abs(s1) <= LIMIT) & (tl.abs(s2) <= LIMIT)
+        missed = tl.sum((live & ~sound).to(tl.int32))
+        tl.atomic_add(skipped, missed.to(tl.int64), mask=missed > 0, sem="relaxed")
+        after = tl.where(sound, after, before)
+        s0, s1, s2 = tl.where(sound, s0, old0), tl.where(sound, s1, old1), tl.where(sound, s2, old2)
+        done = missed >= 0
+    if done:
+        _store(weights, span, after, FAST)
+        anchor = _write_slot(row, span, s2, count, g, KERNEL.slot2, FAST)
+        anchor = _write_slot(row, span, s1, count, anchor, KERNEL.slot1, FAST)
+        _write_slot(row, span, s0, count, anchor, KERNEL.slot0, FAST)
+    return done
 
 
 @triton.jit
@@ -196,32 +209,31 @@ def step(
     for k in tl.static_range(3):
         addresses |= tl.load(row + CODES + k)
     coefficients += tensor * KERNEL.width
-    # Only a whole, aligned tile may use wide loads without masks.
-    if (length == TILE) & (addresses & 15 == 0):
-        _step_tile(row, grad, coefficients, skipped, first, length, RULE, KERNEL, True)
-    else:
-        _step_tile(row, grad, coefficients, skipped, first, length, RULE, KERNEL, False)
-
-
-@triton.jit
-def _sum_squares(g: tl.tensor) -> tl.tensor:
-    total = tl.sum(g * g)
-    wide = total.to(tl.float64)
-    if not total < INFINITY:  # rare, and float64 is slow on many GPUs
-        finite = tl.where(tl.abs(g) < INFINITY, g, 0.0).to(tl.float64)
-        wide = tl.sum(finite * finite)
-    return wide
+    done = (length == TILE) & (addresses & 15 == 0)
+    if done:
+        done = _step_span(row, grad, coefficients, skipped, (first, length), RULE, KERNEL, True)
+    if not done:
+        while length > 0:
+            _step_span(row, grad, coefficients, skipped, (first, length), RULE, KERNEL, False)
+            first, length = first + PART, length - PART
 
 
 @triton.jit
 def sum_squares(
     table: tl.tensor, owners: tl.tensor, grads: tl.tensor, sums: tl.tensor, ELEMENT: tl.constexpr
 ) -> None:
-    """Sum one tile's finite squared gradients. Adding them atomically would differ from run to run."""
+    """Sum one tile's finite squared gradients. Adding the sums atomically would differ from run to run."""
     tensor, _, first, length = _find_tile(table, owners)
     grad = tl.load(grads + tensor)
+    total = tl.full((), INFINITY, tl.float64)
     if (length == TILE) & (grad & 15 == 0):
-        total = _sum_squares(widen(_load(_pointers(grad, first, ELEMENT, True), length, True)))
-    else:
-        total = _sum_squares(widen(_load(_pointers(grad, first, ELEMENT, False), length, False)))
+        g = widen(_load(grad, (first, length), ELEMENT, True))
+        total = tl.sum(g * g).to(tl.float64)
+    if not total < INFINITY:  # float64 cannot overflow, but is slow on many GPUs
+        total = tl.zeros((), tl.float64)
+        while length > 0:
+            part = widen(_load(grad, (first, length), ELEMENT, False))
+            finite = tl.where(tl.abs(part) < INFINITY, part, 0.0).to(tl.float64)
+            total += tl.sum(finite * finite)
+            first, length = first + PART, length - PART
     tl.store(sums + tl.program_id(0), total)

@@ -1,5 +1,6 @@
 """Turn a recipe into the compile-time arguments of the kernels."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.base import Recipe
+from leanstep.codes import Code
+from leanstep.codes.dither import SLOT_WALKS
 from leanstep.rules.vocabulary import rebind
 
 ELEMENTS = {
@@ -46,24 +49,43 @@ def where(condition: tl.tensor, yes: tl.tensor, no: tl.tensor) -> tl.tensor:
     return tl.where(condition, yes, no)
 
 
+@triton.jit
+def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(denominator)
+    return numerator * root * root
+
+
 @functools.cache
 def _jit(function: Callable[..., Any]) -> Any:
-    vocabulary = {"sqrt": sqrt, "power": power, "maximum": maximum, "sign": sign, "where": where}
-    return triton.jit(rebind(function, {**vocabulary, "tl": tl}))
+    vocabulary = dict(sqrt=sqrt, power=power, maximum=maximum, sign=sign, where=where, divide=divide)
+    # Triton looks up the names in annotations, and allows only its own kinds of global.
+    annotations = dict.fromkeys(("Real", "Reals"), tl.constexpr(0))
+    return triton.jit(rebind(function, {**vocabulary, **annotations, "tl": tl}))
 
 
-class Kernel(NamedTuple):
-    """A recipe, in Triton's terms. `codes`, `elements` and `scaled` have one entry for each slot."""
+@functools.cache
+def _record_type(fields: tuple[str, ...]) -> type:
+    return dataclasses.make_dataclass("Record", fields, frozen=True)
 
-    options: tuple[bool, ...]
-    width: int
-    weights: Any
-    largest: float
-    dithered: bool
-    grads: Any
-    codes: tuple[str, ...]
-    elements: tuple[Any, ...]
-    scaled: tuple[bool, ...]
+
+def record(**fields: Any) -> Any:
+    """Constants that a kernel reads as attributes. Triton would take a named tuple apart."""
+    values = fields.values()  # the compiler wants each one wrapped, and the interpreter does not
+    return _record_type(tuple(fields))(
+        *(values if triton.knobs.runtime.interpret else map(tl.constexpr, values))
+    )
+
+
+def slot(index: int, code: Code | None) -> Any:
+    """What the kernel knows of a slot."""
+    return record(
+        index=index,
+        used=code is not None,
+        code=code.name if code else "",
+        element=ELEMENTS[code.dtype if code else torch.float32],
+        scaled=bool(code and code.scale_dtype),
+        walk=SLOT_WALKS[index],
+    )
 
 
 class Constants(NamedTuple):
@@ -76,20 +98,19 @@ class Constants(NamedTuple):
 
 @functools.cache
 def specialize(recipe: Recipe) -> Constants:
-    codes, width = recipe.layout.codes, 1 + recipe.count_coefficients()
-    kernel = Kernel(
-        recipe.options,
-        width,
-        ELEMENTS[recipe.weights],
-        torch.finfo(recipe.weights).max,
-        recipe.dithered,
-        ELEMENTS[recipe.grads],
-        tuple(code.name if code else "" for code in codes),
-        tuple(ELEMENTS[code.dtype if code else torch.float32] for code in codes),
-        tuple(bool(code and code.scale_dtype) for code in codes),
+    width = 1 + recipe.count_coefficients()
+    kernel = record(
+        options=record(**recipe.options._asdict()),
+        width=width,
+        weights=ELEMENTS[recipe.weights],
+        largest=torch.finfo(recipe.weights).max,
+        alarm_gain=2.0**49 if recipe.weights == torch.float16 else 1.0,
+        dithered=recipe.dithered,
+        grads=ELEMENTS[recipe.grads],
+        **{f"slot{index}": slot(index, code) for index, code in enumerate(recipe.layout.codes)},
     )
     return Constants(
         {"RULE": _jit(recipe.rule.coefficients), "SETTINGS": recipe.settings, "WIDTH": width, "num_warps": 1},
         {"RULE": _jit(recipe.rule.update), "KERNEL": kernel, "num_warps": 4},
-        {"ELEMENT": kernel.grads, "num_warps": 4},
+        {"ELEMENT": ELEMENTS[recipe.grads], "num_warps": 4},
     )

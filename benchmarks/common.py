@@ -1,0 +1,48 @@
+"""What the benchmarks share: their options, their heading and their tables."""
+
+import argparse
+import platform
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from leanstep.cli.contenders import CONTENDERS, Contender
+from leanstep.cli.training import best_device
+
+OPTIMIZERS = {
+    **CONTENDERS,
+    "leanstep-clip": Contender("leanstep.AdamW", {"max_grad_norm": 1.0}),
+}
+
+
+def make_parser(description: str | None, optimizers: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default=best_device())
+    installed = [name for name in optimizers if OPTIMIZERS[name].installed]
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=installed, metavar="NAME")
+    return parser
+
+
+def print_machine(device: torch.device) -> None:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        model = next(
+            (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+        )
+        hardware = f"{model}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    print(f"{hardware}; torch {torch.__version__}, Numba {version('numba')}")
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n## {title}\n")
+    print_row(columns)
+    print_row("---" for _ in columns)

@@ -1,0 +1,82 @@
+"""Step time beside the installed peers.
+
+The optimizers take turns on the same weights, so that each round sees the same machine. A figure is the
+median over the rounds, and a ratio the median of each round's ratio to the first optimizer. "Fresh" moves
+every gradient to new memory before the step, as zero_grad() and backward do. "Of copy" is the bytes that a
+step must read and write, per second, as a share of what a copy or an in-place add moves.
+"""
+
+import statistics
+from collections import defaultdict
+
+import torch
+from common import OPTIMIZERS, make_parser, print_header, print_machine, print_row
+from workloads import parameters, workloads
+
+from leanstep.cli.contenders import state_bytes
+from leanstep.cli.training import timed
+
+DEFAULT = ["torch", "leanstep", "leanstep-clip", "leanstep-16", "leanstep-32", "bitsandbytes", "flashoptim"]
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes per second, read and written: the best of several copies and in-place adds."""
+    a, b = (torch.ones(1 << (26 if device.type == "cpu" else 28), device=device) for _ in range(2))
+    copy = min(timed(lambda: a.copy_(b), device) for _ in range(9))
+    add = min(timed(lambda: a.add_(b), device) for _ in range(9))
+    return a.nbytes * max(2 / copy, 3 / add)
+
+
+def measure(workload: str, names: list[str], device: torch.device, rounds: int) -> None:
+    params = parameters(workload, device)
+    count, size = sum(param.numel() for param in params), sum(param.nbytes for param in params)
+    optimizers, failures = {}, {}
+    for name in names:
+        try:
+            optimizer = OPTIMIZERS[name].build(params, lr=1e-4)
+            optimizer.step()
+            optimizer.step()
+            optimizers[name] = optimizer
+        except Exception as error:  # a peer may not run on this device
+            failures[name] = type(error).__name__
+    bandwidth = copy_bandwidth(device)
+    fixed, fresh = defaultdict(list), defaultdict(list)
+    for _ in range(rounds):
+        for name, optimizer in optimizers.items():
+            for param, moved in zip(params, [param.grad.clone() for param in params], strict=True):
+                param.grad = moved
+            fresh[name].append(timed(optimizer.step, device))
+            fixed[name].append(timed(optimizer.step, device))
+
+    base = next(iter(optimizers))
+    title = (
+        f"{workload}: {count / 1e6:.1f}M parameters in {len(params)} tensors; copy {bandwidth / 1e9:.0f} GB/s"
+    )
+    print_header(
+        title, "optimizer", "ms", f"time / {base}", "fresh ms", f"fresh / {base}", "of copy", "bytes/param"
+    )
+    for name, optimizer in optimizers.items():
+        cells = []
+        for times in (fixed, fresh):
+            ratio = statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
+            cells += [f"{statistics.median(times[name]) * 1e3:.2f}", f"{ratio:.2f}"]
+        state = state_bytes(optimizer)
+        share = (3 * size + 2 * state) / statistics.median(fixed[name]) / bandwidth
+        print_row([name, *cells, f"{share:.0%}", f"{state / count:.3f}"])
+    for name, error in failures.items():
+        print_row([name, f"did not run ({error})", *[""] * 5])
+
+
+def main() -> None:
+    parser = make_parser(__doc__, DEFAULT)
+    names = list(workloads(torch.device("cpu")))
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    print_machine(arguments.device)
+    for workload in arguments.workloads:
+        measure(workload, arguments.optimizers, arguments.device, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""`leanstep compare`: train one small GPT with each chosen optimizer."""
+
+import argparse
+import importlib.util
+import os
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from leanstep.cli import contenders, corpus, training
+from leanstep.cli.contenders import CONTENDERS
+from leanstep.cli.errors import UsageError
+from leanstep.cli.gpt import GPT
+from leanstep.optimizers import options
+
+BATCH = 16
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+class Result(NamedTuple):
+    curve: dict[int, float]
+    """Held-out loss by step."""
+    state_bytes: int
+    step_seconds: float
+    backend: str
+
+
+def _option(parse: Callable[[str, Any], Any], low: float, high: float) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = parse("it", text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"it must be from {low} to {high}, not {text}.")
+        return value
+
+    return convert
+
+
+def register(commands: Any) -> None:
+    summary = "Train a small GPT with each optimizer, and compare loss, memory and step time."
+    parser = commands.add_parser("compare", help=summary, description=summary)
+    add = parser.add_argument
+    add(
+        "--optimizers",
+        nargs="+",
+        default=["torch", "leanstep"],
+        metavar="NAME",
+        help=f"any of {', '.join(CONTENDERS)} (default: torch leanstep)",
+    )
+    add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
+    add("--steps", type=_option(options.count, 1, 10**7), default=400, metavar="N", help="default: 400")
+    add("--lr", type=_option(options.finite, 0, 100), default=3e-3, help="peak learning rate (default: 3e-3)")
+    add("--seed", type=_option(options.count, 0, 2**32), default=0, metavar="N", help="default: 0")
+    add("--device", help="such as cpu or cuda:1 (default: the best one present)")
+    add("--plot", type=Path, metavar="FILE", help=f"draw the loss curves, as {', '.join(PLOT_FORMATS)}")
+    parser.set_defaults(run=run)
+
+
+def _choose_names(given: list[str]) -> list[str]:
+    names = list(dict.fromkeys(" ".join(given).lower().replace(",", " ").split()))
+    for name in names or [""]:
+        if name not in CONTENDERS:
+            raise UsageError(f"there is no optimizer {name!r}. Choose from {', '.join(CONTENDERS)}.")
+        if not CONTENDERS[name].installed:
+            raise UsageError(f"{name} is not installed. Run: pip install {CONTENDERS[name].package}")
+    return names
+
+
+def _choose_device(name: str | None) -> torch.device:
+    try:
+        probe = torch.zeros((), device=name.lower() if name else training.best_device())
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f"cannot use the device {name!r} ({reason}). Try --device cpu.") from None
+    return probe.device
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in PLOT_FORMATS:
+        raise UsageError(f"cannot draw {path}. End the name in one of {', '.join(PLOT_FORMATS)}.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}. Name a file in a folder that exists and is writable.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("--plot needs matplotlib. Run: pip install matplotlib")
+
+
+def _start(
+    name: str, arguments: argparse.Namespace, device: torch.device
+) -> tuple[GPT, torch.optim.Optimizer]:
+    torch.manual_seed(arguments.seed)
+    model = GPT().to(device)
+    try:
+        return model, CONTENDERS[name].build(model.parameters(), lr=arguments.lr, weight_decay=0.01)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise UsageError(f"{name} cannot run on {device} ({error}). Leave it out of --optimizers.") from None
+
+
+def _train(
+    name: str,
+    model: GPT,
+    optimizer: torch.optim.Optimizer,
+    text: corpus.Corpus,
+    arguments: argparse.Namespace,
+) -> Result:
+    steps, device = arguments.steps, model.positions.device
+    scheduler = training.schedule(optimizer, steps)
+    batches, held_out = text.batches(BATCH, model.context, arguments.seed), text.held_out(128, model.context)
+    curve, seconds = {}, []
+    with tqdm(range(1, steps + 1), desc=name, unit="step", leave=False) as progress:
+        for step in progress:
+            model(next(batches)).backward()
+            seconds.append(training.timed(optimizer.step, device))
+            optimizer.zero_grad()
+            scheduler.step()
+            if step % max(steps // 16, 25) == 0 or step == steps:
+                with torch.no_grad():
+                    curve[step] = model(held_out).item()
+                progress.set_postfix_str(f"held-out loss {curve[step]:.3f}")
+    # The first step compiles kernels.
+    typical = statistics.median(seconds[1:] or seconds)
+    return Result(curve, contenders.state_bytes(optimizer), typical, contenders.backend(optimizer))
+
+
+def _plot(results: dict[str, Result], parameters: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for index, (name, result) in enumerate(results.items()):
+        label = f"{name}, {result.state_bytes / parameters:.2f} bytes per parameter"
+        # The curves often coincide, so later ones must let the first show through.
+        axes.plot(list(result.curve), list(result.curve.values()), ".--" if index else "o-", label=label)
+    axes.set(xlabel="Step", ylabel="Held-out loss (nats per byte)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    try:
+        figure.savefig(path, dpi=150)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names, device = _choose_names(arguments.optimizers), _choose_device(arguments.device)
+    if arguments.plot:
+        _check_plot(arguments.plot)
+    text = corpus.Corpus(
+        corpus.read_text(arguments.text) if arguments.text else corpus.python_source(), device
+    )
+    runs = {name: _start(name, arguments, device) for name in names}
+    parameters = sum(param.numel() for param in runs[names[0]][0].parameters())
+    print(
+        f"GPT with {parameters:,} parameters, {arguments.steps} steps on {text.size:,} bytes of text, {device}\n"
+    )
+    print(
+        f"{'optimizer':<14}{'held-out loss':>14}{'state bytes':>14}{'per param':>11}{'step ms':>10}  back end",
+        flush=True,
+    )
+    results = {}
+    for name in names:
+        result = results[name] = _train(name, *runs.pop(name), text, arguments)
+        print(
+            f"{name:<14}{result.curve[arguments.steps]:>14.4f}{result.state_bytes:>14,}"
+            f"{result.state_bytes / parameters:>11.2f}{result.step_seconds * 1e3:>10.2f}  {result.backend}",
+            flush=True,
+        )
+    if arguments.plot:
+        _plot(results, parameters, arguments.plot)
+        print(f"\nCurves: {arguments.plot}")

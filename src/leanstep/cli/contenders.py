@@ -1,0 +1,60 @@
+"""The optimizers that `leanstep compare` and the benchmarks know by name."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Contender(NamedTuple):
+    path: str
+    options: Mapping[str, Any] = {}
+
+    @property
+    def package(self) -> str:
+        return self.path.partition(".")[0]
+
+    @property
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+    def build(self, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
+        module, _, name = self.path.rpartition(".")
+        return getattr(importlib.import_module(module), name)(params, **{**self.options, **options})
+
+
+CONTENDERS = {
+    "torch": Contender("torch.optim.AdamW", {"fused": True}),
+    "leanstep": Contender("leanstep.AdamW"),
+    "leanstep-16": Contender("leanstep.AdamW", {"state_bits": 16}),
+    "leanstep-32": Contender("leanstep.AdamW", {"state_bits": 32}),
+    "bitsandbytes": Contender("bitsandbytes.optim.AdamW8bit"),
+    "torchao": Contender("torchao.optim.AdamW8bit"),
+    "flashoptim": Contender("flashoptim.FlashAdamW", {"master_weight_bits": None}),
+}
+
+
+def _tensors(value: Any, depth: int = 0) -> Iterable[Tensor]:
+    """The plain tensors in `value`, also inside the wrappers that peers keep their codes in."""
+    if type(value) is Tensor:
+        yield value
+    elif depth < 4:
+        inner = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for item in inner.values():
+            yield from _tensors(item, depth + 1)
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    """The bytes that any optimizer's state really holds."""
+    storages = (tensor.untyped_storage() for tensor in _tensors(optimizer.state))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def backend(optimizer: torch.optim.Optimizer) -> str:
+    """What ran the latest step, where that is known."""
+    if hasattr(optimizer, "memory"):
+        return str(optimizer.memory()["backend"])
+    return "fused" if optimizer.defaults.get("fused") else "-"
