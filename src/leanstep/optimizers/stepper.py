@@ -87,7 +87,7 @@ class Stepper:
 
     def step(self, groups: Sequence[Group], states: States, max_norm: float | None) -> None:
         """Check every group, and only then change anything."""
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        capturing = _capturing()
         works = [self._check(group, states, capturing) for group in groups]
         for work in works:
             if work.misfits is not None:
@@ -141,6 +141,10 @@ class Stepper:
         if not capturing:
             fingerprint = plan.fingerprint(work.tensors)
             self._plans[work.group.number] = _Plan(work.group.config, fingerprint, work.batches)
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _clip_factor(squares: list[Tensor], max_norm: float) -> Tensor:

@@ -1,0 +1,62 @@
+"""Step optimizers through Triton's real compiler and launch path, with a driver that only records.
+
+Usage: compile_for_gpu.py BACKEND ARCH WARP_SIZE. Prints what each step compiled and launched, as JSON.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from helpers import make_params, train
+from triton.backends.compiler import GPUTarget
+
+import leanstep
+import leanstep.backends.triton
+
+backend, arch, warp_size = sys.argv[1:]
+log = {"compiled": [], "launched": []}
+
+
+def load_binary(name, binary, shared, device):
+    assert binary.startswith(b"\x7fELF")
+    log["compiled"].append(name)
+    return object(), name, 0, 0, 1024
+
+
+def launcher(source, metadata):
+    return lambda programs, *_: programs and log["launched"].append(metadata.name)
+
+
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        launcher_cls=launcher,
+        utils=SimpleNamespace(
+            load_binary=load_binary, get_device_properties=lambda _: {"max_shared_mem": 1 << 16}
+        ),
+    )
+)
+leanstep.backends.triton.obstacle = lambda recipe, device: None
+
+
+def record(cls, dtype, shapes=((4096,),), **options):
+    for names in log.values():
+        names.clear()
+    train(cls(make_params(shapes, dtype), backend="triton", **options), 1)
+    return {key: list(names) for key, names in log.items()}
+
+
+report = {
+    "first": record(leanstep.AdamW, torch.bfloat16, max_grad_norm=1),
+    "many": record(leanstep.AdamW, torch.bfloat16, [(n, 4099) for n in range(1, 81)], lr=0, max_grad_norm=2),
+    "variants": [
+        record(leanstep.AdamW, torch.float32, state_bits=32),
+        record(leanstep.AdamW, torch.bfloat16, state_bits=16, weight_rounding="nearest"),
+        record(leanstep.Adam, torch.float16, amsgrad=True, maximize=True),
+    ],
+}
+print(json.dumps(report))

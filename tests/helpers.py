@@ -1,0 +1,97 @@
+import copy
+import io
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+DATA = Path(__file__).parent / "data"
+SMALL_MODEL = [(128, 64), (67, 131), (64,)]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def make_params(shapes=SMALL_MODEL, dtype=torch.float32, device="cpu", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.nn.Parameter(torch.randn(shape, generator=generator).to(device, dtype)) for shape in shapes]
+
+
+def clone(params, dtype=None):
+    return [torch.nn.Parameter(p.detach().to(dtype or p.dtype, copy=True).contiguous()) for p in params]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def give_grads(params, step, scale=1.0):
+    """Gradients that depend only on the step and the shapes, and that every float dtype holds exactly."""
+    generator = torch.Generator().manual_seed(1000 + step)
+    for param in params:
+        grad = (torch.randn(param.shape, generator=generator) * 32).round() / 32
+        param.grad = (grad * scale).to(param.device, param.dtype)
+
+
+def train(optimizer, steps, first=0, scale=1.0):
+    for step in range(first, first + steps):
+        give_grads(params_of(optimizer), step, scale)
+        optimizer.step()
+    return optimizer
+
+
+def through_file(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, **options)
+
+
+def assert_identical(actual, expected):
+    """Equal in every bit, dtype and key."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def assert_same_run(a, b):
+    assert_identical(params_of(a), params_of(b))
+    assert_identical(*([optimizer.state.get(p, {}) for p in params_of(optimizer)] for optimizer in (a, b)))
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().double().flatten().cpu() for tensor in tensors])
+
+
+def travel_error(actual, expected, start):
+    """The distance between two runs, over the distance that the second has moved."""
+    return float((flat(actual) - flat(expected)).norm() / (flat(expected) - flat(start)).norm())
+
+
+@contextmanager
+def unchanged(optimizer):
+    def snapshot():
+        options = [
+            {k: repr(v) for k, v in group.items() if k != "params"} for group in optimizer.param_groups
+        ]
+        params = params_of(optimizer)
+        return options, clone(params), copy.deepcopy([optimizer.state.get(p, {}) for p in params])
+
+    before = snapshot()
+    yield
+    after = snapshot()
+    assert after[0] == before[0]
+    assert_identical(after[1:], before[1:])
+
+
+def run_python(*arguments, **environment):
+    """Run a new interpreter, outside Triton's interpreter mode, and return its result."""
+    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**inherited, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    return result

@@ -1,0 +1,91 @@
+"""The codes' definitions."""
+
+import pytest
+import torch
+from helpers import assert_identical
+
+from leanstep.codes import dither
+from leanstep.codes.floats import BFLOAT16
+from leanstep.codes.relative import RELATIVE, root
+from leanstep.codes.window import WINDOW
+
+
+def noise(like, step=1, slot=0):
+    return dither.noise(like, 0, torch.tensor(step), dither.SLOT_WALKS[slot])
+
+
+def round_trip(code, values, step=1, anchor=None):
+    return code.decode(*code.encode(values, noise(values, step), anchor), anchor)
+
+
+def random_moments(blocks=600):
+    """Blocks from 1e-44 to 1e30, narrow and wide, with zeros."""
+    centre = torch.empty(blocks, 1, dtype=torch.float64).uniform_(-44, 30)
+    spread = torch.rand(blocks, 1) ** 3 * 25
+    v = (10 ** (centre - spread * torch.rand(blocks, 256)) * (torch.rand(blocks, 256) > 0.05)).float()
+    return v.sqrt() * torch.randn(blocks, 256) * 10 ** -(4 * torch.rand(blocks, 1)), v
+
+
+def test_stored_values_are_bfloat16_numbers_and_encode_to_themselves():
+    m, v = random_moments()
+    for code in (WINDOW, BFLOAT16):
+        stored_v = round_trip(code, v)
+        stored_m = round_trip(RELATIVE, m, anchor=stored_v)
+        for stored in (stored_m, stored_v):
+            assert_identical(stored.bfloat16().float(), stored)
+            assert not ((stored != 0) & (stored.abs() < 2.0**-126)).any()
+        for step in (2, 77, 10**9):
+            assert_identical(round_trip(code, stored_v, step), stored_v)
+            assert_identical(round_trip(RELATIVE, stored_m, step, stored_v), stored_m)
+
+
+def test_zero_stays_zero_and_a_positive_value_stays_positive():
+    _, v = random_moments()
+    assert torch.equal(round_trip(WINDOW, v) > 0, v >= 2.0**-126)
+    assert not round_trip(RELATIVE, torch.zeros_like(v), anchor=v).any()
+
+
+def test_a_logarithmic_sweep_comes_back_within_one_code():
+    v = torch.logspace(-12, 0, 256).view(1, -1)
+    m = v.sqrt() * torch.tensor([1.0, -1.0]).repeat(128)
+    stored_v = round_trip(WINDOW, v)
+    codes, scales = RELATIVE.encode(m, noise(m), stored_v)
+    stored_m = RELATIVE.decode(codes, scales, stored_v)
+    assert ((stored_v / v - 1).abs() < 0.25).all()  # 40 binades need four codes to a binade
+    assert ((stored_m - m).abs() < scales * root(stored_v)).all()
+    assert torch.equal(stored_m.sign(), m.sign())
+
+
+def test_the_stored_format_is_pinned():
+    v, m = torch.zeros(2, 1, 256)
+    v[0, :4] = torch.tensor([1.0, 1.5, 0.25, 4.0])
+    m[0, :4] = torch.tensor([1.0, -0.5, 0.25, 0.0])
+    codes, scales = WINDOW.encode(v, noise(v), None)
+    # Four binades need 32 codes to a binade, and 4.0 is code 255.
+    assert codes[0, :5].tolist() == [191, 207, 127, 255, 0]
+    assert scales.tolist() == [[0x40800000 - (255 << 18) + 18]]
+    codes, scales = RELATIVE.encode(m, noise(m), v)
+    assert (codes[0, :5].tolist(), scales.tolist()) == ([64, -32, 32, 0, 0], [[2.0**-6]])
+    assert noise(v, step=3)[0, 2] == (2 * 0xC13FA9A9 + 3 * 0x6A09E667) % 2**32
+
+
+def test_huge_values_stay_finite():
+    v = torch.tensor([3.4e38, 1e30, 1.0, 0.0]).repeat(1, 64)
+    stored = round_trip(WINDOW, v)
+    assert stored.isfinite().all() and round_trip(BFLOAT16, v).isfinite().all()
+    assert round_trip(RELATIVE, v.flip(1), anchor=stored).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dither_keeps_every_finite_half_and_is_unbiased_between_them(dtype):
+    halves = torch.arange(-(2**15), 2**15).short().view(dtype)
+    halves = halves[halves.isfinite()]
+    assert_identical(dither.round_dithered(halves.float(), noise(halves), dtype), halves)
+
+    low = torch.tensor([0, 1, 700, 1023, 1024, 15000]).short()[:, None] + (dtype == torch.bfloat16) * 128
+    low, high = (bits.view(dtype).float() for bits in (low, low + 1))
+    for sign in (1, -1):
+        values = (sign * (low + 0.3125 * (high - low))).repeat(1, 4096)
+        rounded = sign * dither.round_dithered(values, noise(values), dtype).float()
+        assert ((rounded == low) | (rounded == high)).all()
+        assert ((rounded == high).float().mean(1) - 0.3125).abs().max() < 0.005

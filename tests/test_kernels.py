@@ -1,0 +1,152 @@
+"""The fast back ends against the torch reference, one step at a time."""
+
+import random
+from typing import ClassVar, NamedTuple
+
+import pytest
+import torch
+from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads, make_params, train
+from test_codes import random_moments
+
+import leanstep
+from leanstep.optimizers.base import FusedOptimizer
+from leanstep.rules import Rule, Slot
+from leanstep.rules.vocabulary import sign, where
+
+
+class ToyOptions(NamedTuple):
+    wide: bool
+
+
+def toy_slots(settings, options):
+    second = Slot("v", "delicate" if options.wide else "square", signed=False)
+    return Slot("m", "bounded"), second, Slot("none", "unused")
+
+
+def toy_coefficients(step, settings):
+    return (settings[0],)
+
+
+def toy_update(p, g, m, v, none, h, options):
+    """Stores its inputs, by exact operations: the weight as m, and the gradient as v."""
+    return where(g > 0, p + h[0] * sign(p), p), p, g, none
+
+
+class Toy(FusedOptimizer):
+    _rule = Rule(toy_slots, toy_coefficients, toy_update)
+    _parsers: ClassVar = {"wide": lambda name, value: value}
+
+    def __init__(self, params, lr=0.0, wide=False, **common):
+        super().__init__(params, {"lr": lr, "wide": wide}, common)
+
+    def _arguments(self, group):
+        return (group["lr"],), ToyOptions(group["wide"])
+
+
+@pytest.mark.parametrize(("bits", "wide"), [(8, False), (8, True), (16, False), (32, False)])
+def test_encoders_agree_bit_for_bit(kernel, bits, wide):
+    m, v = (values.flatten()[:-77] for values in random_moments(80 if kernel.interpreted else 2000))
+    v[:256], m[:256] = 0, 0
+    v[256:259], m[256:259] = torch.tensor([[2.0**126, 2.0**-126, 2.0**-127], [-(2.0**62), 1e-19, 1e-40]])
+    runs = []
+    for backend, device in (kernel, ("torch", "cpu")):
+        param = torch.nn.Parameter(m.to(device, copy=True))
+        param.grad = v.to(device)
+        runs.append(Toy([param], wide=wide, state_bits=bits, backend=backend))
+        runs[-1].step()
+        runs[-1].step()
+    assert_same_run(*runs)
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding):
+    halves = torch.arange(-(2**15), 2**15, 7 if kernel.interpreted else 1).short().view(dtype)
+    halves = halves[(halves.float().abs() > 1e-37) | (halves == 0) | halves.isnan()]
+    runs = []
+    for backend, device in (kernel, ("torch", "cpu")):
+        param = torch.nn.Parameter(halves.to(device, copy=True))
+        param.grad = torch.ones_like(param)
+        runs.append(Toy([param], weight_rounding=rounding, state_bits=32, backend=backend))
+        for lr in (2e-8, 3e-4, 20.0):
+            runs[-1].param_groups[0]["lr"] = lr
+            runs[-1].step()
+    assert_same_run(*runs)
+    assert runs[0].skipped() == runs[1].skipped() > 0
+
+
+def guarded(tensor, offset, guards):
+    """A copy of `tensor` inside a larger buffer, whose margins go into `guards`."""
+    buffer = torch.full((tensor.numel() + offset + 300,), 77, dtype=tensor.dtype, device=tensor.device)
+    guards += [buffer[:offset], buffer[offset + tensor.numel() :]]
+    return buffer[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("case", range(18))
+def test_one_step_equals_the_reference_and_stays_in_bounds(kernel, case):
+    choose = random.Random(case).choice
+    dtype, bits = DTYPES[case % 3], (8, 16, 32)[case // 3 % 3]
+    sizes = [1, 255, 256, 257, 2048, 4095, 4096, 4097] + [32768, 70001] * (not kernel.interpreted)
+    options = dict(
+        lr=0.01,
+        weight_decay=choose([0, 0.1]),
+        betas=choose([(0.9, 0.999), (0.0, 0.9), (0.95, 0.5)]),
+        amsgrad=choose([False, False, True]),
+        maximize=choose([False, True]),
+        decoupled_weight_decay=choose([False, True]),
+        max_grad_norm=choose([None, 3.0]),
+        weight_rounding=choose(["stochastic", "nearest"]),
+        state_bits=bits,
+        min_quantized_numel=2,
+    )
+    params = make_params([(choose(sizes),) for _ in range(4)], dtype, kernel.device)
+    reference = train(leanstep.Adam(params, backend="torch", **options), 3)
+    ours = leanstep.Adam(copies := clone(params), backend=kernel.backend, **options)
+    ours.load_state_dict(reference.state_dict())
+    give_grads(params, 9), give_grads(copies, 9)
+    guards = []
+    for param in copies:
+        offsets = choose([[16], [1, 3, 16]])
+        param.data, param.grad = (guarded(x, choose(offsets), guards) for x in (param.data, param.grad))
+        ours.state[param] = {key: guarded(x, choose(offsets), guards) for key, x in ours.state[param].items()}
+
+    reference.step(), ours.step()
+
+    assert ours.memory()["backend"] == kernel.backend
+    assert all((guard == 77).all() for guard in guards)
+    for a, b in zip(copies, params, strict=True):
+        assert_identical(a.grad, b.grad)
+        torch.testing.assert_close(a, b, rtol=2 * torch.finfo(dtype).eps, atol=1e-7)
+        for name, expected in reference.moments(b).items():
+            # Rounding in the last place may tip a rare element into the neighbouring code.
+            actual = ours.moments(a)[name]
+            assert (~actual.isclose(expected, rtol=1e-5, atol=1e-8)).sum() <= (bits < 32) * (
+                1 + a.numel() // 500
+            )
+            assert (actual - expected).abs().max() <= 0.1 * expected.abs().max()
+
+
+def test_gradients_may_have_another_dtype_than_the_weights(target):
+    params = make_params([(5000,)], device=target.device)
+    expected = train(leanstep.AdamW(clone(params), backend=target.backend), 1)
+    give_grads(params, 0)
+    grad, params[0].grad = params[0].grad.bfloat16(), None
+    params[0].grad_dtype = torch.bfloat16
+    params[0].grad = grad
+    optimizer = leanstep.AdamW(params, backend=target.backend)
+    optimizer.step()
+    assert_same_run(optimizer, expected)
+
+
+@pytest.mark.parametrize("pool", ["openmp", "python"])
+def test_the_number_of_threads_changes_nothing(pool, monkeypatch):
+    if pool == "python":
+        monkeypatch.setattr("leanstep.backends.numba.threads._openmp", None)
+    runs, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            runs.append(train(leanstep.AdamW(make_params([(300, 1001), (5,), (40000,)]), max_grad_norm=1), 3))
+    finally:
+        torch.set_num_threads(before)
+    assert_same_run(*runs)

@@ -1,0 +1,232 @@
+"""Awkward tensors, and tensors that change between steps."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from helpers import (
+    assert_identical,
+    assert_same_run,
+    clone,
+    give_grads,
+    make_params,
+    params_of,
+    train,
+    unchanged,
+)
+
+import leanstep
+
+VIEWS = {
+    "transposed": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "column slice": lambda x: torch.cat([x, x], -1)[..., :3],
+    "negative view": lambda x: torch._neg_view(-x),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_strides_do_not_change_the_result(target, view):
+    plain = make_params([(32, 16, 3, 3)] * 2, torch.bfloat16, target.device)
+    params = [torch.nn.Parameter(VIEWS[view](plain[0].detach().clone())), *clone(plain[1:])]
+    layout = params[0].data_ptr(), params[0].stride()
+    expected = train(leanstep.AdamW(plain, 0.1, backend=target.backend), 2)
+    optimizer = leanstep.AdamW(params, 0.1, backend=target.backend)
+    for step in range(2):
+        give_grads(params, step)
+        if step:
+            params[1].grad = VIEWS[view](params[1].grad)
+        optimizer.step()
+    assert_same_run(optimizer, expected)
+    assert (params[0].data_ptr(), params[0].stride()) == layout
+    assert optimizer.memory()["backend"] == target.backend
+
+
+def test_empty_and_scalar_tensors_and_strides_on_an_axis_of_one(target):
+    params = make_params([(0, 4), (), (2, 1, 2048), (0,)], device=target.device)
+    theirs = train(torch.optim.AdamW(clone(params)), 1)
+    give_grads(params, 0)
+    params[2].grad = params[2].grad.as_strided((2, 1, 2048), (2048, 7, 1))
+    optimizer = leanstep.AdamW(
+        [{"params": params}, {"params": []}], max_grad_norm=1e9, backend=target.backend
+    )
+    optimizer.step()
+    torch.testing.assert_close(params, params_of(theirs))
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
+def test_each_parameter_steps_as_if_it_were_alone(target):
+    params = make_params([(4100,), (4100,), (50,)], torch.bfloat16, target.device)
+    alone = [leanstep.AdamW([param], 0.1, backend=target.backend) for param in clone(params)]
+    together = leanstep.AdamW(params[:2], 0.1, backend=target.backend)
+    for step, active in enumerate([[0], [0, 1], [1, 2], []]):
+        if step == 2:
+            together.add_param_group({"params": params[2]})
+        together.zero_grad()
+        for k in active:
+            give_grads([params[k]], step)
+            train(alone[k], 1, step)
+        together.step()
+    assert [int(together.state[param]["step"]) for param in params] == [2, 2, 1]
+    for param, single in zip(params, alone, strict=True):
+        assert_identical([param, together.state[param]], [*params_of(single), *single.state.values()])
+
+
+def test_frozen_parameters_get_no_state():
+    params = make_params()
+    give_grads(params[:1], 0)
+    optimizer = leanstep.AdamW(params)
+    optimizer.step()
+    assert not optimizer.moments(params[1])["exp_avg"].any()
+    assert list(optimizer.state_dict()["state"]) == [0]
+
+
+def test_a_parameter_listed_twice_steps_once():
+    params = make_params()
+    expected = train(leanstep.AdamW(clone(params)), 1)
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = leanstep.AdamW([*params, params[0]])
+    give_grads(params, 0)
+    optimizer.step()
+    assert_identical(params, params_of(expected))
+
+
+def test_parameters_that_share_memory_both_act(compiled):
+    memory = torch.zeros(400_000, device=compiled.device)
+    params = [torch.nn.Parameter(memory), torch.nn.Parameter(memory[1000:])]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    leanstep.Adam(params, lr=1, backend=compiled.backend).step()
+    torch.testing.assert_close(memory[1000:], torch.full_like(memory[1000:], -2))
+
+
+def swap_data(optimizer, param):
+    param.data = param.data.clone()
+
+
+def swap_dtype(optimizer, param):
+    param.grad, param.data = None, param.data.bfloat16()
+
+
+def swap_entry(optimizer, param):
+    (new,) = optimizer.param_groups[0]["params"][:1] = clone([param])
+    optimizer.state[new] = optimizer.state.pop(param)
+
+
+def swap_state(optimizer, param):
+    optimizer.state[param] = {key: value.clone() for key, value in optimizer.state[param].items()}
+
+
+def swap_state_in_place(optimizer, param):
+    for value in optimizer.state[param].values():
+        value.data = value.data.clone()
+
+
+def stride_state(optimizer, param):
+    state = optimizer.state[param]
+    state["exp_avg"], state["step"] = state["exp_avg"].t().contiguous().t(), int(state["step"])
+
+
+def change_width(optimizer, param):
+    optimizer.param_groups[0]["state_bits"] = 16
+
+
+@pytest.mark.parametrize(
+    "swap", [swap_data, swap_dtype, swap_entry, swap_state, swap_state_in_place, stride_state, change_width]
+)
+def test_nothing_is_cached_between_steps(target, swap):
+    optimizer = train(
+        leanstep.AdamW(make_params([(64, 64)], device=target.device), backend=target.backend), 2
+    )
+    swap(optimizer, params_of(optimizer)[0])
+    fresh = leanstep.AdamW(clone(params_of(optimizer)), backend=target.backend)
+    fresh.param_groups[0]["state_bits"] = optimizer.param_groups[0]["state_bits"]
+    (state,) = optimizer.state.values()
+    fresh.state[params_of(fresh)[0]] = {key: torch.as_tensor(value).clone() for key, value in state.items()}
+    assert_same_run(train(optimizer, 1, 2), train(fresh, 1, 2))
+
+
+def test_replaced_tensors_are_freed():
+    optimizer = train(leanstep.AdamW(params := make_params()), 2)
+    references = [weakref.ref(params[0].grad), weakref.ref(optimizer.state[params[0]]["exp_avg"])]
+    optimizer.zero_grad(), optimizer.state.clear(), gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_wrappers_own_state_is_carried_along():
+    expected = train(leanstep.AdamW(make_params()), 3)
+    optimizer = train(leanstep.AdamW(params := make_params()), 1)
+    optimizer.state[params[0]].update(slow=torch.ones(3), turns=5)
+    train(optimizer, 1, 1).load_state_dict(optimizer.state_dict())
+    assert_identical(params_of(train(optimizer, 1, 2)), params_of(expected))
+    assert optimizer.state[params[0]]["turns"] == 5
+
+
+DAMAGE = {
+    "short codes": lambda state: state.update(exp_avg=state["exp_avg"][:5]),
+    "short scales": lambda state: state.update(exp_avg_sq_scale=state["exp_avg_sq_scale"][:-1]),
+    "resized": lambda state: state["exp_avg"].resize_(7),
+    "cast codes": lambda state: state.update(exp_avg=state["exp_avg"].float()),
+    "cast scales": lambda state: state.update(exp_avg_scale=state["exp_avg_scale"].half()),
+    "missing": lambda state: state.pop("exp_avg_sq"),
+    "no step": lambda state: state.pop("step"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_live_state_is_refused(damage):
+    params = make_params()
+    optimizer = train(leanstep.AdamW([{"params": params[:1]}, {"params": params[1:]}]), 2)
+    DAMAGE[damage](optimizer.state[params[1]])
+    with unchanged(optimizer), pytest.raises(ValueError, match="state of parameter 0 of group 1"):
+        optimizer.step()
+
+
+SPOIL = {
+    "sparse": lambda p: setattr(p, "grad", p.grad.to_sparse()),
+    r"gradient is \(5, 131\)": lambda p: setattr(p.grad, "data", p.grad[:5]),
+    "its gradient has no memory": lambda p: p.grad.untyped_storage().resize_(0),
+    "expanded": lambda p: setattr(p, "data", p.data[:1].expand(p.shape)),
+    "float8": lambda p: setattr(p, "data", p.data.to(torch.float8_e4m3fn)),
+}
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+@pytest.mark.parametrize("message", SPOIL)
+def test_unusable_tensors_are_refused_by_name(message, earlier_steps):
+    params = make_params()
+    groups = [{"params": [("a", params[0])]}, {"params": [("b", params[1])]}]
+    optimizer = train(leanstep.AdamW(groups), earlier_steps)
+    give_grads(params, 5)
+    SPOIL[message](params[1])
+    with unchanged(optimizer), pytest.raises(RuntimeError, match=f"parameter 'b' of group 1.*{message}"):
+        optimizer.step()
+
+
+def test_weights_without_memory_are_refused():
+    optimizer = train(leanstep.AdamW(params := make_params()), 2)
+    params[0].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="it has no memory"):
+        optimizer.step()
+
+
+def test_backward_through_a_graph_with_old_weights_raises(target):
+    params = make_params([(8, 8)], device=target.device)
+    loss = (params[0] @ params[0]).sum()
+    train(leanstep.AdamW(params, backend=target.backend), 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_state_is_a_quarter_and_a_step_makes_no_large_temporary(backend):
+    optimizer = leanstep.AdamW(params := make_params([(2048, 2048)]), max_grad_norm=1, backend=backend)
+    assert optimizer.memory() == {"total": 0, "places": {}, "backend": None}
+    give_grads(params, 0)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= params[0].numel()
+    held = sum(value.untyped_storage().nbytes() for value in optimizer.state[params[0]].values())
+    assert optimizer.memory() == {"total": held, "places": {"cpu": held}, "backend": backend}
+    assert held / params[0].numel() < 2.04
