@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 import leanstep
 import leanstep.backends.triton
+import leanstep.bnb
 
 backend, arch, warp_size = sys.argv[1:]
 log = {"compiled": [], "launched": []}
@@ -57,6 +58,12 @@ report = {
         record(leanstep.AdamW, torch.float32, state_bits=32),
         record(leanstep.AdamW, torch.bfloat16, state_bits=16, weight_rounding="nearest"),
         record(leanstep.Adam, torch.float16, amsgrad=True, maximize=True),
+        record(leanstep.bnb.optim.Adam8bit, torch.float32, skip_zeros=True, percentile_clipping=5),
+        record(leanstep.FairseqAdam, torch.float16),
+        record(leanstep.SM3, torch.float32, momentum=0.9, state_bits=8),
     ],
+    "sm3": record(
+        leanstep.SM3, torch.bfloat16, [(), (9,), (300, 512), (8, 4, 3, 3)] * 20, min_quantized_numel=0
+    ),
 }
 print(json.dumps(report))

@@ -93,5 +93,40 @@ def run_python(*arguments, **environment):
         text=True,
         timeout=600,
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stderr[-3000:]
     return result
+
+
+def oracle(name):
+    return torch.load(DATA / f"{name}.pt", weights_only=True)
+
+
+def start_of(case, device="cpu", step=0):
+    """The parameters of a recorded run after so many steps."""
+    tensors = [history[step - 1] for history in case["params"]] if step else case["init"]
+    return [torch.nn.Parameter(tensor.to(device, copy=True)) for tensor in tensors]
+
+
+def replay(optimizer, case, steps):
+    """Take these steps of a recorded run. Return the parameters, and what the peer had."""
+    params = params_of(optimizer)
+    for step in steps:
+        for param, grads in zip(params, case["grads"], strict=True):
+            if isinstance(grads, dict):
+                grad = torch.sparse_coo_tensor(
+                    grads["indices"][step], grads["values"][step], param.shape, check_invariants=True
+                )
+            else:
+                grad = grads[step].clone()
+            param.grad = grad.to(param.device)
+        optimizer.step()
+    return [param.detach().cpu() for param in params], [history[steps[-1]] for history in case["params"]]
+
+
+def assert_matches_oracle(actual, expected):
+    """Within 2e-6, or one unit in the last place for half precision."""
+    for a, b in zip(actual, expected, strict=True):
+        if b.dtype == torch.float32:
+            torch.testing.assert_close(a, b, rtol=0, atol=2e-6)
+        else:
+            assert (a.view(torch.int16).int() - b.view(torch.int16).int()).abs().max() <= 1

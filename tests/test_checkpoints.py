@@ -45,7 +45,9 @@ def test_loading_copies_and_leaves_machine_options_alone():
 
 def test_a_file_opens_without_leanstep(tmp_path):
     torch.save(train(leanstep.AdamW(make_params()), 1).state_dict(), tmp_path / "state.pt")
-    code = "import sys, torch; print(torch.load(sys.argv[1], weights_only=True)['param_groups'][0]['leanstep_format'], 'leanstep' in sys.modules)"
+    code = """import sys, torch
+print(torch.load(sys.argv[1], weights_only=True)["param_groups"][0]["leanstep_format"])
+print("leanstep" in sys.modules)"""
     assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["1", "False"]
 
 
@@ -136,8 +138,8 @@ DAMAGE = {
     r"parameter 1 .* shape \(131, 67\)": edit("exp_avg", lambda x: x.t()),
     r"parameter 1 .* shape \(134, 131\)": edit("exp_avg", lambda x: x.repeat(2, 1)),
     r"parameter 1 .* shape \(66, 131\)": edit("exp_avg_sq", lambda x: x[:-1]),
-    "one scale for each 256": edit("exp_avg_scale", lambda x: x[::8]),
-    "torch.int32 is needed": edit("exp_avg_sq_scale", lambda x: x.float()),
+    "blocks have 256 elements": edit("exp_avg_scale", lambda x: x[::8]),
+    "torch.int32 is needed": edit("exp_avg_sq_scale", lambda x: x.long()),
     "codes were cast": edit("exp_avg", lambda x: x.bfloat16()),
     "unknown dtype": edit("exp_avg", lambda x: x.long()),
     "NaN or infinity in 'exp_avg'": edit("exp_avg_scale", lambda x: x * math.nan),

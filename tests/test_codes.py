@@ -6,6 +6,7 @@ from helpers import assert_identical
 
 from leanstep.codes import dither
 from leanstep.codes.floats import BFLOAT16
+from leanstep.codes.minifloat import MINIFLOAT
 from leanstep.codes.relative import RELATIVE, root
 from leanstep.codes.window import WINDOW
 
@@ -37,6 +38,18 @@ def test_stored_values_are_bfloat16_numbers_and_encode_to_themselves():
         for step in (2, 77, 10**9):
             assert_identical(round_trip(code, stored_v, step), stored_v)
             assert_identical(round_trip(RELATIVE, stored_m, step, stored_v), stored_m)
+
+
+def test_the_minifloat_is_exact_on_its_own_values_and_close_on_others():
+    m, _ = random_moments()
+    m[0], m[1] = m[0] * 1e-20, 3e38
+    stored = round_trip(MINIFLOAT, m)
+    assert_identical(stored.bfloat16().float(), stored)
+    assert_identical(round_trip(MINIFLOAT, stored, step=5), stored)
+    assert ((stored - m).abs() <= m.abs() / 16 + m.abs().amax(1, keepdim=True) / 992)[2:].all()
+    pinned = torch.tensor([124, -1, 1 / 16, 0, 17.0]).repeat(52)[None, :256]
+    codes, scales = MINIFLOAT.encode(pinned, noise(pinned), None)
+    assert (codes[0, :5].tolist(), scales.view(torch.float32).item()) == ([127, -16, 1, 0, 81], 1)
 
 
 def test_zero_stays_zero_and_a_positive_value_stays_positive():

@@ -25,7 +25,8 @@ def test_kernels_compile_once_and_launch_once_for_a_batch(gpu):
     report = json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), *gpu.split()).stdout)
     assert sorted(report["first"]["compiled"]) == ["advance", "step", "sum_squares"]
     assert report["many"] == {"compiled": [], "launched": ["sum_squares", "advance", "step"]}
-    assert all("step" in variant["compiled"] for variant in report["variants"])
+    assert all("step" in variant["launched"] for variant in report["variants"])
+    assert report["sm3"]["launched"] == ["advance", "link", "step", "link"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

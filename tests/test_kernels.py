@@ -1,7 +1,7 @@
 """The fast back ends against the torch reference, one step at a time."""
 
 import random
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,15 +10,20 @@ from test_codes import random_moments
 
 import leanstep
 from leanstep.optimizers.base import FusedOptimizer
+from leanstep.optimizers.options import flag
+from leanstep.optimizers.settings import Settings
 from leanstep.rules import Rule, Slot
 from leanstep.rules.vocabulary import sign, where
 
 
 class ToyOptions(NamedTuple):
     wide: bool
+    lone: bool
 
 
 def toy_slots(settings, options):
+    if options.lone:
+        return Slot("m", "momentum"), Slot("v", "unused"), Slot("none", "unused")
     second = Slot("v", "delicate" if options.wide else "square", signed=False)
     return Slot("m", "bounded"), second, Slot("none", "unused")
 
@@ -34,17 +39,19 @@ def toy_update(p, g, m, v, none, h, options):
 
 class Toy(FusedOptimizer):
     _rule = Rule(toy_slots, toy_coefficients, toy_update)
-    _parsers: ClassVar = {"wide": lambda name, value: value}
+    _settings = Settings({"wide": flag, "lone": flag})
 
-    def __init__(self, params, lr=0.0, wide=False, **common):
-        super().__init__(params, {"lr": lr, "wide": wide}, common)
+    def __init__(self, params, lr=0.0, wide=False, lone=False, **common):
+        super().__init__(params, {"lr": lr, "wide": wide, "lone": lone}, common)
 
     def _arguments(self, group):
-        return (group["lr"],), ToyOptions(group["wide"])
+        return (group["lr"],), ToyOptions(group["wide"], group["lone"])
 
 
-@pytest.mark.parametrize(("bits", "wide"), [(8, False), (8, True), (16, False), (32, False)])
-def test_encoders_agree_bit_for_bit(kernel, bits, wide):
+@pytest.mark.parametrize(
+    ("bits", "options"), [(8, {}), (8, {"wide": 1}), (8, {"lone": 1}), (16, {}), (32, {})], ids=str
+)
+def test_encoders_agree_bit_for_bit(kernel, bits, options):
     m, v = (values.flatten()[:-77] for values in random_moments(80 if kernel.interpreted else 2000))
     v[:256], m[:256] = 0, 0
     v[256:259], m[256:259] = torch.tensor([[2.0**126, 2.0**-126, 2.0**-127], [-(2.0**62), 1e-19, 1e-40]])
@@ -52,7 +59,7 @@ def test_encoders_agree_bit_for_bit(kernel, bits, wide):
     for backend, device in (kernel, ("torch", "cpu")):
         param = torch.nn.Parameter(m.to(device, copy=True))
         param.grad = v.to(device)
-        runs.append(Toy([param], wide=wide, state_bits=bits, backend=backend))
+        runs.append(Toy([param], state_bits=bits, backend=backend, **options))
         runs[-1].step()
         runs[-1].step()
     assert_same_run(*runs)

@@ -1,8 +1,11 @@
 """Fused PyTorch optimizers with a quarter of the state.
 
-The names in ``__all__`` are the public interface. Every submodule is internal.
+The names in ``__all__`` are the public interface. So are those of ``leanstep.bnb``; every other submodule is
+internal.
 """
 
 from leanstep.optimizers.adam import Adam, AdamW
+from leanstep.optimizers.fairseq import FairseqAdam
+from leanstep.optimizers.sm3 import SM3
 
-__all__ = ["Adam", "AdamW"]
+__all__ = ["SM3", "Adam", "AdamW", "FairseqAdam"]

@@ -1,6 +1,7 @@
 """What every back end provides."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from leanstep.codes import Layout
 from leanstep.codes.layout import scale_key
 from leanstep.rules import Rule
+from leanstep.schema import accumulator_key
 
 State = Mapping[str, Tensor]
 
@@ -35,6 +37,11 @@ class Recipe(NamedTuple):
         one = torch.ones((), device="cpu")
         return len(self.rule.coefficients(one, (one,) * self.settings))
 
+    def unknown_code(self, known: Container[str]) -> str | None:
+        """The obstacle for a back end that has only the `known` codes."""
+        missing = [code.name for code in self.layout.codes if code and code.name not in known]
+        return f"it has no kernel for the code {missing[0]}" if missing else None
+
 
 class Tensors(NamedTuple):
     """One step's tensors for a batch: on one device, checked, and alike in dtype and layout."""
@@ -51,13 +58,13 @@ class Runner(Protocol):
     discards it when any of them changes. Gradients may move from step to step.
     """
 
-    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
-        """The sum of the squares of the finite gradient elements."""
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
+        """For each gradient, the sum of its finite squares, in float64."""
 
     def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
     ) -> None:
-        """Advance the counts and update, with gradients times `clip`. Add the skips to `skipped`."""
+        """Advance the counts, update, and add to `skipped`. `clip` scales all gradients, or each one."""
 
 
 class Backend(Protocol):
@@ -71,6 +78,13 @@ class Backend(Protocol):
 
     def prepare(self, recipe: Recipe, tensors: Tensors) -> Runner:
         """A runner for these tensors."""
+
+
+def accumulators(state: State) -> list[Tensor]:
+    """The accumulators of a factored rule, from the first axis on."""
+    return [
+        state[key] for key in itertools.takewhile(state.__contains__, map(accumulator_key, itertools.count()))
+    ]
 
 
 # A kernel finds its tensors in a table of int64, with one row for each. These are the columns. CODES and

@@ -1,14 +1,15 @@
 """The torch back end: the reference for the kernels, and the path for whatever they do not take."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from leanstep.backends.base import Recipe, State, Tensors
+from leanstep.backends.base import Recipe, State, Tensors, accumulators
 from leanstep.codes import LIMIT, dither
 from leanstep.codes.layout import spans, to_blocks
-from leanstep.placement import as_real
+from leanstep.schema import as_real
 
 
 def obstacle(recipe: Recipe, device: torch.device) -> None:
@@ -29,6 +30,11 @@ def _scalar(value: float | Tensor, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=torch.float64, device=device)
 
 
+def _finite_squares(values: Tensor) -> Tensor:
+    finite = values.nan_to_num(0.0, 0.0, 0.0)
+    return (finite.cpu() if finite.is_mps else finite).double().square().sum()  # MPS has no float64
+
+
 class TorchRunner:
     """Steps one tensor after another, a span at a time."""
 
@@ -36,47 +42,95 @@ class TorchRunner:
         self.recipe = recipe
         self.precision = torch.promote_types(recipe.weights.to_real(), torch.float32)
 
-    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
         sums = []
         for grad in grads:
             flat = as_real(grad).view(-1)
-            for span in spans(flat):
-                finite = flat[span].nan_to_num(0.0, 0.0, 0.0)
-                sums.append((finite.cpu() if finite.is_mps else finite).double().square().sum())
-        return torch.stack(sums).sum()
+            sums.append(torch.stack([_finite_squares(flat[span]) for span in spans(flat)]).sum())
+        return torch.stack(sums)
 
     def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
     ) -> None:
         counters = [state["step"] for state in tensors.states]
         device = counters[0].device
         torch._foreach_add_(counters, 1)
         steps = torch.stack(counters).double()
         values = self.recipe.rule.coefficients(steps, tuple(_scalar(value, device) for value in settings))
-        table = torch.stack(torch.broadcast_tensors(steps, _scalar(clip, device), *values)[1:], 1)
-        for param, grad, state, row in zip(*tensors, table.to(self.precision), strict=True):
-            p, g = as_real(param).view(-1), as_real(grad).view(-1)
-            for span in spans(p):
-                skipped += self._step_span(p[span], g[span], state, span, row.unbind())
+        factors = torch.ones_like(steps) if clip is None else clip.to(device).expand_as(steps)
+        table = torch.stack(torch.broadcast_tensors(factors, *values), 1).to(self.precision)
+        for param, grad, state, row in zip(*tensors, table, strict=True):
+            self._step_tensor(param, grad, state, row.unbind(), skipped)
 
-    def _step_span(
-        self, weights: Tensor, grads: Tensor, state: State, span: slice, row: Sequence[Tensor]
-    ) -> Tensor:
-        recipe, size = self.recipe, len(weights)
-        clip, *h = row
-        g = grads.to(self.precision) * clip
-        stored = recipe.layout.read(state, span, weights.device)
-        old = [slot.view(-1)[:size].to(self.precision) for slot in stored]
+    def _step_tensor(
+        self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
+    ) -> None:
+        layout, device = self.recipe.layout, param.device
+        weights, grads = as_real(param).view(-1), as_real(grad).view(-1)
+        live = accumulators(state) if self.recipe.rule.factored else []
+        frozen = [accumulator.view(-1).clone() for accumulator in live]
+
+        def chunks(in_earnest: bool) -> Iterator[tuple[slice, list[Tensor]]]:
+            for span in spans(weights):
+                index = torch.arange(span.start, span.stop, device=device)
+                old = [slot.view(-1)[: len(index)] for slot in layout.read(state, span, device)]
+                places = [index // math.prod(param.shape[k + 1 :]) % len(a) for k, a in enumerate(frozen)]
+                if frozen:
+                    old[1] = torch.stack([a[place] for a, place in zip(frozen, places, strict=True)]).amin(0)
+                after, new, missed = self._apply(weights[span], grads[span], old, row, index, state["step"])
+                if in_earnest:
+                    weights[span] = after
+                    skipped.add_(missed)
+                    for accumulator, place in zip(live, places, strict=True):
+                        accumulator.view(-1).scatter_reduce_(0, place, new[1], "amax")
+                yield span, [to_blocks(slot) for slot in new]
+
+        layout.write(state, chunks(True), chunks(False), state["step"])
+
+    def _apply(
+        self,
+        weights: Tensor,
+        grads: Tensor,
+        old: list[Tensor],
+        row: Sequence[Tensor],
+        index: Tensor,
+        step: Tensor,
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The new weights and slots of the elements with these indices, and how many of them were skipped."""
+        recipe, (clip, *h) = self.recipe, row
+        g, old = grads.to(self.precision) * clip, [slot.to(self.precision) for slot in old]
         p, *new = recipe.rule.update(weights.to(self.precision), g, *old, tuple(h), recipe.options)
 
         sound = g.isfinite() & (p.abs() <= torch.finfo(weights.dtype).max)
-        for slot, code in zip(new, recipe.layout.codes, strict=True):
-            if code:
-                sound &= slot.isfinite() if code.dtype == torch.float64 else slot.abs() <= LIMIT
+        narrow = any(code and code.dtype != torch.float64 for code in recipe.layout.codes)
+        for slot in new:
+            sound &= slot.abs() <= LIMIT if narrow or self.precision == torch.float32 else slot.isfinite()
         if recipe.dithered:
-            noise = dither.noise(p, span.start, state["step"], dither.WEIGHT_WALK)
-            p = dither.round_dithered(p, noise, weights.dtype)
-        weights.copy_(torch.where(sound, p.to(weights.dtype), weights))
-        kept = [to_blocks(torch.where(sound, *pair)) for pair in zip(new, old, strict=True)]
-        recipe.layout.write(state, span, kept)
-        return size - sound.sum()
+            p = dither.round_dithered(p, dither.noise_at(index, step, dither.WEIGHT_WALK), weights.dtype)
+        kept = [torch.where(sound, *pair) for pair in zip(new, old, strict=True)]
+        return torch.where(sound, p.to(weights.dtype), weights), kept, sound.numel() - sound.sum()
+
+
+class SparseRunner(TorchRunner):
+    """Steps only the stored entries of coalesced gradients, for a factored rule with row accumulators."""
+
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
+        return torch.stack([_finite_squares(grad.values()) for grad in grads])
+
+    def _step_tensor(
+        self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
+    ) -> None:
+        indices, values, (accumulator,) = grad.indices().unbind(), grad.values(), accumulators(state)
+        if values.numel() == 0:
+            return
+        entry = indices[0]
+        for index, length in zip(indices[1:], param.shape[1:], strict=False):
+            entry = entry * length + index
+        values = values.reshape(len(entry), -1)
+        flat = entry[:, None] * values.shape[1] + torch.arange(values.shape[1], device=param.device)
+        before, nothing = param[indices], accumulator.new_zeros(())
+        old = [nothing, accumulator[indices[0], None], nothing]
+        after, new, missed = self._apply(before.reshape(values.shape), values, old, row, flat, state["step"])
+        param[indices] = after.view(before.shape)
+        accumulator.scatter_reduce_(0, indices[0], new[1].amax(1), "amax")
+        skipped.add_(missed)

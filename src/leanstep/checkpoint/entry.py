@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from leanstep import placement
-from leanstep.codes import BLOCK, Code, Layout
-from leanstep.codes.floats import FLOAT32, FLOAT64
-from leanstep.codes.layout import CODES_BY_DTYPE, scale_key, spans
+from leanstep.codes import BLOCK, Code, Layout, choice
+from leanstep.codes.floats import FLOAT64
+from leanstep.codes.layout import count_scales, scale_key, spans
 from leanstep.codes.relative import RELATIVE
 from leanstep.rules import Slot
+from leanstep.schema import Array, Schema, as_real
 
 
 class StateError(ValueError):
@@ -25,12 +26,13 @@ class Entry(NamedTuple):
     layout: Layout
     tensors: dict[str, Tensor]
     step: Tensor
+    arrays: dict[str, Tensor]
     extras: dict[str, Any]
     """What wrappers such as Lookahead keep beside our state. It is carried along."""
 
     def read(self, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
         """Each span of the parameter, with the decoded blocks of each slot on its device."""
-        for span in spans(placement.as_real(param)):
+        for span in spans(as_real(param)) if self.tensors else ():
             yield span, self.layout.read(self.tensors, span, param.device)
 
 
@@ -73,39 +75,54 @@ def take_step(state: Mapping[str, Any]) -> Tensor:
     raise StateError(f"needs one number for 'step', not {step!r:.60}")
 
 
-def _take_slot(state: Mapping[str, Any], name: str, param: Tensor) -> tuple[Code, dict[str, Tensor]]:
-    real = placement.as_real(param)
+def _take_slot(state: Mapping[str, Any], slot: Slot, param: Tensor) -> tuple[Code, dict[str, Tensor]]:
+    name, key, real = slot.name, scale_key(slot.name), as_real(param)
     complex_state = isinstance(state.get(name), Tensor) and state[name].is_complex() and param.is_complex()
-    values = placement.as_real(take_tensor(state, name, param.shape if complex_state else real.shape))
-    code = FLOAT32 if values.dtype == torch.float16 else CODES_BY_DTYPE.get(values.dtype)
-    if code is None:
+    values = as_real(take_tensor(state, name, param.shape if complex_state else real.shape))
+    dtype = torch.float32 if values.dtype == torch.float16 else values.dtype
+    codes = [code for code in choice.candidates(slot.signed) if code.dtype == dtype]
+    if not codes:
         raise StateError(f"has the unknown dtype {values.dtype} for {name!r}")
-    key = scale_key(name)
-    if code.scale_dtype is None:
+    if codes[0].scale_dtype is None:
         if key in state:
             raise StateError(f"has block scales beside a {values.dtype} {name!r}, so its codes were cast")
-        return code, {name: values}
-    scales = take_tensor(state, key, (-(-real.numel() // BLOCK),), f" (one scale for each {BLOCK} elements)")
+        return codes[0], {name: values}
+    code = next((code for code in codes if code.scale_dtype == getattr(state.get(key), "dtype", 0)), codes[0])
+    why = f" ({code.name} has {code.scale_dtype} scales, and blocks have {BLOCK} elements)"
+    scales = take_tensor(state, key, (count_scales(code, real.numel()),), why)
     if scales.dtype != code.scale_dtype:
         raise StateError(f"has {scales.dtype} for {key!r}, where {code.scale_dtype} is needed")
     return code, {name: values, key: scales}
 
 
-def identify(state: Mapping[str, Any], param: Tensor, slots: Sequence[Slot], lenient: bool = False) -> Entry:
+def take_arrays(state: Mapping[str, Any], arrays: Sequence[Array]) -> dict[str, Tensor]:
+    """Those of `arrays` that are required or present."""
+    found = {a.name: take_tensor(state, a.name, a.shape) for a in arrays if a.name in state or not a.optional}
+    for name, value in found.items():
+        if not value.is_floating_point():
+            raise StateError(f"has {value.dtype} for {name!r}, where floats are needed")
+    return found
+
+
+def identify(state: Mapping[str, Any], param: Tensor, schema: Schema, lenient: bool = False) -> Entry:
     """Check the structure of `state`. With `lenient`, an optional slot may be missing."""
     codes: list[Code | None] = []
     tensors: dict[str, Tensor] = {}
-    for slot in slots:
-        if slot.kind == "unused" or (lenient and slot.optional and slot.name not in state):
+    for slot in schema.slots:
+        # The original SM3 has the number 0.0 for a buffer that it has not needed yet.
+        absent = slot.name not in state or (isinstance(state[slot.name], float) and state[slot.name] == 0)
+        if slot.kind == "unused" or (lenient and slot.optional and absent):
             codes.append(None)
             continue
-        code, found = _take_slot(state, slot.name, param)
+        code, found = _take_slot(state, slot, param)
         codes.append(code)
         tensors.update(found)
-    names = tuple(slot.name for slot in slots)
-    ours = {"step", *names, *map(scale_key, names)}
+    if surplus := schema.surplus(state):
+        raise StateError(f"has {surplus!r}, which is one accumulator too many")
+    names, arrays = schema.layout.names, take_arrays(state, schema.arrays)
+    ours = {"step", *names, *map(scale_key, names), *arrays}
     extras = {key: value for key, value in state.items() if key not in ours}
-    return Entry(Layout(names, tuple(codes)), tensors, take_step(state), extras)
+    return Entry(Layout(names, tuple(codes)), tensors, take_step(state), arrays, extras)
 
 
 def check_values(entry: Entry, param: Tensor, slots: Sequence[Slot]) -> None:
@@ -113,50 +130,55 @@ def check_values(entry: Entry, param: Tensor, slots: Sequence[Slot]) -> None:
     step = float(entry.step)
     if not (0 <= step < 2**53 and step.is_integer()):
         raise StateError(f"has the step count {step}, which is not a whole number from 0 up")
+    for name, value in entry.arrays.items():
+        _check_range(name, value, signed=False)
     for _, values in entry.read(param):
         for slot, blocks in zip(slots, values, strict=True):
-            low, high = (float(extreme) for extreme in blocks.aminmax())
-            if not -float("inf") < low <= high < float("inf"):
-                raise StateError(
-                    f"has NaN or infinity in {slot.name!r}: it is damaged, or its run had diverged"
-                )
-            if low < 0 and not slot.signed:
-                raise StateError(f"has negative values in {slot.name!r}")
+            _check_range(slot.name, blocks, slot.signed)
 
 
-def fits(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
+def _check_range(name: str, values: Tensor, signed: bool) -> None:
+    low, high = map(float, values.aminmax()) if values.numel() else (0.0, 0.0)
+    if not -float("inf") < low <= high < float("inf"):
+        raise StateError(f"has NaN or infinity in {name!r}: it is damaged, or its run had diverged")
+    if low < 0 and not signed:
+        raise StateError(f"has negative values in {name!r}")
+
+
+def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
     """Whether a kernel may take `state` as it stands."""
-    wanted = placement.describe(layout, param)
+    wanted = schema.tensors(param)
     for key, description in wanted.items():
         value = state.get(key)
         if not (
             isinstance(value, Tensor) and is_plain(value) and value.is_contiguous() and has_memory(value)
         ):
             return False
-        if (value.shape, value.dtype, value.device) != description:
+        if (value.shape, value.dtype) != description or value.device != placement.home(key, param):
             return False
-    return not any(
-        key in state and key not in wanted for name in layout.names for key in (name, scale_key(name))
-    )
+    keys = (key for name in schema.layout.names for key in (name, scale_key(name)))
+    return not schema.surplus(state) and not any(key in state and key not in wanted for key in keys)
 
 
-def convert(entry: Entry, layout: Layout, param: Tensor) -> dict[str, Any]:
-    """A copy of `entry` in `layout`, placed for `param`. Only a span at a time is ever decoded."""
-    state = placement.allocate(layout, param)
-    state["step"].copy_(entry.step)
-    if entry.layout == layout and all(
-        value.dtype == state[key].dtype for key, value in entry.tensors.items()
-    ):
-        for key, value in entry.tensors.items():
-            state[key].copy_(value)
-    else:
-        for span, values in entry.read(param):
-            if layout.codes[0] is RELATIVE:
-                # float16 state can hold v = 0 beside m ≠ 0, and that ratio would erase the block's
-                # momentum. Our own steps flush v only beside a far smaller m.
-                m, v = values[:2]
-                values[1] = torch.where((v == 0) & (m.abs() > 2**-32), m * m, v)
-            layout.write(state, span, values)
+def _consistent(entry: Entry, layout: Layout, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+    for span, values in entry.read(param):
+        if layout.codes[0] is RELATIVE:
+            # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
+            # block's momentum. Our own steps flush v only beside a far smaller m.
+            m, v = values[:2]
+            values[1] = torch.where((v == 0) & (m.abs() > 2**-32), m * m, v)
+        yield span, values
+
+
+def convert(entry: Entry, schema: Schema, param: Tensor) -> dict[str, Any]:
+    """A copy of `entry` that follows `schema`, placed for `param`. Only a span at a time is ever decoded."""
+    state, layout = placement.allocate(schema, param), schema.layout
+    same = entry.layout == layout and all(x.dtype == state[key].dtype for key, x in entry.tensors.items())
+    for key, value in {"step": entry.step, **entry.arrays, **(entry.tensors if same else {})}.items():
+        state[key].copy_(value)
+    if not same:
+        chunks, rehearsal = (_consistent(entry, layout, param) for _ in range(2))
+        layout.write(state, chunks, rehearsal, state["step"])
     return {**state, **entry.extras}
 
 
@@ -169,19 +191,19 @@ def copy_extras(entry: Entry, param: Tensor) -> Entry:
     return entry._replace(extras=extras)
 
 
-def decode(entry: Entry, param: Tensor, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """Each stored slot as floats of the parameter's shape: in `dtype`, or else float32 or wider."""
-    real = placement.as_real(param)
-    dtype = dtype or (torch.float64 if FLOAT64 in entry.layout.codes else torch.float32)
+def decode(entry: Entry, param: Tensor, device: torch.device) -> dict[str, Tensor]:
+    """Copies on `device` of the arrays, and of each slot as floats of the parameter's shape."""
+    real = as_real(param)
+    dtype = torch.float64 if FLOAT64 in entry.layout.codes else torch.float32
     slots = {
-        index: torch.empty(real.shape, dtype=dtype, device=param.device)
+        index: torch.empty(real.shape, dtype=dtype, device=device)
         for index, code in enumerate(entry.layout.codes)
         if code
     }
     for span, values in entry.read(param):
         for index, whole in slots.items():
             whole.view(-1)[span] = values[index].view(-1)[: span.stop - span.start]
-    return {
-        entry.layout.names[index]: torch.view_as_complex(whole) if param.is_complex() else whole
-        for index, whole in slots.items()
-    }
+    decoded = {name: array.to(device, copy=True) for name, array in entry.arrays.items()}
+    for index, whole in slots.items():
+        decoded[entry.layout.names[index]] = torch.view_as_complex(whole) if param.is_complex() else whole
+    return decoded

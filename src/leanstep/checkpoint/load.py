@@ -1,15 +1,18 @@
 """Check a whole checkpoint and convert it, without changing the optimizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from leanstep.checkpoint import FORMAT, FORMAT_KEY, entry
+from leanstep.checkpoint import FORMAT, FORMAT_KEY, bitsandbytes, entry
 from leanstep.codes import Layout
-from leanstep.rules import Slot
+from leanstep.schema import WIDTH_KEY, Schema
 
-CURE = "Load a checkpoint saved for this model by leanstep or torch.optim. Nothing was changed."
+SchemaOf = Callable[[Mapping[str, Any]], Schema]
+
+CURE = "Load a checkpoint that this kind of optimizer saved for this model. Nothing was changed."
 
 
 def _refuse(problem: str) -> ValueError:
@@ -25,10 +28,8 @@ def check_outline(saved: Any, groups: Sequence[Mapping[str, Any]]) -> None:
     ):
         raise _refuse("This is not an optimizer's state dict, which holds 'state' and 'param_groups'")
     if len(saved["param_groups"]) != len(groups):
-        raise _refuse(
-            f"The checkpoint has {len(saved['param_groups'])} parameter groups and the optimizer {len(groups)}"
-        )
-    listed = set()
+        raise _refuse(f"The checkpoint has {len(saved['param_groups'])} parameter groups, not {len(groups)}")
+    listed: set[int | str] = set()
     for index, (theirs, ours) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         keys = theirs.get("params") if isinstance(theirs, Mapping) else None
         if not (isinstance(keys, list | tuple) and all(isinstance(key, int | str) for key in keys)):
@@ -53,25 +54,36 @@ def check_outline(saved: Any, groups: Sequence[Mapping[str, Any]]) -> None:
         raise _refuse(f"The checkpoint has state for {strays[0]!r}, which none of its groups lists")
 
 
-def read_state(
-    saved: Any, param: Tensor, label: str, slots: Sequence[Slot], layout: Layout, native: bool
-) -> dict[str, Any]:
-    """One parameter's saved state, checked and copied into `layout`.
+def _check_form(found: Layout, wanted: Layout, native: bool) -> None:
+    """Distributed checkpoints cast what they load to the dtypes of a template, codes included."""
+    for name, code, expected in zip(found.names, found.codes, wanted.codes, strict=True):
+        if code and code.scale_dtype and not native:
+            raise entry.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
+        if code and expected and native and min(code.dtype.itemsize, 4) != min(expected.dtype.itemsize, 4):
+            raise entry.StateError(f"has {code.name} for {name!r}, but its group says {expected.name}")
 
-    `native` says that the group is tagged as ours, so its state must already be in `layout`.
+
+def read_state(
+    saved: Any, param: Tensor, label: str, native: bool, schema_of: SchemaOf, keep_width: bool
+) -> dict[str, Any]:
+    """One parameter's saved state, checked and copied into our form.
+
+    `native` says that its group is tagged as ours. `schema_of(state)` says what the state should become.
+    With `keep_width`, state from bitsandbytes stays as wide as it was saved, as it would there.
     """
     try:
         if not isinstance(saved, Mapping):
             raise entry.StateError(f"is a {type(saved).__name__}, not a dict")
-        found = entry.identify(saved, param, slots)
-        # Distributed checkpoints cast what they load to the dtypes of a template, codes included.
-        for name, code, wanted in zip(layout.names, found.layout.codes, layout.codes, strict=True):
-            if code and wanted and native and code.dtype.itemsize != wanted.dtype.itemsize:
-                if min(code.dtype.itemsize, wanted.dtype.itemsize) < 4:
-                    raise entry.StateError(f"has {code.name} for {name!r}, but its group says {wanted.name}")
-            elif code and code.scale_dtype and not native:
-                raise entry.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
-        entry.check_values(found, param, slots)
+        schema = schema_of(saved)
+        if bitsandbytes.recognizes(saved):
+            found = bitsandbytes.read(saved, param, schema)
+            pin = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
+            if keep_width and schema_of(pin) != schema:
+                found, schema = found._replace(extras={**found.extras, **pin}), schema_of(pin)
+        else:
+            found = entry.identify(saved, param, schema, lenient=not native)
+            _check_form(found.layout, schema.layout, native)
+        entry.check_values(found, param, schema.slots)
     except entry.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None
-    return entry.convert(entry.copy_extras(found, param), layout, param)
+    return entry.convert(entry.copy_extras(found, param), schema, param)

@@ -155,11 +155,11 @@ def run(arguments: argparse.Namespace) -> None:
     )
     runs = {name: _start(name, arguments, device) for name in names}
     parameters = sum(param.numel() for param in runs[names[0]][0].parameters())
+    print(f"GPT of {parameters:,} parameters, {arguments.steps} steps on {text.size:,} bytes, {device}\n")
     print(
-        f"GPT with {parameters:,} parameters, {arguments.steps} steps on {text.size:,} bytes of text, {device}\n"
-    )
-    print(
-        f"{'optimizer':<14}{'held-out loss':>14}{'state bytes':>14}{'per param':>11}{'step ms':>10}  back end",
+        f"{'optimizer':<14}{'held-out loss':>14}{'state bytes':>14}{'per param':>11}{'step ms':>10}",
+        "back end",
+        sep="  ",
         flush=True,
     )
     results = {}

@@ -22,6 +22,8 @@ class Code(Protocol):
     All-zero codes and scales must decode to zero.
     """
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str: ...
 

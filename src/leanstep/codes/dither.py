@@ -22,7 +22,13 @@ HALF_TINY = 2.0**-14
 
 def noise(like: Tensor, first: int, step: Tensor, walk: int) -> Tensor:
     """32 uniform bits, as int64, for each element of `like`, whose first has the index `first`."""
-    index = torch.arange(first, first + like.numel(), device=like.device).view(like.shape)
+    return noise_at(
+        torch.arange(first, first + like.numel(), device=like.device).view(like.shape), step, walk
+    )
+
+
+def noise_at(index: Tensor, step: Tensor, walk: int) -> Tensor:
+    """The noise of the elements with these indices."""
     return (index * STRIDE + step * walk) & 0xFFFFFFFF
 
 

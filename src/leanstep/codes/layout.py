@@ -1,31 +1,18 @@
 """The codes of one parameter's slots, and chunked access to state stored in them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from leanstep.codes import dither
-from leanstep.codes.base import BLOCK, Code
-from leanstep.codes.floats import BFLOAT16, FLOAT32, FLOAT64
-from leanstep.codes.relative import RELATIVE
-from leanstep.codes.window import WINDOW
+from leanstep.codes.base import BLOCK, Code, flush
+from leanstep.codes.books import Book
 
-CODES_BY_DTYPE: dict[torch.dtype, Code] = {
-    code.dtype: code for code in (FLOAT64, FLOAT32, BFLOAT16, WINDOW, RELATIVE)
-}
-_EIGHT_BIT: dict[str, Code] = {"square": WINDOW, "bounded": RELATIVE, "delicate": BFLOAT16}
-
-
-def choose_code(kind: str, bits: int, double: bool) -> Code | None:
-    """The code for a kind of slot. At 32 bits, `double` weights keep state of their own precision."""
-    if kind == "unused":
-        return None
-    if bits == 32:
-        return FLOAT64 if double else FLOAT32
-    return BFLOAT16 if bits == 16 else _EIGHT_BIT[kind]
+Chunks = Iterable[tuple[slice, Sequence[Tensor]]]
+"""Spans of a tensor, each with the blocks of every slot."""
 
 
 def scale_key(name: str) -> str:
@@ -51,6 +38,15 @@ def _blocks_of(span: slice) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
 
 
+def _per_tensor(code: Code | None) -> TypeGuard[Book]:
+    return isinstance(code, Book) and code.per_tensor
+
+
+def count_scales(code: Code, size: int) -> int:
+    """How many scales `code` has for so many elements."""
+    return 1 if _per_tensor(code) else -(-size // BLOCK)
+
+
 class Layout(NamedTuple):
     """Each slot's name and code. An unused slot has the code None."""
 
@@ -64,32 +60,62 @@ class Layout(NamedTuple):
             if code:
                 tensors[name] = tuple(shape), code.dtype
                 if code.scale_dtype:
-                    tensors[scale_key(name)] = (-(-math.prod(shape) // BLOCK),), code.scale_dtype
+                    tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
         return tensors
 
     def read(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> list[Tensor]:
-        """Decode `span` of each slot into blocks on `device`. An unused slot reads as zero."""
-        zeros = to_blocks(torch.zeros(span.stop - span.start, dtype=torch.float32, device=device))
+        """Decode `span` of each slot into blocks on `device`. An unused slot, and padding, read as zero."""
+        size = span.stop - span.start
+        zeros = to_blocks(torch.zeros(size, dtype=torch.float32, device=device))
         values = [zeros]
         for name, code in zip(self.names[::-1], self.codes[::-1], strict=True):
             if code is None:
                 values.append(zeros)
                 continue
             codes = to_blocks(state[name].view(-1)[span].to(device))
-            scales = state[scale_key(name)][_blocks_of(span), None].to(device) if code.scale_dtype else None
+            blocks = slice(1) if _per_tensor(code) else _blocks_of(span)
+            scales = state[scale_key(name)][blocks, None].to(device) if code.scale_dtype else None
             values.append(code.decode(codes, scales, values[-1]))
+            if isinstance(code, Book):  # its code 0 need not mean zero
+                values[-1].view(-1)[size:] = 0
         return values[:0:-1]
 
-    def write(self, state: Mapping[str, Tensor], span: slice, values: Sequence[Tensor]) -> None:
-        """Encode blocks of finite `values` into `span` of each slot, with the dither of `state["step"]`."""
+    def write(self, state: Mapping[str, Tensor], chunks: Chunks, rehearsal: Chunks, step: Tensor) -> None:
+        """Encode finite values into `state`, with the dither of `step`.
+
+        `rehearsal` must give the same values as `chunks`. It is read, first, only to find a scale for a whole
+        tensor. Either may be reading `state` as it goes, so such a scale is stored last.
+        """
+        whole = [index for index, code in enumerate(self.codes) if _per_tensor(code)]
+        peaks: dict[int, Tensor] = {}
+        for _, values in rehearsal if whole else ():
+            for index in whole:
+                peak = flush(values[index]).abs().max()
+                peaks[index] = torch.maximum(peaks.get(index, peak), peak)
+        for span, values in chunks:
+            self._write_span(state, span, values, step, peaks)
+        for index, peak in peaks.items():
+            state[scale_key(self.names[index])].copy_(peak)
+
+    def _write_span(
+        self,
+        state: Mapping[str, Tensor],
+        span: slice,
+        values: Sequence[Tensor],
+        step: Tensor,
+        peaks: dict[int, Tensor],
+    ) -> None:
         anchor = values[-1]
         for index in reversed(range(len(self.names))):
             name, code = self.names[index], self.codes[index]
             if code is None:
                 continue
-            noise = dither.noise(values[index], span.start, state["step"], dither.SLOT_WALKS[index])
-            codes, scales = code.encode(values[index], noise, anchor)
+            if _per_tensor(code):
+                codes = code.encode_under(values[index], peaks[index])
+            else:
+                noise = dither.noise(values[index], span.start, step, dither.SLOT_WALKS[index])
+                codes, scales = code.encode(values[index], noise, anchor)
+                anchor = code.decode(codes, scales, anchor)
+                if scales is not None:
+                    state[scale_key(name)][_blocks_of(span)] = scales.view(-1)
             state[name].view(-1)[span] = codes.view(-1)[: span.stop - span.start]
-            if scales is not None:
-                state[scale_key(name)][_blocks_of(span)] = scales.view(-1)
-            anchor = code.decode(codes, scales, anchor)

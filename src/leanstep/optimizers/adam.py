@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leanstep.optimizers import options
-from leanstep.optimizers.base import CommonOptions, FusedOptimizer
-from leanstep.rules.adam import ADAM, Options
+from leanstep.optimizers.base import FusedOptimizer
+from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.rules import adam
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+PARSERS = {
+    "betas": options.fractions(2),
+    "eps": options.non_negative,
+    "weight_decay": options.non_negative,
+    "amsgrad": options.flag,
+    "maximize": options.flag,
+    "decoupled_weight_decay": options.flag,
+}
 
-class Adam(FusedOptimizer):
+
+class AdamFamily(FusedOptimizer):
+    """The optimizers whose groups hold the options in PARSERS."""
+
+    _rule = adam.ADAM
+
+    def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], adam.Options]:
+        settings = group["lr"], *map(float, group["betas"]), group["eps"], group["weight_decay"]
+        flags = group["decoupled_weight_decay"], group["amsgrad"], group["maximize"]
+        return settings, adam.Options(*flags, group.get("skip_zeros", False))
+
+
+class Adam(AdamFamily):
     """torch.optim.Adam with 2.03 bytes of state per parameter.
 
     As `AdamW`, except that `weight_decay` defaults to 0 and adds λ·p to the gradient, unless
@@ -25,16 +46,7 @@ class Adam(FusedOptimizer):
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
     """
 
-    _rule = ADAM
-    _parsers: ClassVar = {
-        "betas": options.fractions(2),
-        "eps": options.non_negative,
-        "weight_decay": options.non_negative,
-        "amsgrad": options.flag,
-        "maximize": options.flag,
-        "decoupled_weight_decay": options.flag,
-        **options.TORCH_HINTS,
-    }
+    _settings = Settings({**PARSERS, **options.TORCH_HINTS})
 
     def __init__(
         self,
@@ -58,10 +70,6 @@ class Adam(FusedOptimizer):
         )
         hints = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         super().__init__(params, {**rule, **hints, "decoupled_weight_decay": decoupled_weight_decay}, common)
-
-    def _arguments(self, group: Mapping[str, Any]) -> tuple[tuple[float | Tensor, ...], Options]:
-        settings = group["lr"], *map(float, group["betas"]), group["eps"], group["weight_decay"]
-        return settings, Options(group["decoupled_weight_decay"], group["amsgrad"], group["maximize"])
 
 
 class AdamW(Adam):
@@ -101,7 +109,7 @@ class AdamW(Adam):
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
     """
 
-    _fixed: ClassVar = {"decoupled_weight_decay": True}
+    _settings = Settings(Adam._settings.parsers, fixed={"decoupled_weight_decay": True})
 
     def __init__(
         self,

@@ -1,8 +1,5 @@
 """What must hold of a parameter and its gradient before a kernel gets their addresses."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,26 +8,21 @@ from leanstep.checkpoint.entry import has_memory, is_plain
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
 
-def label(group: Mapping[str, Any], group_index: int, position: int) -> str:
-    """How a message names a parameter."""
-    names = group.get("param_names")
-    name = repr(names[position]) if names and position < len(names) else position
-    return f"parameter {name} of group {group_index}"
-
-
 def _holds_own_data(tensor: Tensor) -> bool:
     """True for subclasses that only add attributes, false for wrappers such as DTensor."""
     dispatch = type(tensor).__torch_dispatch__
     return is_plain(tensor) or (dispatch is Tensor.__torch_dispatch__ and tensor.layout == torch.strided)
 
 
-def problem(param: Tensor, grad: Tensor) -> str | None:
+def problem(param: Tensor, grad: Tensor, factored: bool) -> str | None:
     """Why `param` cannot be stepped with `grad`, and the cure. None if it can."""
-    if grad.layout != torch.strided:
-        return (
-            "its gradient is sparse. Build the layer with sparse=False, or use torch.optim.SparseAdam for it"
-        )
-    for role, tensor in (("it", param), ("its gradient", grad)):
+    if factored and param.is_complex():
+        return "it is complex. Hold its real and imaginary parts in a real parameter"
+    if factored and grad.layout not in (torch.strided, torch.sparse_coo):
+        return f"its gradient has the layout {grad.layout}. Make it dense or sparse COO"
+    if grad.layout != torch.strided and not factored:
+        return "its gradient is sparse. Build the layer with sparse=False, or step it with leanstep.SM3"
+    for role, tensor in (("it", param), ("its gradient", grad._values() if grad.is_sparse else grad)):
         if tensor.is_nested or not _holds_own_data(tensor):
             return f"{role} is a {type(tensor).__name__}, not a plain dense tensor. Use torch.optim for it"
         if tensor.dtype not in _DTYPES or tensor.is_complex() != param.is_complex():

@@ -1,41 +1,84 @@
 """A parameter group's options, in the terms of rules, codes and back ends."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from leanstep.backends import Recipe
-from leanstep.codes import Layout
-from leanstep.codes.layout import choose_code
+from leanstep.checkpoint.entry import StateError
+from leanstep.codes import Layout, choice
 from leanstep.rules import Rule, Slot
+from leanstep.schema import NORMS, NORMS_KEY, WIDTH_KEY, Array, Schema, accumulator_key
 
 
 @functools.cache
-def _layout(slots: tuple[Slot, ...], bits: int, double: bool) -> Layout:
-    return Layout(tuple(s.name for s in slots), tuple(choose_code(s.kind, bits, double) for s in slots))
+def _layout(slots: tuple[Slot, ...], bits: int, double: bool, block_wise: bool) -> Layout:
+    codes = (choice.choose(slot.kind, slot.signed, bits, double, block_wise) for slot in slots)
+    return Layout(tuple(slot.name for slot in slots), tuple(codes))
+
+
+def by_rows(param: Tensor, state: Mapping[str, Any], grad: Tensor | None) -> bool:
+    """Whether a factored rule keeps only an accumulator for the rows, and no momentum.
+
+    The first gradient decides: a sparse one does that. A vector's accumulator is the same either way, so a
+    vector stays so only until it has a momentum.
+    """
+    if param.dim() == 1:
+        return not isinstance(state.get("momentum_buffer"), Tensor) and (grad is None or grad.is_sparse)
+    if isinstance(first := state.get(accumulator_key(0)), Tensor):
+        return param.dim() > 1 and first.dim() == 1
+    return param.dim() > 1 and grad is not None and grad.is_sparse and grad.sparse_dim() > 0
 
 
 class Config(NamedTuple):
     """What decides a group's codes and kernels. The settings, which a scheduler changes, are not in it."""
 
     rule: Rule
-    options: tuple[bool, ...]
+    options: Any
     settings: int
     slots: tuple[Slot, ...]
     state_bits: int
     min_quantized_numel: int
     weight_rounding: str
     backend: str
+    block_wise: bool = True
+    percentile_clipping: int = NORMS
+    pinned: bool = False
+    """The width was chosen for these parameters alone, so their state must record it."""
 
-    def layout(self, param: Tensor) -> Layout:
-        """How the state of `param` is stored."""
-        bits = self.state_bits if param.numel() >= self.min_quantized_numel else 32
-        return _layout(self.slots, bits, param.dtype in (torch.float64, torch.complex128))
+    def width(self, param: Tensor, state: Mapping[str, Any]) -> int:
+        """The bits of the state of `param`."""
+        if self.pinned or WIDTH_KEY not in state:
+            return self.state_bits if param.numel() >= self.min_quantized_numel else 32
+        bits = state[WIDTH_KEY]
+        if not (isinstance(bits, Tensor) and bits.shape == () and bits.item() in (8, 16, 32)):
+            raise StateError(f"has {bits!r:.60} for {WIDTH_KEY!r}, not a tensor that holds 8, 16 or 32")
+        return int(bits)
 
-    def recipe(self, param: Tensor, grad: Tensor) -> Recipe:
+    def schema(self, param: Tensor, state: Mapping[str, Any], grad: Tensor | None = None) -> Schema:
+        """What the state of `param` should be."""
+        double = param.dtype in (torch.float64, torch.complex128)
+        slots, arrays = self.slots, []
+        if self.percentile_clipping < NORMS:
+            arrays.append(Array(NORMS_KEY, (NORMS,), optional=True))
+        if self.rule.factored:
+            axes = range(param.dim())
+            shapes = [tuple(n if k == axis else 1 for k, n in enumerate(param.shape)) for axis in axes] or [
+                ()
+            ]
+            if by_rows(param, state, grad):
+                slots, shapes = tuple(slot._replace(kind="unused") for slot in slots), [(len(param),)]
+            dtype = torch.float64 if double else torch.float32
+            arrays += [Array(accumulator_key(axis), shape, dtype) for axis, shape in enumerate(shapes)]
+        return Schema(slots, _layout(slots, self.width(param, state), double, self.block_wise), tuple(arrays))
+
+    def recipe(self, param: Tensor, state: Mapping[str, Any], grad: Tensor) -> Recipe:
         """The kernel that `param` needs."""
         dithered = self.weight_rounding == "stochastic" and param.dtype in (torch.bfloat16, torch.float16)
-        layout = self.layout(param)
-        return Recipe(self.rule, self.options, self.settings, layout, param.dtype, grad.dtype, dithered)
+        layout, options = self.schema(param, state, grad).layout, self.options
+        if self.rule.factored:
+            options = options._replace(momentum=layout.codes[0] is not None)
+        return Recipe(self.rule, options, self.settings, layout, param.dtype, grad.dtype, dithered)

@@ -8,14 +8,17 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from leanstep import backends
 from leanstep.backends import Recipe, Runner, Tensors
-from leanstep.optimizers.config import Config
+from leanstep.backends.torch import SparseRunner
+from leanstep.optimizers.config import Config, by_rows
+
+Route = Literal["direct", "staged", "sparse"]
 
 STAGED_ELEMENTS = 1 << 24
 """Strided tensors go through contiguous copies, of about this many elements at a time."""
@@ -32,14 +35,14 @@ def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Tensors:
     return Tensors(params, grads, list(map(state.get, params, itertools.repeat({}))))
 
 
-def fingerprint(tensors: Tensors) -> list[Any] | None:
+def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
     """Everything that a plan relies on, or None if something is too odd to describe.
 
     With hundreds of small tensors on a GPU this is most of a step, hence `map` in place of loops.
     """
     params, grads, states = tensors
     try:
-        state = list(itertools.chain.from_iterable(map(dict.values, states)))  # type: ignore[arg-type]
+        state: list[Any] = list(itertools.chain.from_iterable(map(dict.values, states)))  # type: ignore[arg-type]
         both = [*params, *grads]
         facts = itertools.chain(
             map(Tensor.data_ptr, params),
@@ -49,6 +52,7 @@ def fingerprint(tensors: Tensors) -> list[Any] | None:
             map(Tensor.get_device, grads),
             map(Tensor.is_neg, grads),
             map(bool, map(Tensor.data_ptr, grads)),
+            map(attrgetter("shape"), both if config.rule.factored else ()),
             map(len, states),
             map(Tensor.data_ptr, state),
             map(_bytes, state),
@@ -59,50 +63,53 @@ def fingerprint(tensors: Tensors) -> list[Any] | None:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    return tensor.to_dense().resolve_conj().resolve_neg().contiguous()
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_complex()
+def _is_direct(tensor: Tensor) -> bool:
+    return not (tensor.is_sparse or tensor.is_neg() or tensor.is_complex()) and tensor.is_contiguous()
 
 
 class Batch:
-    """Tensors that one back-end call steps."""
+    """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
 
-    def __init__(self, config: Config, recipe: Recipe, device: torch.device, staged: bool) -> None:
-        self.recipe, self.device, self.staged = recipe, device, staged
-        self.backend = backends.select(config.backend, recipe, device)
+    def __init__(self, config: Config, recipe: Recipe, device: torch.device, route: Route) -> None:
+        self.recipe, self.device, self.route = recipe, device, route
+        self.backend = "torch" if route == "sparse" else backends.select(config.backend, recipe, device)
         self.positions: list[int] = []
         self.elements = 0
         self._runner: Runner | None = None
 
-    def _pick(self, tensors: Tensors) -> Tensors:
-        if len(self.positions) == len(tensors.params):
-            return tensors
-        return Tensors(*([column[k] for k in self.positions] for column in tensors))  # type: ignore[arg-type]
+    def pick(self, group: Tensors) -> Tensors:
+        """This batch's share of its group's tensors."""
+        if len(self.positions) == len(group.params):
+            return group
+        return Tensors._make([column[k] for k in self.positions] for column in group)
 
     def _ready(self, tensors: Tensors) -> tuple[Runner, Tensors]:
-        if self.staged:
-            params, grads = (list(map(_dense, column)) for column in tensors[:2])  # type: ignore[arg-type]
-            copies = Tensors(params, grads, tensors.states)
+        if self.route == "sparse":
+            return SparseRunner(self.recipe), tensors._replace(grads=[g.coalesce() for g in tensors.grads])
+        if self.route == "staged":
+            copies = Tensors(
+                list(map(_dense, tensors.params)), list(map(_dense, tensors.grads)), tensors.states
+            )
             return backends.get(self.backend).prepare(self.recipe, copies), copies
         if self._runner is None:
             self._runner = backends.get(self.backend).prepare(self.recipe, tensors)
         return self._runner, tensors
 
-    def squared_norm(self, group: Tensors) -> Tensor:
-        """The sum of this batch's finite squared gradients."""
-        runner, tensors = self._ready(self._pick(group))
-        return runner.squared_norm(tensors.grads)
+    def squared_norms(self, group: Tensors) -> Tensor:
+        """For each of this batch's gradients, the sum of its finite squares."""
+        runner, tensors = self._ready(self.pick(group))
+        return runner.squared_norms(tensors.grads)
 
     def step(
-        self, group: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+        self, group: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
     ) -> None:
-        """Step this batch's share of `group`."""
-        originals = self._pick(group)
+        originals = self.pick(group)
         runner, tensors = self._ready(originals)
         runner.step(tensors, settings, clip, skipped)
-        if self.staged:
+        if self.route == "staged":
             for param, copy in zip(originals.params, tensors.params, strict=True):
                 if copy is not param:
                     param.copy_(copy)
@@ -126,10 +133,13 @@ def make_batches(config: Config, tensors: Tensors) -> list[Batch]:
     """Sort checked tensors by device and kernel, and load the kernels. No tensor changes."""
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_turns(tensors.params)):
-        param, grad = tensors.params[position], tensors.grads[position]
-        kind = config.recipe(param, grad), param.device, not (_is_dense(param) and _is_dense(grad))
+        param, grad, state = tensors.params[position], tensors.grads[position], tensors.states[position]
+        route: Route = "direct" if _is_direct(param) and _is_direct(grad) else "staged"
+        if grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
+            route = "sparse"
+        kind = config.recipe(param, state, grad), param.device, route
         alike = batches[kind, turn]
-        if not alike or (alike[-1].staged and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
+        if not alike or (route == "staged" and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
             alike.append(Batch(config, *kind))
         alike[-1].positions.append(position)
         alike[-1].elements += param.numel()

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 from leanstep.rules.base import Rule, Slot
-from leanstep.rules.vocabulary import Real, Reals, divide, maximum, power, sqrt
+from leanstep.rules.vocabulary import Real, Reals, divide, maximum, power, sqrt, where
 
 
 class Options(NamedTuple):
     decoupled: bool
     amsgrad: bool
     maximize: bool
+    skip_zeros: bool = False
 
 
 def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot]:
@@ -32,6 +33,7 @@ def coefficients(step: Real, settings: Reals) -> Reals:
 
 def update(p: Real, g: Real, m: Real, v: Real, v_max: Real, h: Reals, options: Options) -> Reals:
     gain1, beta2, gain2, step_size, correction, eps, decay, shrink = h
+    idle, old_p, old_m, old_v = g == 0, p, m, v
     if options.maximize:
         g = -g
     if options.decoupled:
@@ -45,6 +47,8 @@ def update(p: Real, g: Real, m: Real, v: Real, v_max: Real, h: Reals, options: O
         v_max = maximum(v_max, v)
         square = v_max
     p = p - step_size * divide(m, sqrt(square) * correction + eps)
+    if options.skip_zeros:
+        p, m, v = where(idle, old_p, p), where(idle, old_m, m), where(idle, old_v, v)
     return p, m, v, v_max
 
 

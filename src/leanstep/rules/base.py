@@ -12,11 +12,12 @@ class Slot(NamedTuple):
     name: str
     """Its key in the state, as torch spells it."""
 
-    kind: Literal["square", "bounded", "delicate", "unused"]
+    kind: Literal["square", "bounded", "momentum", "delicate", "unused"]
     """What a code may assume of it.
 
     square: never negative, and tolerates a few percent of noise.
     bounded: at most a small multiple of the square root of the next slot.
+    momentum: signed, and tolerates a few percent of noise.
     delicate: needs at least 16 bits.
     unused: not stored under these options. The rule passes it through.
     """
@@ -43,3 +44,7 @@ class Rule(NamedTuple):
 
     update: Callable[..., Reals]
     """(p, g, s0, s1, s2, h, options) -> p, s0, s1, s2."""
+
+    factored: bool = False
+    """s1 is kept as one accumulator for each axis. It reads as the least of an element's accumulators, and
+    writing it raises each of them to the largest value along its axis. Slot 1 is then declared unused."""

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep.backends.base import Recipe, Tensors, build_table
-from leanstep.backends.numba import kernels, threads
-from leanstep.backends.numba.jit import CONVERTS_FLOAT16, compile_kernel
+from leanstep.backends import factors
+from leanstep.backends.base import FIRST, Recipe, Tensors, build_table
+from leanstep.backends.numba import factored, job, kernels, threads
+from leanstep.backends.numba.codes import CODERS
+from leanstep.backends.numba.jit import CONVERTS_FLOAT16, LANES, compile_kernel
 from leanstep.codes import Layout
 
 _compile = functools.cache(compile_kernel)
@@ -21,50 +23,92 @@ def obstacle(recipe: Recipe, device: torch.device) -> str | None:
         return f"it runs on the CPU, and they are on {device}"
     if torch.float16 in (recipe.weights, recipe.grads) and not CONVERTS_FLOAT16:
         return "this CPU has no instructions for float16"
-    return None
+    return recipe.unknown_code(CODERS)
+
+
+def _general(recipe: Recipe) -> Recipe:
+    """Kernels that touch neither weights nor slots serve many recipes."""
+    return recipe._replace(layout=Layout((), ()), weights=torch.float32, dithered=False)
 
 
 @functools.cache
-def load(recipe: Recipe, device: torch.device) -> tuple[Any, Any]:
-    any_tensors = recipe._replace(layout=Layout((), ()), weights=torch.float32, dithered=False)
-    return _compile(kernels.advance, any_tensors), _compile(kernels.step, recipe)
+def load(recipe: Recipe, device: torch.device) -> list[Any]:
+    serial = [kernels.advance, *([factored.gather, factored.scatter] if recipe.rule.factored else [])]
+    return [_compile(kernels.step, recipe), *(_compile(kernel, _general(recipe)) for kernel in serial)]
 
 
 def prepare(recipe: Recipe, tensors: Tensors) -> "NumbaRunner":
-    return NumbaRunner(recipe, tensors)
+    return (FactoredRunner if recipe.rule.factored else NumbaRunner)(recipe, tensors)
 
 
 class NumbaRunner:
-    """Holds a batch's table, and the job that points the kernels to it."""
+    """Holds a batch's tables, and the job that points the kernels to them."""
 
     def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
-        self.any_tensors = recipe._replace(layout=Layout((), ()), weights=torch.float32, dithered=False)
-        self.advance, self.update = load(recipe, tensors.params[0].device)
-        rows, pieces = build_table(recipe.layout, tensors, kernels.PIECE)
-        self.table = np.array(rows, np.int64)
-        self.grads = np.zeros(len(rows), np.int64)
-        self.settings = np.zeros(1 + recipe.settings, np.float64)
-        self.coefficients = np.zeros((len(rows), 1 + recipe.count_coefficients()), np.float32)
-        self.sums = np.zeros(pieces, np.float64)
-        arrays = self.table, self.grads, self.settings, self.coefficients, self.sums
-        self.job = np.array([*(array.ctypes.data for array in arrays), len(rows), pieces, 0, 0], np.int64)
+        self.general = _general(recipe)
+        self.update, self.advance, *self.edge_kernels = load(recipe, tensors.params[0].device)
+        piece = kernels.piece_size(recipe)
+        rows, pieces = build_table(recipe.layout, tensors, piece)
+        self.useful_threads = -(-sum(param.numel() for param in tensors.params) // piece)
+        self.job = np.zeros(job.FIELDS, np.int64)
         self.address = self.job.ctypes.data
-        self.useful_threads = -(-sum(param.numel() for param in tensors.params) // kernels.PIECE)
+        self.job[job.TENSORS], self.job[job.PIECES] = len(rows), pieces
+        self.arrays: dict[int, np.ndarray] = {}
+        self._attach(job.TABLE, np.array(rows, np.int64))
+        self._attach(job.GRADS, np.zeros(len(rows), np.int64))
+        self._attach(job.SETTINGS, np.zeros(recipe.settings, np.float64))
+        self._attach(job.COEFFICIENTS, np.zeros((len(rows), 1 + recipe.count_coefficients()), np.float32))
+        self._attach(job.SUMS, np.zeros(pieces, np.float64))
 
-    def _run(self, kernel: Any, grads: Sequence[Tensor]) -> None:
-        self.grads[:] = list(map(Tensor.data_ptr, grads))
-        self.job[kernels.CLAIMED] = self.job[kernels.SKIPPED] = 0
-        threads.run(kernel, self.address, min(torch.get_num_threads(), self.useful_threads))
+    def _attach(self, field: int, array: np.ndarray) -> None:
+        self.arrays[field], self.job[field] = array, array.ctypes.data
 
-    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
-        self._run(_compile(kernels.sum_squares, self.any_tensors), grads)
-        return torch.from_numpy(np.asarray(self.sums.sum()))
+    def _run(self, kernel: Any, grads: Sequence[Tensor], team: int) -> None:
+        self.arrays[job.GRADS][:] = list(map(Tensor.data_ptr, grads))
+        self.job[job.CLAIMED : job.SKIPPED + 1] = 0
+        threads.run(kernel, self.address, team if self.useful_threads > 1 else 1)
+
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
+        self._run(_compile(kernels.sum_squares, self.general), grads, torch.get_num_threads())
+        return torch.from_numpy(np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST]))
 
     def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
     ) -> None:
-        self.settings[:] = [float(value) for value in (clip, *settings)]
+        self.arrays[job.SETTINGS][:] = list(map(float, settings))
+        self.arrays[job.COEFFICIENTS][:, 0] = 1 if clip is None else clip.cpu().numpy()
         self.advance.ctypes(self.address)
-        self._run(self.update, tensors.grads)
-        if count := int(self.job[kernels.SKIPPED]):
+        self._update(tensors.grads, torch.get_num_threads())
+        if count := int(self.job[job.SKIPPED]):
             skipped += count
+
+    def _update(self, grads: Sequence[Tensor], team: int) -> None:
+        self._run(self.update, grads, team)
+
+
+class FactoredRunner(NumbaRunner):
+    """Also holds the edges of each tensor."""
+
+    def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
+        super().__init__(recipe, tensors)
+        matrices, axes, edges = factors.factorize(tensors)
+        self._attach(job.MATRICES, np.array(matrices, np.int64))
+        self._attach(job.AXES, np.array(axes, np.int64))
+        self._attach(job.OLD_EDGES, np.empty(edges + LANES, np.float32))
+        self._attach(job.NEW_EDGES, np.empty(edges, np.float32))
+        self._attach(job.LOCKS, np.zeros(len(matrices), np.int32))
+        self._attach(job.SCRATCH, np.zeros(0, np.int32))
+        self.job[job.AXIS_COUNT] = len(axes)
+        self.job[job.SCRATCH_LENGTH] = (
+            min(max(row[factors.WIDTH] for row in matrices), factored.PIECE) + LANES
+        )
+
+    def _update(self, grads: Sequence[Tensor], team: int) -> None:
+        gather, scatter = self.edge_kernels
+        if len(self.arrays[job.SCRATCH]) < team:
+            self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
+        self.arrays[job.OLD_EDGES].fill(np.inf)
+        self.arrays[job.NEW_EDGES].fill(0)
+        gather.ctypes(self.address)
+        super()._update(grads, team)
+        scatter.ctypes(self.address)

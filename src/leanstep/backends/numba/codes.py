@@ -24,6 +24,7 @@ from leanstep.backends.numba.vectors import (
     vector,
     where,
 )
+from leanstep.codes import minifloat
 from leanstep.codes.base import BLOCK, TINY
 from leanstep.codes.dither import HALF_TINY, STRIDE
 from leanstep.codes.relative import MIN_EXPONENT
@@ -207,9 +208,40 @@ class Relative(Coder):
             self.codes.store(i, _to_bytes(codes, -128, 127))
 
 
+class Minifloat(Coder):
+    def begin(self) -> None:
+        self.unit = self.scale.load(0).view(F32)
+        self.stash = Array.on_stack(F32, BLOCK)
+        self.peak = Variable(constant(0, I32).spread(LANES))
+
+    def unpack(self, i: Value, anchor: Value) -> Value:
+        codes = self.codes.load(i, LANES).convert("sext", I32)
+        lifted = ((maximum(codes, -codes) << 19) + minifloat.ONE).view(F32)
+        self.stash.store(i, call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32)))
+        return self.get(i)
+
+    def get(self, i: Value) -> Value:
+        return self.stash.load(i, LANES)
+
+    def put(self, i: Value, values: Value) -> None:
+        self.stash.store(i, values)
+        self.peak.value = maximum(self.peak.value, abs(values).view(I32))
+
+    def finish(self) -> None:
+        scale = maximum(((self.peak.value.reduce(maximum) + 0x7FFFF) >> 23) - 6, minifloat.MIN_EXPONENT) << 23
+        self.scale.store(0, scale)
+        with loop(0, BLOCK, LANES) as i:
+            values = self.stash.load(i, LANES)
+            size = abs(values) * (2 * minifloat.ONE - scale).view(F32)
+            lifted = maximum(size + 1, size + size).view(I32)
+            codes = (lifted - minifloat.ONE + self.noise.draw().unsigned_shift(13)) >> 19
+            self.codes.store(i, _to_bytes(where(values < 0, -codes, codes), -128, 127))
+
+
 CODERS: dict[str, type[Coder]] = {
     "float32": Float32,
     "bfloat16": BFloat16,
     "window8": Window,
     "relative8": Relative,
+    "minifloat8": Minifloat,
 }

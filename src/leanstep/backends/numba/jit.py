@@ -42,7 +42,17 @@ def _digest(recipe: Recipe) -> str:
     rule = recipe.rule
     text = inspect.getsource(rule.update) + inspect.getsource(rule.coefficients)
     codes = [code and code.name for code in recipe.layout.codes]
-    facts = text, codes, recipe.options, recipe.settings, recipe.weights, recipe.grads, recipe.dithered, LANES
+    facts = (
+        text,
+        rule.factored,
+        codes,
+        recipe.options,
+        recipe.settings,
+        recipe.weights,
+        recipe.grads,
+        recipe.dithered,
+        LANES,
+    )
     return hashlib.sha256(_sources() + repr(facts).encode()).hexdigest()[:24]
 
 

@@ -1,4 +1,4 @@
-"""The CPU kernels, for any rule. Each takes a job: an array of int64 with the fields below."""
+"""The CPU kernels, for any rule. Each takes a job."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from functools import partial, reduce
 import torch
 
 from leanstep.backends.base import CODES, COLUMNS, FIRST, SCALES, SIZE, STEP, WEIGHTS, Recipe
+from leanstep.backends.numba import factored
+from leanstep.backends.numba import job as fields
 from leanstep.backends.numba.codes import CODERS, ELEMENTS, Coder, Noise, narrow, widen
 from leanstep.backends.numba.jit import LANES
 from leanstep.backends.numba.vectors import (
@@ -31,13 +33,6 @@ from leanstep.codes import BLOCK, LIMIT
 from leanstep.codes.dither import SLOT_WALKS, WEIGHT_WALK
 from leanstep.rules.vocabulary import rebind
 
-PIECE = 128 * BLOCK
-"""Elements that a thread claims at a time."""
-
-# The job: addresses of the table, the gradients' addresses, the settings, each tensor's coefficients and
-# each piece's sum of squares; the numbers of tensors and of pieces; and two counters that start at zero.
-TABLE, GRADS, SETTINGS, COEFFICIENTS, SUMS, TENSORS, PIECES, CLAIMED, SKIPPED, FIELDS = range(10)
-
 _VOCABULARY = {
     "sqrt": partial(call, "sqrt"),
     "power": partial(call, "pow"),
@@ -48,34 +43,41 @@ _VOCABULARY = {
 }
 
 
+def piece_size(recipe: Recipe) -> int:
+    """Elements that a thread claims at a time."""
+    return factored.PIECE if recipe.rule.factored else 128 * BLOCK
+
+
 def advance(recipe: Recipe, job: Array) -> None:
     """Count a step for each tensor and write its coefficients, after the clipping factor. One thread."""
-    settings = Array(job.load(SETTINGS), F64)
-    clip, *values = (settings.load(k) for k in range(1 + recipe.settings))
-    with loop(0, job.load(TENSORS)) as tensor:
-        counter = Array(Array(job.load(TABLE), I64).load(tensor * COLUMNS + STEP), I64)
+    settings = Array(job.load(fields.SETTINGS), F64)
+    values = [settings.load(k) for k in range(recipe.settings)]
+    with loop(0, job.load(fields.TENSORS)) as tensor:
+        counter = Array(Array(job.load(fields.TABLE), I64).load(tensor * COLUMNS + STEP), I64)
         step = counter.load(0) + 1
         counter.store(0, step)
         h = rebind(recipe.rule.coefficients, _VOCABULARY)(step.convert("sitofp", F64), tuple(values))
-        for k, value in enumerate((clip, *h)):
-            Array(job.load(COEFFICIENTS), F32).store(tensor * (1 + len(h)) + k, value.convert("fptrunc", F32))
+        for k, value in enumerate(h, 1):
+            Array(job.load(fields.COEFFICIENTS), F32).store(
+                tensor * (1 + len(h)) + k, value.convert("fptrunc", F32)
+            )
 
 
 @contextmanager
-def _claimed_pieces(job: Array) -> Iterator[tuple[Value, Value, Array, Value, Value]]:
+def _claimed_pieces(recipe: Recipe, job: Array) -> Iterator[tuple[Value, Value, Array, Value, Value]]:
     """Loop over the pieces that this thread wins: each one's number, tensor, table row and elements."""
-    table, one = Array(job.load(TABLE), I64), constant(1, I64)
-    tensor, piece = Variable(constant(0, I64)), Variable(job.atomic_add(CLAIMED, one))
+    table, one = Array(job.load(fields.TABLE), I64), constant(1, I64)
+    tensor, piece = Variable(constant(0, I64)), Variable(job.atomic("add", fields.CLAIMED, one))
 
     def start() -> Value:
-        return (piece.value - table.load(tensor.value * COLUMNS + FIRST)) * PIECE
+        return (piece.value - table.load(tensor.value * COLUMNS + FIRST)) * piece_size(recipe)
 
-    with repeat_while(lambda: piece.value < job.load(PIECES)):
+    with repeat_while(lambda: piece.value < job.load(fields.PIECES)):
         with repeat_while(lambda: start() >= table.load(tensor.value * COLUMNS + SIZE)):
             tensor.value += 1
         row = table + tensor.value * COLUMNS
-        yield piece.value, tensor.value, row, start(), minimum(start() + PIECE, row.load(SIZE))
-        piece.value = job.atomic_add(CLAIMED, one)
+        yield piece.value, tensor.value, row, start(), minimum(start() + piece_size(recipe), row.load(SIZE))
+        piece.value = job.atomic("add", fields.CLAIMED, one)
 
 
 @contextmanager
@@ -98,12 +100,12 @@ def _whole_block(grads: Array, written: list[Array], length: Value) -> Iterator[
 
 
 def _gradient(recipe: Recipe, job: Array, tensor: Value) -> Array:
-    return Array(Array(job.load(GRADS), I64).load(tensor), ELEMENTS[recipe.grads])
+    return Array(Array(job.load(fields.GRADS), I64).load(tensor), ELEMENTS[recipe.grads])
 
 
 def sum_squares(recipe: Recipe, job: Array) -> None:
     """Sum each piece's finite squared gradients. A sum per piece makes the total independent of threads."""
-    with _claimed_pieces(job) as (piece, tensor, _, start, stop):
+    with _claimed_pieces(recipe, job) as (piece, tensor, _, start, stop):
         total = Variable(constant(0, F64).spread(LANES))
         with (
             loop(start, stop, BLOCK) as first,
@@ -113,15 +115,17 @@ def sum_squares(recipe: Recipe, job: Array) -> None:
             g = widen(grads.load(i, LANES))
             finite = where(abs(g) < float("inf"), g, 0.0).convert("fpext", F64)
             total.value += finite * finite
-        Array(job.load(SUMS), F64).store(piece, total.value.reduce(Value.__add__))
+        Array(job.load(fields.SUMS), F64).store(piece, total.value.reduce(Value.__add__))
 
 
 def step(recipe: Recipe, job: Array) -> None:
     """Update weights and state, a block at a time."""
     width = 1 + recipe.count_coefficients()
     slots = {k: code for k, code in enumerate(recipe.layout.codes) if code}
-    with _claimed_pieces(job) as (_, tensor, row, start, stop):
-        coefficients = Array(job.load(COEFFICIENTS), F32) + tensor * width
+    scratch = factored.claim_scratch(job) if recipe.rule.factored else None
+    with _claimed_pieces(recipe, job) as (_, tensor, row, start, stop):
+        piece = factored.Piece(job, scratch, tensor, start, stop) if scratch else None
+        coefficients = Array(job.load(fields.COEFFICIENTS), F32) + tensor * width
         h = [coefficients.load(k).spread(LANES) for k in range(width)]
         count = Array(row.load(STEP), I64).load(0)
         grads = _gradient(recipe, job, tensor)
@@ -140,9 +144,13 @@ def step(recipe: Recipe, job: Array) -> None:
                 )
                 for (k, code), codes in zip(slots.items(), state, strict=True)
             }
+            if piece:
+                coders[1] = factored.Factored(piece, first)
             _step_block(recipe, p, g, coders, h, Noise(first, count, WEIGHT_WALK), skipped)
+        if piece:
+            piece.merge()
         with when(skipped.value > 0):
-            job.atomic_add(SKIPPED, skipped.value)
+            job.atomic("add", fields.SKIPPED, skipped.value)
 
 
 def _step_block(

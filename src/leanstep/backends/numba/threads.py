@@ -30,8 +30,7 @@ _owner = os.getpid()  # the pool's threads do not survive a fork
 def run(kernel: Any, job: int, threads: int) -> None:
     """Call `kernel(job)` on `threads` threads, the caller's among them, and wait for all."""
     if threads > 1 and _openmp and os.getpid() == _owner:
-        # A smaller team than torch's would make OpenMP end the spare threads, only to start them again.
-        _openmp(kernel.address, job, torch.get_num_threads(), 0)
+        _openmp(kernel.address, job, threads, 0)
         return
     helpers = [threading.Thread(target=kernel.ctypes, args=(job,)) for _ in range(threads - 1)]
     try:

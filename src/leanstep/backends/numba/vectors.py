@@ -181,10 +181,11 @@ class Array:
     def store(self, index: Value | int, value: Value) -> None:
         builder.get().store(value.raw, self._pointer(value.raw.type, index), align=1)
 
-    def atomic_add(self, index: int, value: Value) -> Value:
-        """Add, and return what was there before."""
-        pointer = self._pointer(self.element, index)
-        return Value(builder.get().atomic_rmw("add", pointer, value.raw, "monotonic"))
+    def atomic(self, operation: str, index: int, value: Value, ordering: str = "monotonic") -> Value:
+        """Apply add, max or xchg to an element, and return what was there before."""
+        return Value(
+            builder.get().atomic_rmw(operation, self._pointer(self.element, index), value.raw, ordering)
+        )
 
     def fill(self, byte: int, length: int) -> None:
         cgutils.memset(builder.get(), self._pointer(I8), I64(length * BYTES[self.element]), byte)
@@ -237,7 +238,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 @contextmanager
-def loop(start: Value | int, stop: Value | int, stride: int = 1) -> Iterator[Value]:
+def loop(start: Value | int, stop: Value | int, stride: Value | int = 1) -> Iterator[Value]:
     """Emit a `for` loop over a range of int64."""
     index = Variable(start if isinstance(start, Value) else constant(start, I64))
     with repeat_while(lambda: index.value < stop):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +11,23 @@ import torch
 import triton
 from torch import Tensor
 
+from leanstep.backends import factors
 from leanstep.backends.base import FIRST, Recipe, Tensors, build_table
-from leanstep.backends.triton import kernels
+from leanstep.backends.triton import factored, kernels
+from leanstep.backends.triton.codes import NAMES
+from leanstep.backends.triton.span import TILE
 from leanstep.backends.triton.specialize import specialize
 from leanstep.backends.triton.upload import Upload, upload
+from leanstep.codes import BLOCK
 
 
 def obstacle(recipe: Recipe, device: torch.device) -> str | None:
     if triton.knobs.runtime.interpret:
-        return None if device.type == "cpu" else "TRITON_INTERPRET is set, which needs them on the CPU"
-    return None if device.type == "cuda" else f"it runs on CUDA and ROCm devices, and they are on {device}"
+        if device.type != "cpu":
+            return "TRITON_INTERPRET is set, which needs them on the CPU"
+    elif device.type != "cuda":
+        return f"it runs on CUDA and ROCm devices, and they are on {device}"
+    return recipe.unknown_code(NAMES)
 
 
 def _on(device: torch.device) -> Any:
@@ -34,11 +42,26 @@ def load(recipe: Recipe, device: torch.device) -> None:
     constants = specialize(recipe)
     with _on(device):  # a launch of no programs compiles and loads a kernel
         kernels.advance[(0,)](i64, f64, f32, 0, **constants.advance)
-        kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.step)
+        if recipe.rule.factored:
+            factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.step)
+            for gather in (True, False):
+                factored.link[(0,)](i64, i32, i64, i32, i32, GATHER=gather)
+        else:
+            kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.step)
 
 
 def prepare(recipe: Recipe, tensors: Tensors) -> "TritonRunner":
-    return TritonRunner(recipe, tensors)
+    return (FactoredRunner if recipe.rule.factored else TritonRunner)(recipe, tensors)
+
+
+def _upload_table(rows: list[list[int]], device: torch.device) -> Tensor:
+    return upload(list(itertools.chain.from_iterable(rows)), torch.int64, device).view(len(rows), -1)
+
+
+def _owners(firsts: Tensor, programs: int) -> Tensor:
+    """The tensor of each program, from each tensor's first program."""
+    numbers = torch.arange(programs, device=firsts.device)
+    return torch.searchsorted(firsts.contiguous(), numbers, right=True, out_int32=True).sub_(1)
 
 
 class TritonRunner:
@@ -47,35 +70,36 @@ class TritonRunner:
     def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
         self.device = device = tensors.params[0].device
         self.constants = specialize(recipe)
-        rows, self.tiles = build_table(recipe.layout, tensors, kernels.TILE.value)
-        self.tensors = len(rows)
-        self.table = upload([cell for row in rows for cell in row], torch.int64, device).view(len(rows), -1)
-        tiles = torch.arange(self.tiles, device=device)
-        self.owners = torch.searchsorted(
-            self.table[1:, FIRST].contiguous(), tiles, right=True, out_int32=True
-        )
-        self.coefficients = torch.empty(
-            len(rows), self.constants.advance["WIDTH"], dtype=torch.float32, device=device
-        )
+        rows, self.tiles = build_table(recipe.layout, tensors, TILE.value)
+        self.tensors, self.table = len(rows), _upload_table(rows, device)
+        width = self.constants.advance["WIDTH"]
+        self.coefficients = torch.empty(len(rows), width, dtype=torch.float32, device=device)
         self.grads, self.settings = Upload(torch.int64, device), Upload(torch.float64, device)
 
-    def squared_norm(self, grads: Sequence[Tensor]) -> Tensor:
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        return _owners(self.table[:, FIRST], self.tiles)
+
+    @functools.cached_property
+    def bounds(self) -> Tensor:
+        return torch.nn.functional.pad(self.table[:, FIRST], (0, 1), value=self.tiles)
+
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
         addresses = self.grads.of(list(map(Tensor.data_ptr, grads)))
         sums = torch.empty(self.tiles, dtype=torch.float64, device=self.device)
         with _on(self.device):
             kernels.sum_squares[(self.tiles,)](
                 self.table, self.owners, addresses, sums, **self.constants.sum_squares
             )
-        return sums.sum()
+        return torch.segment_reduce(sums, "sum", offsets=self.bounds, unsafe=True)  # a check would wait
 
     def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: float | Tensor, skipped: Tensor
+        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
     ) -> None:
         addresses = self.grads.of(list(map(Tensor.data_ptr, tensors.grads)))
-        scalars = clip, *settings
-        remote = {k: x for k, x in enumerate(scalars) if isinstance(x, Tensor) and not x.is_cpu}
+        remote = {k: x for k, x in enumerate(settings) if isinstance(x, Tensor) and not x.is_cpu}
         # Infinity, which no setting can be, holds the places of those that are copied on the device.
-        values = self.settings.of([math.inf if k in remote else float(x) for k, x in enumerate(scalars)])
+        values = self.settings.of([math.inf if k in remote else float(x) for k, x in enumerate(settings)])
         for k, value in remote.items():
             values[k] = value.reshape(())
         programs = triton.cdiv(self.tensors, kernels.COUNTERS.value)
@@ -83,6 +107,46 @@ class TritonRunner:
             kernels.advance[(programs,)](
                 self.table, values, self.coefficients, self.tensors, **self.constants.advance
             )
-            kernels.step[(self.tiles,)](
-                self.table, self.owners, addresses, self.coefficients, skipped, **self.constants.step
-            )
+            if clip is not None:
+                self.coefficients[:, 0].copy_(clip)
+            self._update(addresses, skipped)
+
+    def _update(self, grads: Tensor, skipped: Tensor) -> None:
+        kernels.step[(self.tiles,)](
+            self.table, self.owners, grads, self.coefficients, skipped, **self.constants.step
+        )
+
+
+class FactoredRunner(TritonRunner):
+    """Also holds the edges of each tensor."""
+
+    def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
+        super().__init__(recipe, tensors)
+        matrices, axes, edges = factors.factorize(tensors)
+        steppers = linkers = 0
+        for matrix in matrices:
+            height, width = matrix[factors.HEIGHT], matrix[factors.WIDTH]
+            blocks, pitch = triton.cdiv(height * width, BLOCK), math.lcm(width, BLOCK) // BLOCK
+            strips = min(pitch, blocks)
+            matrix += [pitch, strips, steppers, linkers]
+            steppers += strips * triton.cdiv(blocks, pitch * factored.BAND.value)
+            linkers += triton.cdiv(height + width, factored.EDGES.value)
+        self.matrices, self.axes = _upload_table(matrices, self.device), _upload_table(axes, self.device)
+        self.steppers = _owners(self.matrices[:, factored.FIRST_STRIP.value], steppers)
+        self.linkers = _owners(self.matrices[:, factored.FIRST_EDGES.value], linkers)
+        self.edges = [torch.empty(edges, dtype=torch.int32, device=self.device) for _ in ("old", "new")]
+
+    def _update(self, grads: Tensor, skipped: Tensor) -> None:
+        link, step = factored.link[(len(self.linkers),)], factored.step[(len(self.steppers),)]
+        link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
+        step(
+            self.table,
+            self.matrices,
+            self.steppers,
+            grads,
+            self.coefficients,
+            *self.edges,
+            skipped,
+            **self.constants.step,
+        )
+        link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=False)

@@ -6,8 +6,12 @@ Values are tiles of shape (blocks, BLOCK), and scales are int32 bit patterns of 
 import triton
 import triton.language as tl
 
-from leanstep.codes import base, dither, relative, window
+from leanstep.codes import base, dither, minifloat, relative, window
 
+NAMES = "float32", "bfloat16", "window8", "relative8", "minifloat8"
+
+ONE = tl.constexpr(minifloat.ONE)
+MIN_MINIFLOAT_EXPONENT = tl.constexpr(minifloat.MIN_EXPONENT)
 TINY = tl.constexpr(base.TINY)
 TINY_BITS = tl.constexpr(1 << 23)
 HALF_TINY = tl.constexpr(dither.HALF_TINY)
@@ -86,6 +90,15 @@ def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor) -> 
 
 
 @triton.jit
+def _encode_minifloat(values: tl.tensor, noise: tl.tensor) -> tuple:
+    peak = _bits(tl.max(tl.abs(values), 1, keep_dims=True))
+    scales = tl.maximum(((peak + 0x7FFFF) >> 23) - 6, MIN_MINIFLOAT_EXPONENT) << 23
+    size = tl.abs(values) * _real(-scales + 2 * ONE)
+    codes = (_bits(tl.maximum(size + 1, 2 * size)) - ONE + _bits(noise >> 13)) >> 19
+    return tl.where(values < 0, -codes, codes).to(tl.int8), scales
+
+
+@triton.jit
 def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     if CODE == "window8":
         wide = codes.to(tl.int32)
@@ -94,6 +107,10 @@ def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.cons
         # Fresh state has the scale zero, whose exponent would wrap around.
         unit = tl.maximum(scales, MIN_EXPONENT << 23) - (63 << 23)
         values = codes.to(tl.float32) * _real(_half_exponent(anchor) * (1 << 23) + unit)
+    elif CODE == "minifloat8":
+        lifted = _real((tl.abs(codes.to(tl.int32)) << 19) + ONE)
+        size = tl.minimum(lifted - 1, lifted * 0.5) * _real(scales)
+        values = tl.where(codes < 0, -size, size)
     else:
         values = widen(codes)
     return values
@@ -107,6 +124,8 @@ def encode(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, CODE: tl.cons
         codes, scales, anchor = _encode_window(values, noise)
     elif CODE == "relative8":
         codes, scales = _encode_relative(values, noise, anchor)
+    elif CODE == "minifloat8":
+        codes, scales = _encode_minifloat(values, noise)
     elif CODE == "bfloat16":
         codes = narrow(_flush(values), noise, tl.int16, True)
         anchor = widen(codes)

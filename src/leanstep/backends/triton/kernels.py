@@ -1,27 +1,21 @@
-"""The GPU kernels, for any rule. Each finds its tensors in a table of addresses."""
+"""The GPU kernels, for any element-wise rule. Each finds its tensors in a table of addresses."""
 
 import triton
 import triton.language as tl
 
-from leanstep import codes
-from leanstep.backends import base
-from leanstep.backends.triton.codes import decode, encode, narrow, widen
-from leanstep.codes import dither
-
-BLOCK = tl.constexpr(codes.BLOCK)
-LIMIT = tl.constexpr(codes.LIMIT)
-INFINITY = tl.constexpr(float("inf"))
-STRIDE = tl.constexpr(dither.STRIDE)
-WEIGHT_WALK = tl.constexpr(dither.WEIGHT_WALK)
-SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = map(
-    tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.CODES, base.SCALES, base.COLUMNS)
+from leanstep.backends.triton.codes import widen
+from leanstep.backends.triton.span import (
+    COLUMNS,
+    FIRST,
+    INFINITY,
+    PART,
+    SIZE,
+    STEP,
+    TILE,
+    aligned,
+    load,
+    step_span,
 )
-
-TILE = tl.constexpr(8 * codes.BLOCK)
-"""Elements that one program steps."""
-
-PART = tl.constexpr(2 * codes.BLOCK)
-"""Elements that the careful path takes at a time. More would set the register count for the fast path too."""
 
 COUNTERS = tl.constexpr(64)
 """Tensors that one program advances. One warp does it, so no other can read a count that is already new."""
@@ -37,7 +31,7 @@ def advance(
     SETTINGS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Count a step for each tensor and write its coefficients, after the clipping factor."""
+    """Count a step for each tensor and write its coefficients, after a clipping factor of 1."""
     tensor = tl.program_id(0) * COUNTERS + tl.arange(0, COUNTERS)
     live = tensor < tensors
     counter = tl.load(table + tensor * COLUMNS + STEP, mask=live, other=0).to(tl.pointer_type(tl.int64))
@@ -45,141 +39,11 @@ def advance(
     tl.store(counter, step, mask=live)
     values = ()
     for k in tl.static_range(SETTINGS):
-        values += (tl.load(settings + 1 + k),)
+        values += (tl.load(settings + k),)  # type: ignore[assignment]
     h = RULE(step.to(tl.float64), values)
-    tl.store(coefficients + tensor * WIDTH, tl.load(settings).to(tl.float32), mask=live)
+    tl.store(coefficients + tensor * WIDTH, 1.0, mask=live)
     for k in tl.static_range(WIDTH - 1):
         tl.store(coefficients + tensor * WIDTH + 1 + k, h[k].to(tl.float32), mask=live)
-
-
-@triton.jit
-def _offsets(FAST: tl.constexpr) -> tl.tensor:
-    return _block_numbers(FAST) * BLOCK + tl.arange(0, BLOCK)[None, :]
-
-
-@triton.jit
-def _block_numbers(FAST: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, (TILE if FAST else PART) // BLOCK)[:, None]
-
-
-@triton.jit
-def _load(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """A `span` is the index of a first element, and how many follow in the tensor or tile."""
-    start = address.to(tl.pointer_type(ELEMENT)) + span[0]
-    if FAST:
-        values = tl.load(tl.multiple_of(start, 16) + _offsets(FAST))
-    else:
-        values = tl.load(start + _offsets(FAST), mask=_offsets(FAST) < span[1], other=0)
-    return values
-
-
-@triton.jit
-def _store(address: tl.tensor, span: tl.tuple, values: tl.tensor, FAST: tl.constexpr) -> None:
-    start = address.to(tl.pointer_type(values.dtype)) + span[0]
-    if FAST:
-        tl.store(tl.multiple_of(start, 16) + _offsets(FAST), values)
-    else:
-        tl.store(start + _offsets(FAST), values, mask=_offsets(FAST) < span[1])
-
-
-@triton.jit
-def _scales(row: tl.tensor, span: tl.tuple, SLOT: tl.constexpr, FAST: tl.constexpr) -> tuple:
-    """Pointers to a slot's scales, and which of them exist."""
-    start = tl.load(row + SCALES + SLOT.index).to(tl.pointer_type(tl.int32)) + span[0] // BLOCK
-    return start + _block_numbers(FAST), _block_numbers(FAST) * BLOCK < span[1]
-
-
-@triton.jit
-def _read_slot(
-    row: tl.tensor, span: tl.tuple, anchor: tl.tensor, SLOT: tl.constexpr, FAST: tl.constexpr
-) -> tl.tensor:
-    values = tl.zeros_like(anchor)
-    if SLOT.used:
-        scales = 0
-        if SLOT.scaled:
-            pointers, live = _scales(row, span, SLOT, FAST)
-            scales = tl.load(pointers, mask=live, other=0)
-        values = decode(
-            _load(tl.load(row + CODES + SLOT.index), span, SLOT.element, FAST), scales, anchor, SLOT.code
-        )
-    return values
-
-
-@triton.jit
-def _write_slot(
-    row: tl.tensor,
-    span: tl.tuple,
-    values: tl.tensor,
-    count: tl.tensor,
-    anchor: tl.tensor,
-    SLOT: tl.constexpr,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    if SLOT.used:
-        stored, scales, anchor = encode(values, _noise(span, count, SLOT.walk, FAST), anchor, SLOT.code)
-        _store(tl.load(row + CODES + SLOT.index), span, stored, FAST)
-        if SLOT.scaled:
-            pointers, live = _scales(row, span, SLOT, FAST)
-            tl.store(pointers, scales, mask=live)
-    return anchor
-
-
-@triton.jit
-def _noise(span: tl.tuple, count: tl.tensor, WALK: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    return _offsets(FAST).to(tl.uint32) * STRIDE + (span[0].to(tl.uint32) * STRIDE + count * WALK)
-
-
-@triton.jit
-def _step_span(
-    row: tl.tensor,
-    grad: tl.tensor,
-    coefficients: tl.tensor,
-    skipped: tl.tensor,
-    span: tl.tuple,
-    RULE: tl.constexpr,
-    KERNEL: tl.constexpr,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    """Step a span, and say whether that was done.
-
-    The FAST path takes a whole, aligned tile, and gives up before it writes if any value comes near a limit.
-    The careful path takes anything, and skips the elements that are not finite.
-    """
-    h = ()
-    for k in tl.static_range(1, KERNEL.width):
-        h += (tl.load(coefficients + k),)
-    count = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
-    weights = tl.load(row + WEIGHTS)
-    before = _load(weights, span, KERNEL.weights, FAST)
-    g = widen(_load(grad, span, KERNEL.grads, FAST)) * tl.load(coefficients)
-    old2 = _read_slot(row, span, g, KERNEL.slot2, FAST)
-    old1 = _read_slot(row, span, old2, KERNEL.slot1, FAST)
-    old0 = _read_slot(row, span, old1, KERNEL.slot0, FAST)
-
-    p, s0, s1, s2 = RULE(widen(before), g, old0, old1, old2, h, KERNEL.options)
-
-    after = narrow(p, _noise(span, count, WEIGHT_WALK, FAST), KERNEL.weights, KERNEL.dithered)
-    if FAST:
-        # A square overflows well before its value passes a limit. The sum also makes every warp finish
-        # reading before any writes.
-        watched = p * KERNEL.alarm_gain
-        squares = g * g + s0 * s0 + s1 * s1 + watched * watched
-        done = tl.sum(squares + s2 * s2 if KERNEL.slot2.used else squares) < INFINITY
-    else:
-        live = _offsets(FAST) < span[1]  # under any rule, the state of the padding must stay zero
-        sound = live & (tl.abs(g) < INFINITY) & (tl.abs(p) <= KERNEL.largest)
-        sound &= (tl.abs(s0) <= LIMIT) & (tl.abs(s1) <= LIMIT) & (tl.abs(s2) <= LIMIT)
-        missed = tl.sum((live & ~sound).to(tl.int32))
-        tl.atomic_add(skipped, missed.to(tl.int64), mask=missed > 0, sem="relaxed")
-        after = tl.where(sound, after, before)
-        s0, s1, s2 = tl.where(sound, s0, old0), tl.where(sound, s1, old1), tl.where(sound, s2, old2)
-        done = missed >= 0
-    if done:
-        _store(weights, span, after, FAST)
-        anchor = _write_slot(row, span, s2, count, g, KERNEL.slot2, FAST)
-        anchor = _write_slot(row, span, s1, count, anchor, KERNEL.slot1, FAST)
-        _write_slot(row, span, s0, count, anchor, KERNEL.slot0, FAST)
-    return done
 
 
 @triton.jit
@@ -205,16 +69,13 @@ def step(
     """Update one tile of weights and state."""
     tensor, row, first, length = _find_tile(table, owners)
     grad = tl.load(grads + tensor)
-    addresses = grad | tl.load(row + WEIGHTS)
-    for k in tl.static_range(3):
-        addresses |= tl.load(row + CODES + k)
     coefficients += tensor * KERNEL.width
-    done = (length == TILE) & (addresses & 15 == 0)
+    done = (length == TILE) & aligned(row, grad)
     if done:
-        done = _step_span(row, grad, coefficients, skipped, (first, length), RULE, KERNEL, True)
+        done = step_span(row, grad, coefficients, skipped, (first, length, 1), 0, RULE, KERNEL, True)[0]
     if not done:
         while length > 0:
-            _step_span(row, grad, coefficients, skipped, (first, length), RULE, KERNEL, False)
+            step_span(row, grad, coefficients, skipped, (first, length, 1), 0, RULE, KERNEL, False)
             first, length = first + PART, length - PART
 
 
@@ -227,12 +88,12 @@ def sum_squares(
     grad = tl.load(grads + tensor)
     total = tl.full((), INFINITY, tl.float64)
     if (length == TILE) & (grad & 15 == 0):
-        g = widen(_load(grad, (first, length), ELEMENT, True))
+        g = widen(load(grad, (first, length, 1), ELEMENT, True))
         total = tl.sum(g * g).to(tl.float64)
     if not total < INFINITY:  # float64 cannot overflow, but is slow on many GPUs
         total = tl.zeros((), tl.float64)
         while length > 0:
-            part = widen(_load(grad, (first, length), ELEMENT, False))
+            part = widen(load(grad, (first, length, 1), ELEMENT, False))
             finite = tl.where(tl.abs(part) < INFINITY, part, 0.0).to(tl.float64)
             total += tl.sum(finite * finite)
             first, length = first + PART, length - PART

@@ -101,6 +101,7 @@ def specialize(recipe: Recipe) -> Constants:
     width = 1 + recipe.count_coefficients()
     kernel = record(
         options=record(**recipe.options._asdict()),
+        factored=recipe.rule.factored,
         width=width,
         weights=ELEMENTS[recipe.weights],
         largest=torch.finfo(recipe.weights).max,

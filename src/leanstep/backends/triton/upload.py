@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def by_value(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`numbers` as kernel arguments, which a CUDA graph records. A copy would read the host at each replay."""
+    """`numbers` as kernel arguments, which a CUDA graph records. A copy would be read at each replay."""
     result = torch.zeros(len(numbers), dtype=dtype, device=device)
     places = [k for k, number in enumerate(numbers) if number]
     if places:

@@ -1,0 +1,133 @@
+"""The accumulators of a factored rule on the CPU. `leanstep.backends.factors` explains the edges.
+
+Values that are not negative order like their bits, so all of this is on int32.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from leanstep.backends import factors
+from leanstep.backends.base import Recipe
+from leanstep.backends.numba import job as fields
+from leanstep.backends.numba.codes import Coder
+from leanstep.backends.numba.jit import LANES
+from leanstep.backends.numba.vectors import (
+    F32,
+    I32,
+    I64,
+    Array,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    vector,
+    when,
+    where,
+)
+from leanstep.codes import BLOCK
+
+PIECE = 1024 * BLOCK
+"""Elements that a thread claims at a time. It merges its column maxima, under a lock, once for each piece."""
+
+
+@contextmanager
+def _links(job: Array) -> Iterator[tuple[Array, Value]]:
+    """Loop over each accumulator element with each edge that it belongs to."""
+    with loop(0, job.load(fields.AXIS_COUNT)) as number:
+        axis = Array(job.load(fields.AXES), I64) + number * factors.AXIS_FIELDS
+        address, length, stride, start, stop = (axis.load(k) for k in range(factors.AXIS_FIELDS))
+        with loop(start, stop, length * stride) as first, loop(0, stride) as inner, loop(0, length) as k:
+            yield Array(address, I32) + k, first + inner + k * stride
+
+
+def gather(recipe: Recipe, job: Array) -> None:
+    """Lower each old edge to its accumulators. One thread."""
+    edges = Array(job.load(fields.OLD_EDGES), I32)
+    with _links(job) as (accumulator, edge):
+        edges.store(edge, minimum(edges.load(edge), accumulator.load(0)))
+
+
+def scatter(recipe: Recipe, job: Array) -> None:
+    """Raise the accumulators to their new edges. One thread."""
+    edges = Array(job.load(fields.NEW_EDGES), I32)
+    with _links(job) as (accumulator, edge):
+        accumulator.store(0, maximum(accumulator.load(0), edges.load(edge)))
+
+
+def claim_scratch(job: Array) -> Array:
+    """This thread's own column maxima, all zero between pieces."""
+    thread = job.atomic("add", fields.THREADS, constant(1, I64))
+    return Array(job.load(fields.SCRATCH), I32) + thread * job.load(fields.SCRATCH_LENGTH)
+
+
+class Piece:
+    """A thread's piece of one matrix."""
+
+    def __init__(self, job: Array, scratch: Array, tensor: Value, start: Value, stop: Value) -> None:
+        matrix = Array(job.load(fields.MATRICES), I64) + tensor * factors.MATRIX_FIELDS
+        self.height, self.width, edge = (
+            matrix.load(k) for k in (factors.HEIGHT, factors.WIDTH, factors.EDGE)
+        )
+        self.old, self.new = (Array(job.load(k), I32) + edge for k in (fields.OLD_EDGES, fields.NEW_EDGES))
+        self.lock = Array(job.load(fields.LOCKS), I32) + tensor
+        self.scratch, self.start, self.stop = scratch, start, stop
+        self.row_maxima = Variable(constant(0, I32).spread(LANES))
+
+    @contextmanager
+    def runs(self, first: Value, length: Value | int) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Loop over the parts of rows in a range: each one's offset in the range, row, column and length."""
+        length = minimum(self.stop - first, length)
+        offset, row = Variable(constant(0, I64)), Variable(first / self.width)
+        column = Variable(first - row.value * self.width)
+        with repeat_while(lambda: offset.value < length):
+            run = minimum(self.width - column.value, length - offset.value)
+            yield offset.value, row.value, column.value, run
+            offset.value, row.value, column.value = offset.value + run, row.value + 1, constant(0, I64)
+
+    def column_maxima(self, element: Value, column: Value) -> Array:
+        """A piece meets each column of a wider matrix only once, so the scratch need not be that wide."""
+        return self.scratch + where(self.width <= PIECE, column, element - self.start)
+
+    def merge(self) -> None:
+        """Hand the column maxima over."""
+        with repeat_while(lambda: self.lock.atomic("xchg", 0, constant(1, I32), "acquire") != 0):
+            pass
+        with self.runs(self.start, self.width) as (offset, _, column, run):
+            own, shared = self.column_maxima(self.start + offset, column), self.new + self.height + column
+            with loop(0, run) as i:
+                shared.store(i, maximum(shared.load(i), own.load(i)))
+                own.store(i, constant(0, I32))
+        self.lock.atomic("xchg", 0, constant(0, I32), "release")
+
+
+class Factored(Coder):
+    """Slot 1 of one block. Its vectors run past the end of a row, so every array here has a margin."""
+
+    def __init__(self, piece: Piece, first: Value) -> None:
+        self.piece, self.first = piece, first
+        self.stash = Array.on_stack(I32, BLOCK + LANES)
+        with piece.runs(first, BLOCK) as (offset, row, column, run):
+            least, columns = piece.old.load(row), piece.old + piece.height + column
+            with loop(0, run, LANES) as i:
+                self.stash.store(offset + i, minimum(columns.load(i, LANES), least))
+
+    def get(self, i: Value) -> Value:
+        return self.stash.load(i, LANES).view(F32)
+
+    def put(self, i: Value, values: Value) -> None:
+        self.stash.store(i, values.view(I32))
+
+    def finish(self) -> None:
+        piece, lanes = self.piece, vector(list(range(LANES)), I32)
+        with piece.runs(self.first, BLOCK) as (offset, row, column, run):
+            columns = piece.column_maxima(self.first + offset, column)
+            with loop(0, run, LANES) as i:
+                bits = where(lanes < (run - i).convert("trunc", I32), self.stash.load(offset + i, LANES), 0)
+                columns.store(i, maximum(columns.load(i, LANES), bits))
+                piece.row_maxima.value = maximum(piece.row_maxima.value, bits)
+            with when((column + run == piece.width) | (self.first + offset + run == piece.stop)):
+                (piece.new + row).atomic("max", 0, piece.row_maxima.value.reduce(maximum))
+                piece.row_maxima.value = constant(0, I32).spread(LANES)

@@ -1,0 +1,85 @@
+"""bitsandbytes' Adam. Unlike torch's, it decouples weight decay."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from leanstep.bnb.optim.optimizer import Optimizer2State
+
+__all__ = ["Adam", "Adam8bit", "Adam32bit", "PagedAdam", "PagedAdam8bit", "PagedAdam32bit"]
+
+
+class Adam(Optimizer2State):
+    """`leanstep.AdamW` with the arguments and defaults of bitsandbytes' Adam, from 0.41 to 0.50.
+
+    `Optimizer2State` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: Sequence[float] | str = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        is_paged: bool = False,
+        **options: Any,
+    ) -> None:
+        shifted = isinstance(percentile_clipping, bool)  # release 0.50 has is_paged in this position
+        super().__init__(
+            "adam",
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            optim_bits,
+            args,
+            min_8bit_size,
+            100 if shifted else percentile_clipping,
+            block_wise,
+            is_paged=bool(percentile_clipping) if shifted else is_paged,
+            amsgrad=amsgrad,
+            **options,
+        )
+
+
+class Adam8Bit(Adam):
+    """`Adam` with 8-bit state, 2.03 bytes per parameter."""
+
+    _bits = 8
+
+
+class Adam32bit(Adam):
+    """`Adam` with 32-bit state."""
+
+    _bits = 32
+
+
+class PagedAdam(Adam):
+    """`Adam` whose state lives in host memory."""
+
+    _paged = True
+
+
+class PagedAdam8Bit(PagedAdam):
+    """`PagedAdam` with 8-bit state."""
+
+    _bits = 8
+
+
+class PagedAdam32bit(PagedAdam):
+    """`PagedAdam` with 32-bit state."""
+
+    _bits = 32
+
+
+# PEFT and axolotl import bitsandbytes when a class has one of these as its __name__.
+Adam8bit, PagedAdam8bit = Adam8Bit, PagedAdam8Bit

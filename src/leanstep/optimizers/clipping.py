@@ -1,0 +1,41 @@
+"""Clipping factors. The kernels apply them, so gradients are never rewritten, and nothing here waits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from leanstep.backends.base import State
+from leanstep.schema import NORMS, NORMS_KEY
+
+
+def global_factor(squares: Sequence[Tensor], max_norm: float) -> Tensor:
+    """The factor of torch.nn.utils.clip_grad_norm_, from each batch's squared norms."""
+    total = torch.cat([square.to(squares[0].device) for square in squares]).sum()
+    return (max_norm / (total.sqrt() + 1e-6)).clamp(max=1.0)
+
+
+def limit_to_percentile(
+    squares: Tensor, norms: Tensor, steps: Tensor, percentile: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Record each tensor's squared norm in its row of `norms`. Return the new rows, limits and factors.
+
+    The first norm fills its row. One that is not finite is left out, and a limit of zero does not clip.
+    """
+    places = torch.arange(NORMS, device=norms.device) == steps[:, None] % NORMS
+    empty = (steps == 1) | (norms.amax(1) == 0)
+    recorded = squares.to(norms.dtype)[:, None]
+    norms = torch.where((places | empty[:, None]) & recorded.isfinite(), recorded, norms)
+    limits, sizes = norms.sort().values[:, percentile].sqrt(), squares.sqrt()
+    return norms, limits, torch.where((sizes > limits) & (limits > 0), limits / sizes, 1.0)
+
+
+def percentile_factors(squares: Tensor, states: Sequence[State], percentile: int) -> Tensor:
+    """Each tensor's factor under percentile clipping. Its norm joins the record in its state."""
+    records = [state[NORMS_KEY] for state in states]
+    steps = torch.stack([state["step"] for state in states]) + 1
+    norms, _, factors = limit_to_percentile(
+        squares.to(steps.device), torch.stack(records).to(steps.device), steps, percentile
+    )
+    torch.split_with_sizes_copy(norms.view(-1).to(records[0].device), [NORMS] * len(records), out=records)
+    return factors

@@ -1,0 +1,86 @@
+"""SM3, with the arguments and numbers of torch-optimizer's."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from leanstep.optimizers import options
+from leanstep.optimizers.base import FusedOptimizer
+from leanstep.optimizers.settings import AS_ORIGINAL, CommonOptions, Options, Settings
+from leanstep.rules import sm3
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class SM3(FusedOptimizer):
+    """Adaptive steps from one fp32 accumulator for each row, column and further axis: almost no state.
+
+    With γ = beta, or 1 if beta is 0, and an element's accumulators aᵢ::
+
+        ν ← γ·min(aᵢ) + (1 − beta)·g²
+        aᵢ ← max(aᵢ, ν)
+        b ← momentum·b + (1 − momentum)·g / √(ν + eps)
+        p ← p·(1 − lr·weight_decay) − lr·b
+
+    A tensor whose first gradient is sparse keeps only the accumulator of its rows, and no momentum. A sparse
+    step then touches only the stored entries, with its weight decay too.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate. It needs a warm-up: the first step moves every weight by all of it.
+        momentum: Above 0 it costs 4 bytes per parameter, or 1.02 with `state_bits=8`.
+        beta: 0 sums the squared gradients, as Adagrad does. Above 0 it averages them.
+        eps: Added under the root.
+        weight_decay: Decoupled, as in AdamW.
+        common: As for `AdamW`, but `state_bits` defaults to 32 and `weight_rounding` to "nearest".
+
+    Example:
+        >>> import torch, leanstep
+        >>> layer = torch.nn.Linear(1024, 1024, bias=False)
+        >>> optimizer = leanstep.SM3(layer.parameters())
+        >>> layer(torch.ones(1024)).sum().backward()
+        >>> optimizer.step()
+        >>> round(optimizer.memory()["total"] / layer.weight.numel(), 3)
+        0.008
+
+    Anil, Gupta, Koren and Singer, "Memory-Efficient Adaptive Optimization", 2019.
+    """
+
+    _rule = sm3.SM3
+    _settings = Settings(
+        {
+            "momentum": options.fraction,
+            "beta": options.fraction,
+            "eps": options.non_negative,
+            "weight_decay": options.non_negative,
+        }
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.1,
+        momentum: float = 0.0,
+        beta: float = 0.0,
+        eps: float = 1e-30,
+        *,
+        weight_decay: float = 0.0,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        rule = dict(lr=lr, momentum=momentum, beta=beta, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, {**AS_ORIGINAL, **rule}, common)
+
+    def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], sm3.Options]:
+        settings = tuple(group[name] for name in ("lr", "momentum", "beta", "eps", "weight_decay"))
+        return settings, sm3.Options(momentum=group["momentum"] > 0)
+
+    def export_state_dict(self, format: str) -> StateDict:
+        """With "torch", a checkpoint for the SM3 of torch-optimizer, with its state on the CPU."""
+        exported = super().export_state_dict(format)
+        for state in exported["state"].values():
+            state.setdefault("momentum_buffer", 0.0)
+        return exported
