@@ -14,6 +14,13 @@ from leanstep.cli.training import best_device
 OPTIMIZERS = {
     **CONTENDERS,
     "leanstep-clip": Contender("leanstep.AdamW", {"max_grad_norm": 1.0}),
+    "leanstep-disk": Contender("leanstep.AdamW", {"offload": "disk", "offload_dir": "."}),
+    "leanstep-host": Contender("leanstep.AdamW", {"offload": "host"}),
+    "adapter": Contender("leanstep.bnb.optim.AdamW8bit"),
+    "adapter-percentile": Contender("leanstep.bnb.optim.AdamW8bit", {"percentile_clipping": 5}),
+    "fairseq": Contender("leanstep.FairseqAdam"),
+    "fairseq-original": Contender("funasr.optimizers.fairseq_adam.FairseqAdam"),
+    "sm3-original": Contender("torch_optimizer.SM3"),
 }
 
 

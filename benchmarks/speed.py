@@ -16,7 +16,16 @@ from workloads import parameters, workloads
 from leanstep.cli.contenders import state_bytes
 from leanstep.cli.training import timed
 
-DEFAULT = ["torch", "leanstep", "leanstep-clip", "leanstep-16", "leanstep-32", "bitsandbytes", "flashoptim"]
+DEFAULT = [
+    "torch",
+    "leanstep",
+    "leanstep-clip",
+    "leanstep-16",
+    "leanstep-32",
+    "sm3",
+    "bitsandbytes",
+    "flashoptim",
+]
 
 
 def copy_bandwidth(device: torch.device) -> float:
@@ -25,6 +34,20 @@ def copy_bandwidth(device: torch.device) -> float:
     copy = min(timed(lambda: a.copy_(b), device) for _ in range(9))
     add = min(timed(lambda: a.add_(b), device) for _ in range(9))
     return a.nbytes * max(2 / copy, 3 / add)
+
+
+def link_seconds(size: int, device: torch.device) -> float:
+    """The time to move so many bytes to the GPU and as many back, at once."""
+    sample = 1 << 28
+    hosts = [torch.empty(sample, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+    remotes, streams = [host.to(device) for host in hosts], [torch.cuda.Stream(device) for _ in hosts]
+
+    def exchange() -> None:
+        for stream, to, source in zip(streams, (remotes[0], hosts[1]), (hosts[0], remotes[1]), strict=True):
+            with torch.cuda.stream(stream):
+                to.copy_(source, non_blocking=True)
+
+    return min(timed(exchange, device) for _ in range(9)) * size / sample
 
 
 def measure(workload: str, names: list[str], device: torch.device, rounds: int) -> None:
@@ -63,6 +86,9 @@ def measure(workload: str, names: list[str], device: torch.device, rounds: int) 
         state = state_bytes(optimizer)
         share = (3 * size + 2 * state) / statistics.median(fixed[name]) / bandwidth
         print_row([name, *cells, f"{share:.0%}", f"{state / count:.3f}"])
+    if "leanstep-host" in optimizers and device.type == "cuda":
+        size = optimizers["leanstep-host"].memory()["places"]["host"]
+        print_row(["the link alone", f"{link_seconds(size, device) * 1e3:.2f}", *[""] * 5])
     for name, error in failures.items():
         print_row([name, f"did not run ({error})", *[""] * 5])
 

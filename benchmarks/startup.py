@@ -41,7 +41,8 @@ def measure(name: str, workload: str, device: torch.device) -> tuple[float, floa
     count = sum(param.numel() for param in params)
     optimizer = OPTIMIZERS[name].build(params, lr=1e-4)
     seconds = timed(optimizer.step, device)
-    return seconds, state_bytes(optimizer) / count, peak_extra(optimizer, device) / count
+    extra = peak_extra(optimizer, device)
+    return seconds, state_bytes(optimizer) / count, extra / count
 
 
 def in_new_process(name: str, workload: str, device: torch.device) -> tuple[float, float, float]:
@@ -51,7 +52,17 @@ def in_new_process(name: str, workload: str, device: torch.device) -> tuple[floa
 
 def main() -> None:
     parser = make_parser(
-        __doc__, ["torch", "leanstep", "leanstep-clip", "bitsandbytes", "flashoptim", "torchao"]
+        __doc__,
+        [
+            "torch",
+            "leanstep",
+            "leanstep-clip",
+            "sm3",
+            "sm3-original",
+            "bitsandbytes",
+            "flashoptim",
+            "torchao",
+        ],
     )
     parser.add_argument("--workload", choices=workloads(torch.device("cpu")), default="llama-fp32")
     arguments = parser.parse_args()

@@ -66,4 +66,5 @@ report = {
         leanstep.SM3, torch.bfloat16, [(), (9,), (300, 512), (8, 4, 3, 3)] * 20, min_quantized_numel=0
     ),
 }
+leanstep.backends.triton.streaming._probe(torch.zeros(4), torch.device("cpu"))
 print(json.dumps(report))

@@ -186,8 +186,8 @@ def dequantize_blockwise(
     blocks = _blocks(dequantize_no_absmax(A, code), blocksize)
     if absmax is None or absmax.numel() != len(blocks) or not absmax.is_floating_point():
         raise ValueError(
-            f"{A.numel()} codes in blocks of {blocksize} need {len(blocks)} float scales. Pass the state that "
-            "quantize_blockwise returned, or its absmax and blocksize."
+            f"{A.numel()} codes in blocks of {blocksize} need {len(blocks)} float scales. Pass the state "
+            "that quantize_blockwise returned, or its absmax and blocksize."
         )
     values = blocks * absmax.to(A.device).reshape(-1, 1)
     return _deliver(values.view(-1)[: A.numel()].view(A.shape).to(dtype), out)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep import placement
 from leanstep.codes import BLOCK, Code, Layout, choice
 from leanstep.codes.floats import FLOAT64
 from leanstep.codes.layout import count_scales, scale_key, spans
@@ -146,7 +145,7 @@ def _check_range(name: str, values: Tensor, signed: bool) -> None:
 
 
 def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
-    """Whether a kernel may take `state` as it stands."""
+    """Whether `state` has just the tensors that a kernel expects, wherever they are."""
     wanted = schema.tensors(param)
     for key, description in wanted.items():
         value = state.get(key)
@@ -154,7 +153,7 @@ def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
             isinstance(value, Tensor) and is_plain(value) and value.is_contiguous() and has_memory(value)
         ):
             return False
-        if (value.shape, value.dtype) != description or value.device != placement.home(key, param):
+        if (value.shape, value.dtype) != description:
             return False
     keys = (key for name in schema.layout.names for key in (name, scale_key(name)))
     return not schema.surplus(state) and not any(key in state and key not in wanted for key in keys)
@@ -170,9 +169,8 @@ def _consistent(entry: Entry, layout: Layout, param: Tensor) -> Iterator[tuple[s
         yield span, values
 
 
-def convert(entry: Entry, schema: Schema, param: Tensor) -> dict[str, Any]:
-    """A copy of `entry` that follows `schema`, placed for `param`. Only a span at a time is ever decoded."""
-    state, layout = placement.allocate(schema, param), schema.layout
+def convert(entry: Entry, layout: Layout, param: Tensor, state: dict[str, Tensor]) -> dict[str, Any]:
+    """Fill the new `state`, which is in `layout`, from `entry`. Only a span at a time is ever decoded."""
     same = entry.layout == layout and all(x.dtype == state[key].dtype for key, x in entry.tensors.items())
     for key, value in {"step": entry.step, **entry.arrays, **(entry.tensors if same else {})}.items():
         state[key].copy_(value)

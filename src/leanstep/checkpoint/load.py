@@ -1,4 +1,4 @@
-"""Check a whole checkpoint and convert it, without changing the optimizer."""
+"""Check a whole checkpoint, without changing the optimizer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -65,8 +65,8 @@ def _check_form(found: Layout, wanted: Layout, native: bool) -> None:
 
 def read_state(
     saved: Any, param: Tensor, label: str, native: bool, schema_of: SchemaOf, keep_width: bool
-) -> dict[str, Any]:
-    """One parameter's saved state, checked and copied into our form.
+) -> tuple[entry.Entry, Schema]:
+    """One parameter's saved state, checked, and what it is to become.
 
     `native` says that its group is tagged as ours. `schema_of(state)` says what the state should become.
     With `keep_width`, state from bitsandbytes stays as wide as it was saved, as it would there.
@@ -86,4 +86,4 @@ def read_state(
         entry.check_values(found, param, schema.slots)
     except entry.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None
-    return entry.convert(entry.copy_extras(found, param), schema, param)
+    return entry.copy_extras(found, param), schema

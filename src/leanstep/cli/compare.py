@@ -55,7 +55,7 @@ def register(commands: Any) -> None:
     )
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
     add("--steps", type=_option(options.count, 1, 10**7), default=400, metavar="N", help="default: 400")
-    add("--lr", type=_option(options.finite, 0, 100), default=3e-3, help="peak learning rate (default: 3e-3)")
+    add("--lr", type=_option(options.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
     add("--seed", type=_option(options.count, 0, 2**32), default=0, metavar="N", help="default: 0")
     add("--device", help="such as cpu or cuda:1 (default: the best one present)")
     add("--plot", type=Path, metavar="FILE", help=f"draw the loss curves, as {', '.join(PLOT_FORMATS)}")
@@ -96,8 +96,9 @@ def _start(
 ) -> tuple[GPT, torch.optim.Optimizer]:
     torch.manual_seed(arguments.seed)
     model = GPT().to(device)
+    lr = CONTENDERS[name].lr if arguments.lr is None else arguments.lr
     try:
-        return model, CONTENDERS[name].build(model.parameters(), lr=arguments.lr, weight_decay=0.01)
+        return model, CONTENDERS[name].build(model.parameters(), lr=lr, weight_decay=0.0)
     except (ImportError, RuntimeError, ValueError) as error:
         raise UsageError(f"{name} cannot run on {device} ({error}). Leave it out of --optimizers.") from None
 

@@ -12,6 +12,8 @@ from torch import Tensor
 class Contender(NamedTuple):
     path: str
     options: Mapping[str, Any] = {}
+    lr: float = 3e-3
+    """The peak learning rate that `leanstep compare` gives it."""
 
     @property
     def package(self) -> str:
@@ -31,6 +33,8 @@ CONTENDERS = {
     "leanstep": Contender("leanstep.AdamW"),
     "leanstep-16": Contender("leanstep.AdamW", {"state_bits": 16}),
     "leanstep-32": Contender("leanstep.AdamW", {"state_bits": 32}),
+    "sm3": Contender("leanstep.SM3", lr=0.1),
+    "sm3-momentum": Contender("leanstep.SM3", {"momentum": 0.9, "state_bits": 8}, lr=0.1),
     "bitsandbytes": Contender("bitsandbytes.optim.AdamW8bit"),
     "torchao": Contender("torchao.optim.AdamW8bit"),
     "flashoptim": Contender("flashoptim.FlashAdamW", {"master_weight_bits": None}),

@@ -96,6 +96,9 @@ class AdamW(Adam):
         weight_rounding: "stochastic" or "nearest", for bfloat16 and float16 weights.
         max_grad_norm: Clip the norm of all gradients to this, inside the step.
         backend: "auto", "triton", "numba" or "torch".
+        offload: Keep state in pinned "host" memory for GPU parameters, or on "disk" for CPU parameters.
+        offload_dir: The folder for "disk".
+        resident_bytes: So much state stays with the parameters in spite of `offload`.
 
     Example:
         >>> import torch, leanstep

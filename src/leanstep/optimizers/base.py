@@ -1,7 +1,7 @@
 """The base of every optimizer: step(), checkpoints and reports."""
 
 import copy
-from collections import Counter
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypedDict
@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from leanstep import placement
 from leanstep.checkpoint import FORMAT_KEY, bitsandbytes, entry, load
 from leanstep.optimizers import options, settings
 from leanstep.optimizers.config import Config
-from leanstep.optimizers.group import Group
+from leanstep.optimizers.group import Group, Misfits, apportion, install
 from leanstep.optimizers.settings import Options, Settings
 from leanstep.optimizers.stepper import Stepper
+from leanstep.placement import Placement
 from leanstep.rules import Rule
 from leanstep.schema import NORMS_KEY, WIDTH_KEY
+
+_PLACE = "offload", "offload_dir", "resident_bytes"
 
 
 class Memory(TypedDict):
@@ -42,14 +44,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def __init__(self, params: ParamsT, arguments: Options, keywords: Options) -> None:
-        self._stepper = Stepper()
-        super().__init__(params, self._settings.defaults(type(self).__name__, arguments, keywords))
+        defaults = self._settings.defaults(type(self).__name__, arguments, keywords)
+        self._stepper, self._placement = Stepper(), Placement()
+        self._placement.choose(*(defaults[name] for name in _PLACE))
+        super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._placement.wait()
         return {**super().__getstate__(), "_stepper": copy.copy(self._stepper)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "defaults" in state:  # a copy, which takes memory of its own at its next step
+            self._placement = Placement(*(self.defaults[name] for name in _PLACE))
         if (
             "differentiable" not in self._settings.parsers
         ):  # torch adds it, and the constructor would refuse it
@@ -90,14 +97,42 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._stepper.step(self._groups(), self.state, settings.max_norm(self.param_groups))
+            self._stepper.step(
+                self._groups(), self.state, self._placement, settings.max_norm(self.param_groups)
+            )
         return loss
+
+    def _settle(self) -> None:
+        """Bring all state into the form and place that the options ask for now, and let it come to rest."""
+        groups = self._groups()
+        apportion(groups, self.state, self._placement)
+        for group in groups:
+            stepped = [(param, None) for param in group.params if self.state.get(param)]
+            group.refit(group.misfits(stepped, self.state, self._placement), self.state, self._placement)
+        self._placement.wait()
+
+    def set_offload(
+        self,
+        offload: str | None,
+        *,
+        offload_dir: str | os.PathLike[str] | None = None,
+        resident_bytes: int = 0,
+    ) -> None:
+        """Change the three options of these names, and move the state now. `None` brings all of it back."""
+        given = zip(_PLACE, (offload, offload_dir, resident_bytes), strict=True)
+        chosen = {name: settings.MACHINE_PARSERS[name](name, value) for name, value in given}
+        before = self._placement.offload, self._placement.folder, self._placement.budget
+        self._placement.choose(*chosen.values())
+        try:
+            self._settle()
+        except BaseException:  # whatever has moved by now returns at the next step
+            self._placement.offload, self._placement.folder, self._placement.budget = before
+            raise
+        self.defaults.update(chosen)
 
     def state_dict(self) -> StateDict:
         """The state as it is stored, in plain tensors. Like torch's, it refers to the live tensors."""
-        for group in self._groups():  # an option may have changed since the state was last used
-            stepped = [(param, None) for param in group.params if self.state.get(param)]
-            group.refit(group.misfits(stepped, self.state), self.state)
+        self._settle()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -120,8 +155,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _read(self, saved: StateDict, states: dict[Tensor, Any]) -> list[dict[str, Any]]:
         """The groups that loading gives. The converted state goes into `states`."""
         load.check_outline(saved, self.param_groups)
+        self._placement.wait()
         from_bitsandbytes = any(map(bitsandbytes.recognizes, saved["state"].values()))
         groups: list[dict[str, Any]] = []
+        parts: list[Group] = []
+        found: Misfits = {}
         for number, (theirs, ours) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
             translated = bitsandbytes.read_group(theirs) if from_bitsandbytes else theirs
             try:
@@ -131,18 +169,21 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f"In group {number} of the checkpoint, {error} Nothing was changed."
                 ) from None
-            parts = self._split({**ours, **groups[-1], "params": ours["params"]}, number)
-            part_of = {param: part for part in parts for param in part.params}
+            parts += (own := self._split({**ours, **groups[-1], "params": ours["params"]}, number))
+            part_of, native = {param: part for part in own for param in part.params}, FORMAT_KEY in theirs
             for position, (key, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
                 if (state := saved["state"].get(key, {})) != {}:
                     label, schema_of = (
                         part_of[param].label(position),
                         partial(part_of[param].config.schema, param),
                     )
-                    native = FORMAT_KEY in theirs
-                    states[param] = load.read_state(
+                    found[param] = load.read_state(
                         state, param, label, native, schema_of, self._keeps_saved_width
                     )
+        apportion(
+            parts, {param: x.extras | x.arrays for param, (x, _) in found.items() if x}, self._placement
+        )
+        install(found, states, self._placement)
         return groups
 
     def export_state_dict(self, format: str) -> StateDict:
@@ -173,21 +214,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Decoded float32 copies of the state of `param`, by torch's names. Zeros before its first step."""
         for group in self._groups():
             if any(listed is param for listed in group.params):
-                state = self.state.get(param) or placement.allocate(group.config.schema(param, {}), param)
+                self._placement.wait()
+                state = self.state.get(param) or next(
+                    Placement().allocate([(group.config.schema(param, {}), param)])
+                )
                 decoded = entry.decode(group.inspect(param, state), param, param.device)
                 return {name: value for name, value in decoded.items() if name != NORMS_KEY}
         raise ValueError("This tensor is not among the optimizer's parameters. Pass the parameter itself.")
 
     def memory(self) -> Memory:
-        """Bytes of state, in `total` and by device in `places`, and the `backend` of the latest step.
+        """Bytes of state, in `total` and by place in `places`, and the `backend` of the latest step.
 
-        State is allocated at a parameter's first step. Several back ends are joined by "+".
+        A place is a device, "host" or "disk". State is allocated at a parameter's first step.
+        Several back ends are joined by "+".
         """
-        places: Counter[str] = Counter()
-        for state in self.state.values():
-            for value in state.values():
-                if isinstance(value, Tensor):
-                    places[str(value.device)] += value.nbytes
+        values = (value for state in self.state.values() for value in state.values())
+        places = self._placement.count_bytes(value for value in values if isinstance(value, Tensor))
         backend = "+".join(sorted(self._stepper.backends())) or None
         return {"total": places.total(), "places": dict(places), "backend": backend}
 

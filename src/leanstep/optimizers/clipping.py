@@ -26,7 +26,7 @@ def limit_to_percentile(
     empty = (steps == 1) | (norms.amax(1) == 0)
     recorded = squares.to(norms.dtype)[:, None]
     norms = torch.where((places | empty[:, None]) & recorded.isfinite(), recorded, norms)
-    limits, sizes = norms.sort().values[:, percentile].sqrt(), squares.sqrt()
+    limits, sizes = norms.topk(percentile + 1, largest=False).values[:, -1].sqrt(), squares.sqrt()
     return norms, limits, torch.where((sizes > limits) & (limits > 0), limits / sizes, 1.0)
 
 

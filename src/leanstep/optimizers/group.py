@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep import placement
 from leanstep.checkpoint import entry
 from leanstep.optimizers.config import Config
+from leanstep.placement import Placement
 from leanstep.schema import WIDTH_KEY, Schema
 
 States = MutableMapping[Tensor, Any]
@@ -51,27 +51,48 @@ class Group(NamedTuple):
         with self._naming(param):
             return entry.identify(state, param, self.config.schema(param, state), lenient=True)
 
-    def misfits(self, pairs: Iterable[tuple[Tensor, Tensor | None]], states: States) -> Misfits:
+    def schemas(self, states: Mapping[Tensor, Any]) -> Iterator[tuple[Schema, Tensor]]:
+        """The schema of each parameter that has state, or may get some."""
+        for param in self.params:
+            if param.requires_grad or states.get(param):
+                with self._naming(param):
+                    schema = self.config.schema(param, states.get(param, {}))
+                yield schema, param
+
+    def misfits(
+        self, pairs: Iterable[tuple[Tensor, Tensor | None]], states: States, placement: Placement
+    ) -> Misfits:
         """The state that does not fit, among these parameters with their gradients."""
         found: Misfits = {}
         for param, grad in pairs:
             state = states.get(param, {})
             with self._naming(param):
                 schema = self.config.schema(param, state, grad)
-                if not entry.fits(state, schema, param):
+                if not (entry.fits(state, schema, param) and placement.is_placed(state, schema, param)):
+                    if state:
+                        placement.wait()
                     found[param] = (
                         entry.identify(state, param, schema, lenient=True) if state else None,
                         schema,
                     )
         return found
 
-    def refit(self, misfits: Misfits, states: States) -> None:
-        """Convert or create that state, letting go of each old one in turn."""
-        for param in list(misfits):
-            found, schema = misfits.pop(param)
-            states[param] = (
-                entry.convert(found, schema, param) if found else placement.allocate(schema, param)
-            )
+    def refit(self, misfits: Misfits, states: States, placement: Placement) -> None:
+        """Mend the misfits, and record a width that was chosen for these parameters alone."""
+        install(misfits, states, placement)
         if self.config.pinned:
             for param in filter(states.get, self.params):
                 states[param][WIDTH_KEY] = torch.tensor(self.config.width(param, {}), device="cpu")
+
+
+def install(misfits: Misfits, states: States, placement: Placement) -> None:
+    """Convert or create each state, letting go of each old one in turn."""
+    wanted = [(schema, param) for param, (_, schema) in misfits.items()]
+    for (schema, param), fresh in zip(wanted, placement.allocate(wanted), strict=True):
+        found, _ = misfits.pop(param)
+        states[param] = entry.convert(found, schema.layout, param, fresh) if found else fresh
+
+
+def apportion(groups: Iterable[Group], states: Mapping[Tensor, Any], placement: Placement) -> None:
+    """Decide whose state stays resident."""
+    placement.apportion(pair for group in groups for pair in group.schemas(states))

@@ -4,6 +4,7 @@ Each takes the option's name and value, and returns the clean value or raises Va
 """
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -69,6 +70,12 @@ def flag(name: str, value: Any) -> bool:
     if word not in ("true", "1", "false", "0", "none"):
         raise _refuse(name, value, "True or False")
     return word in ("true", "1")
+
+
+def folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise _refuse(name, value, "the path of a folder")
+    return os.path.abspath(os.path.expanduser(value))
 
 
 def optional(parse: Parser) -> Parser:

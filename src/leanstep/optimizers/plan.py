@@ -6,7 +6,7 @@ is reused only while that stays the same, and it holds no tensor, so it keeps no
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -23,7 +23,8 @@ Route = Literal["direct", "staged", "sparse"]
 STAGED_ELEMENTS = 1 << 24
 """Strided tensors go through contiguous copies, of about this many elements at a time."""
 
-_dtype, _bytes = attrgetter("dtype"), attrgetter("nbytes")
+_bytes = attrgetter("nbytes")
+_FACTS: list[Callable[[Tensor], Any]] = [attrgetter("dtype"), _bytes, Tensor.is_contiguous]
 
 
 def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Tensors:
@@ -43,21 +44,12 @@ def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
     params, grads, states = tensors
     try:
         state: list[Any] = list(itertools.chain.from_iterable(map(dict.values, states)))  # type: ignore[arg-type]
-        both = [*params, *grads]
-        facts = itertools.chain(
-            map(Tensor.data_ptr, params),
-            map(_dtype, both),
-            map(_bytes, both),
-            map(Tensor.is_contiguous, both),
-            map(Tensor.get_device, grads),
-            map(Tensor.is_neg, grads),
-            map(bool, map(Tensor.data_ptr, grads)),
-            map(attrgetter("shape"), both if config.rule.factored else ()),
-            map(len, states),
-            map(Tensor.data_ptr, state),
-            map(_bytes, state),
-        )
-        return list(facts)
+        facts = [list(map(fact, both)) for both in (params, grads) for fact in _FACTS]
+        facts += [list(map(fact, state)) for fact in (Tensor.data_ptr, _bytes)]
+        facts += [list(map(fact, grads)) for fact in (Tensor.get_device, Tensor.is_neg)]
+        shapes = [tensor.shape for tensor in (*params, *grads)] if config.rule.factored else None
+        has_memory = list(map(bool, map(Tensor.data_ptr, grads)))
+        return [facts, shapes, has_memory, list(map(Tensor.data_ptr, params)), list(map(len, states))]
     except (RuntimeError, TypeError):
         return None
 

@@ -1,6 +1,7 @@
 """An optimizer's options: their defaults, their scope, and their way into parameter groups."""
 
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -20,6 +21,9 @@ class CommonOptions(TypedDict, total=False):
     weight_rounding: str
     max_grad_norm: float | None
     backend: str
+    offload: str | None
+    offload_dir: str | os.PathLike[str] | None
+    resident_bytes: int
 
 
 COMMON: CommonOptions = {
@@ -28,6 +32,9 @@ COMMON: CommonOptions = {
     "weight_rounding": "stochastic",
     "max_grad_norm": None,
     "backend": "auto",
+    "offload": None,
+    "offload_dir": None,
+    "resident_bytes": 0,
 }
 AS_ORIGINAL: CommonOptions = {"state_bits": 32, "weight_rounding": "nearest"}
 """The defaults of a class that must give another library's numbers."""
@@ -39,7 +46,12 @@ GROUP_PARSERS: dict[str, options.Parser] = {
     "weight_rounding": options.one_of("stochastic", "nearest"),
     "max_grad_norm": options.optional(options.positive),
 }
-MACHINE_PARSERS: dict[str, options.Parser] = {"backend": options.one_of(*backends.NAMES)}
+MACHINE_PARSERS: dict[str, options.Parser] = {
+    "backend": options.one_of(*backends.NAMES),
+    "offload": options.optional(options.one_of("host", "disk")),
+    "offload_dir": options.optional(options.folder),
+    "resident_bytes": options.count,
+}
 """These options stay out of the groups, so that no checkpoint holds them."""
 
 

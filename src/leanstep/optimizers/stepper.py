@@ -1,7 +1,7 @@
 """One step, from gathered tensors to updated weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from leanstep.backends import Tensors
 from leanstep.optimizers import checks, clipping, plan
 from leanstep.optimizers.config import Config
-from leanstep.optimizers.group import Group, Misfits, States
+from leanstep.optimizers.group import Group, Misfits, States, apportion
+from leanstep.placement import Placement
 from leanstep.schema import NORMS
 
 
@@ -25,9 +26,8 @@ class _Work:
     index: int
     group: Group
     tensors: Tensors
-    batches: list[plan.Batch]
-    misfits: Misfits | None = None
-    """None if the batches are those of the last step."""
+    batches: list[plan.Batch] = field(default_factory=list)
+    misfits: Misfits = field(default_factory=dict)
 
 
 class Stepper:
@@ -45,13 +45,19 @@ class Stepper:
         """The back ends of the latest step."""
         return {batch.backend for known in self._plans.values() for batch in known.batches}
 
-    def step(self, groups: Sequence[Group], states: States, max_norm: float | None) -> None:
+    def step(
+        self, groups: Sequence[Group], states: States, placement: Placement, max_norm: float | None
+    ) -> None:
         """Check every group, and only then change anything."""
         capturing = _capturing()
-        works = [self._check(index, group, states, capturing) for index, group in enumerate(groups)]
-        for work in works:
-            if work.misfits is not None:
-                self._set_up(work, states, capturing)
+        works = [_Work(index, group, plan.gather(group.params, states)) for index, group in enumerate(groups)]
+        # A graph must own the tables that it reads, so a capture neither uses nor leaves a plan.
+        if stale := [work for work in works if capturing or not self._reuse(work)]:
+            apportion(groups, states, placement)
+            for work in stale:
+                self._check(work, states, placement, capturing)
+            for work in stale:
+                self._set_up(work, states, placement, capturing)
         batches = [(work, batch) for work in works for batch in work.batches]
         squares = {
             batch: batch.squared_norms(work.tensors)
@@ -70,21 +76,24 @@ class Stepper:
                 clip = factor * clipping.percentile_factors(squares[batch] * factor**2, own, percentile)
             batch.step(work.tensors, work.group.settings, clip, self.skipped[batch.device])
 
-    def _check(self, index: int, group: Group, states: States, capturing: bool) -> _Work:
-        tensors = plan.gather(group.params, states)
-        known = self._plans.get(index)
-        # A graph must own the tables that it reads, so a capture neither uses nor leaves a plan.
-        reusable = known and known.fingerprint is not None and known.config == group.config and not capturing
-        if known and reusable and known.fingerprint == plan.fingerprint(group.config, tensors):
-            return _Work(index, group, tensors, known.batches)
+    def _reuse(self, work: _Work) -> bool:
+        """Take the batches of the last step, if nothing that they rely on has changed."""
+        known, config = self._plans.get(work.index), work.group.config
+        if known is None or known.fingerprint is None or known.config != config:
+            return False
+        work.batches = known.batches
+        return known.fingerprint == plan.fingerprint(config, work.tensors)
+
+    def _check(self, work: _Work, states: States, placement: Placement, capturing: bool) -> None:
+        group, tensors = work.group, work.tensors
         pairs = list(zip(tensors.params, tensors.grads, strict=True))
         for param, grad in pairs:
             if problem := checks.problem(param, grad, group.config.rule.factored):
                 raise RuntimeError(f"Cannot step {group.label_of(param)}: {problem}.")
-        misfits = group.misfits(pairs, states)
+        work.misfits = group.misfits(pairs, states, placement)
         if capturing:
-            self._check_capture(group, tensors, ready=not misfits)
-        return _Work(index, group, tensors, plan.make_batches(group.config, tensors), misfits)
+            self._check_capture(group, tensors, ready=not work.misfits)
+        work.batches = plan.make_batches(group.config, tensors)
 
     def _check_capture(self, group: Group, tensors: Tensors, ready: bool) -> None:
         hosted = [value for value in (*tensors.params, *group.settings) if isinstance(value, Tensor)]
@@ -100,11 +109,10 @@ class Stepper:
                 "before the capture."
             )
 
-    def _set_up(self, work: _Work, states: States, capturing: bool) -> None:
-        assert work.misfits is not None
+    def _set_up(self, work: _Work, states: States, placement: Placement, capturing: bool) -> None:
         params = work.tensors.params
         work.tensors = work.tensors._replace(states=())  # lets converted state be freed one at a time
-        work.group.refit(work.misfits, states)
+        work.group.refit(work.misfits, states, placement)
         work.tensors = plan.gather(params, states)
         for batch in work.batches:
             if batch.device not in self.skipped:

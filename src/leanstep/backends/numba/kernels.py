@@ -1,6 +1,7 @@
 """The CPU kernels, for any rule. Each takes a job."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -110,11 +111,19 @@ def sum_squares(recipe: Recipe, job: Array) -> None:
         with (
             loop(start, stop, BLOCK) as first,
             _whole_block(_gradient(recipe, job, tensor) + first, [], stop - first) as (grads,),
-            loop(0, BLOCK, LANES) as i,
         ):
-            g = widen(grads.load(i, LANES))
-            finite = where(abs(g) < float("inf"), g, 0.0).convert("fpext", F64)
-            total.value += finite * finite
+            quick = Variable(constant(0, F32).spread(LANES))
+            with loop(0, BLOCK, LANES) as i:
+                g = widen(grads.load(i, LANES))
+                quick.value += g * g
+            block = Variable(quick.value.convert("fpext", F64))
+            with when((~(quick.value < math.inf)).any()):  # float64 cannot overflow, but is half as wide
+                block.value = constant(0, F64).spread(LANES)
+                with loop(0, BLOCK, LANES) as i:
+                    g = widen(grads.load(i, LANES))
+                    finite = where(abs(g) < math.inf, g, 0.0).convert("fpext", F64)
+                    block.value += finite * finite
+            total.value += block.value
         Array(job.load(fields.SUMS), F64).store(piece, total.value.reduce(Value.__add__))
 
 
@@ -164,7 +173,7 @@ def _step_block(
 ) -> None:
     """Several short loops beat one long one, whose chain of dependent instructions would stall the core."""
     clip, *h = coefficients
-    zero, infinity = constant(0, F32).spread(LANES), float("inf")
+    zero = constant(0, F32).spread(LANES)
     largest = torch.finfo(recipe.weights).max
     update = rebind(recipe.rule.update, _VOCABULARY)
     for coder, following in itertools.pairwise(coders.values()):
@@ -184,8 +193,8 @@ def _step_block(
 
         # A square overflows well before its value passes a limit, so one cheap test clears most vectors.
         watched = g, *(new[k] for k in coders), p * 2.0**49 if recipe.weights == torch.float16 else p
-        with when((~(reduce(Value.__add__, (x * x for x in watched)) < infinity)).any()):
-            sound = (abs(g) < infinity) & (abs(p) <= largest)
+        with when((~(reduce(Value.__add__, (x * x for x in watched)) < math.inf)).any()):
+            sound = (abs(g) < math.inf) & (abs(p) <= largest)
             for k in coders:
                 sound &= abs(new[k]) <= LIMIT
             skipped.value += (~sound).convert("zext", I32).reduce(Value.__add__).convert("zext", I64)

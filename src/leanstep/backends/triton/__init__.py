@@ -12,8 +12,9 @@ import triton
 from torch import Tensor
 
 from leanstep.backends import factors
-from leanstep.backends.base import FIRST, Recipe, Tensors, build_table
-from leanstep.backends.triton import factored, kernels
+from leanstep.backends.base import FIRST, SIZE, Recipe, Runner, Tensors, build_table
+from leanstep.backends.torch import TorchRunner
+from leanstep.backends.triton import factored, kernels, streaming
 from leanstep.backends.triton.codes import NAMES
 from leanstep.backends.triton.span import TILE
 from leanstep.backends.triton.specialize import specialize
@@ -50,8 +51,13 @@ def load(recipe: Recipe, device: torch.device) -> None:
             kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.step)
 
 
-def prepare(recipe: Recipe, tensors: Tensors) -> "TritonRunner":
-    return (FactoredRunner if recipe.rule.factored else TritonRunner)(recipe, tensors)
+def prepare(recipe: Recipe, tensors: Tensors) -> Runner:
+    device = tensors.params[0].device
+    with _on(device):
+        in_place = streaming.reaches(device, list(tensors.states), recipe.layout)
+    if recipe.rule.factored:  # its strips are not consecutive, so they cannot go through a buffer
+        return FactoredRunner(recipe, tensors) if in_place else TorchRunner(recipe)
+    return (TritonRunner if in_place else StreamingRunner)(recipe, tensors)
 
 
 def _upload_table(rows: list[list[int]], device: torch.device) -> Tensor:
@@ -109,12 +115,33 @@ class TritonRunner:
             )
             if clip is not None:
                 self.coefficients[:, 0].copy_(clip)
-            self._update(addresses, skipped)
+            self._update(tensors, addresses, skipped)
 
-    def _update(self, grads: Tensor, skipped: Tensor) -> None:
+    def _update(self, tensors: Tensors, grads: Tensor, skipped: Tensor) -> None:
         kernels.step[(self.tiles,)](
             self.table, self.owners, grads, self.coefficients, skipped, **self.constants.step
         )
+
+
+class StreamingRunner(TritonRunner):
+    """Steps host state that the device cannot address, a chunk at a time."""
+
+    def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
+        super().__init__(recipe, tensors)
+        self.layout = recipe.layout
+        self.rows, _ = build_table(recipe.layout, tensors, TILE.value)
+        self.only = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
+
+    def _update(self, tensors: Tensors, grads: Tensor, skipped: Tensor) -> None:
+        for k, (row, state) in enumerate(zip(self.rows, tensors.states, strict=True)):
+            # Copies, because Triton would compile again for arguments that are not aligned.
+            own = grads[k : k + 1].clone(), self.coefficients[k].clone(), skipped
+            for first in range(0, row[SIZE], streaming.CHUNK):
+                tiles = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), TILE.value)
+                with streaming.chunk(row, state, self.layout, first, self.device) as moved:
+                    kernels.step[(tiles,)](
+                        _upload_table([moved], self.device), self.only, *own, **self.constants.step
+                    )
 
 
 class FactoredRunner(TritonRunner):
@@ -136,7 +163,7 @@ class FactoredRunner(TritonRunner):
         self.linkers = _owners(self.matrices[:, factored.FIRST_EDGES.value], linkers)
         self.edges = [torch.empty(edges, dtype=torch.int32, device=self.device) for _ in ("old", "new")]
 
-    def _update(self, grads: Tensor, skipped: Tensor) -> None:
+    def _update(self, tensors: Tensors, grads: Tensor, skipped: Tensor) -> None:
         link, step = factored.link[(len(self.linkers),)], factored.step[(len(self.steppers),)]
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
         step(

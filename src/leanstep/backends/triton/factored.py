@@ -122,7 +122,7 @@ def step(
                 part = step_span(row, grad, coefficients, skipped, part_span, part, RULE, KERNEL, False)[1]
                 part_bits = part.to(tl.int32, bitcast=True)
                 part_peaks = tl.maximum(part_peaks, part_bits)
-                # The block's first and last row take one atomic each, and only narrow rows one for each element.
+                # A block's first and last row take one atomic each, and those between one for each element.
                 for end in tl.static_range(2):
                     outer = (left + end * (BLOCK - 1)) // width
                     peak = tl.max(tl.where(down == outer, part_bits, 0), 1, keep_dims=True)

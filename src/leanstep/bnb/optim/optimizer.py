@@ -35,7 +35,7 @@ class Optimizer2State(AdamFamily):
         block_wise: False stores bitsandbytes' code book with one scale per tensor, on the torch back end.
         max_unorm, alpha, t_alpha, t_beta3: For other algorithms. They must keep their defaults.
         skip_zeros: Leave an element and its state alone where its gradient is zero.
-        is_paged: Keep the state of GPU parameters in host memory.
+        is_paged: Keep the state of GPU parameters in host memory, as `offload="host"` does.
         options: The keyword options of `leanstep.AdamW`, and `amsgrad` and `maximize`. `state_bits` and
             `min_quantized_numel` beat all of the above. `weight_rounding` defaults to "nearest".
     """
@@ -88,7 +88,8 @@ class Optimizer2State(AdamFamily):
         self.is_paged = parsers.flag("is_paged", is_paged) or self._paged
         storage = SETTINGS.renamed({name: getattr(self.args, name, value) for name, value in given.items()})
         rule = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=False, maximize=False)
-        super().__init__(params, {**rule, **storage, "weight_rounding": "nearest"}, options)
+        ours = {"weight_rounding": "nearest", "offload": "host" if self.is_paged else None}
+        super().__init__(params, {**rule, **storage, **ours}, options)
 
     def __getstate__(self) -> dict[str, Any]:
         known = overrides()

@@ -1,0 +1,313 @@
+"""State on disk and in host memory."""
+
+import copy
+import errno
+import gc
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conftest import HAS_GPU
+from helpers import (
+    assert_same_run,
+    clone,
+    give_grads,
+    make_params,
+    run_python,
+    through_file,
+    train,
+    unchanged,
+)
+
+import leanstep
+import leanstep.bnb as bnb
+from leanstep.placement import regions
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+OPTIMIZERS = {
+    "AdamW": leanstep.AdamW,
+    "amsgrad": lambda params, **options: leanstep.Adam(params, amsgrad=True, max_grad_norm=1, **options),
+    "FairseqAdam": leanstep.FairseqAdam,
+    "SM3": lambda params, **options: leanstep.SM3(params, momentum=0.9, state_bits=8, **options),
+    "clipped": lambda params, **options: bnb.optim.Adam8bit(params, percentile_clipping=5, **options),
+    "code book": lambda params, **options: bnb.optim.Adam8bit(params, block_wise=False, **options),
+}
+
+
+class FakeRuntime:
+    """Stands in for the CUDA runtime, so that CPU parameters can take the host path."""
+
+    def __init__(self):
+        self.pinned, self.limit = {}, float("inf")
+
+    def cudaHostRegister(self, address, size, flags):
+        if size > self.limit:
+            return 2
+        self.pinned[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.pinned[address]
+
+    def cudaGetErrorString(self, status):
+        return "out of memory"
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    fake = FakeRuntime()
+    monkeypatch.setattr("leanstep.placement._on_gpu", lambda param: True)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: fake)
+    monkeypatch.setattr(regions, "_forget_failure", lambda: None)
+    regions._can_pin.cache_clear()
+    yield fake
+    gc.collect()
+    regions._can_pin.cache_clear()
+
+
+@pytest.fixture(params=["disk", "host-simulated", pytest.param("host", marks=pytest.mark.gpu)])
+def place(request, tmp_path):
+    name = request.param.partition("-")[0]
+    if request.param == "host-simulated":
+        request.getfixturevalue("runtime")
+    options = {"offload": name, "offload_dir": tmp_path / "state" if name == "disk" else None}
+    return SimpleNamespace(name=name, options=options, device="cuda:0" if request.param == "host" else "cpu")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_results_are_identical_and_checkpoints_pass_between_placements(place, name):
+    def build(**options):
+        return OPTIMIZERS[name](
+            make_params([(128, 64), (67, 131), (64,), (0,)], torch.bfloat16, place.device), **options
+        )
+
+    resident, away = train(build(), 10), train(build(**place.options), 10)
+    saved = [through_file(optimizer.state_dict()) for optimizer in (away, resident)]
+    assert_same_run(away, resident)
+    resident.load_state_dict(saved[0]), away.load_state_dict(saved[1])
+    places, total = away.memory()["places"], resident.memory()["total"]
+    assert places[place.device] < 2500 and total <= sum(places.values()) < 1.03 * total
+    assert list(resident.memory()["places"]) == [place.device]
+    train(resident, 3, 10), train(away, 3, 10).state_dict()
+    assert_same_run(away, resident)
+
+
+def test_resident_bytes_keeps_the_first_states_that_fit(place):
+    params = make_params([(100_000,), (300_000,), (100_000,), (100_000,)], device=place.device)
+    optimizer = leanstep.AdamW(
+        [{"params": params[:2]}, {"params": params[2:]}], resident_bytes="4.1e5", **place.options
+    )
+    train(optimizer, 2)
+    for _ in ("stepped", "loaded"):
+        places = optimizer.memory()["places"]
+        assert 406_000 < places[place.device] <= 410_000 and 812_000 < places[place.name] < 814_000
+        optimizer.load_state_dict(through_file(optimizer.state_dict()))
+
+
+def test_state_moves_out_and_back_on_demand(place):
+    expected = train(leanstep.AdamW(make_params(device=place.device)), 6)
+    optimizer = train(leanstep.AdamW(make_params(device=place.device)), 2)
+    optimizer.set_offload(**place.options)
+    assert optimizer.memory()["places"][place.device] == 24 and optimizer.defaults["offload"] == place.name
+    train(optimizer, 2, 2).set_offload(None)
+    assert optimizer.memory() == expected.memory()
+    assert_same_run(train(optimizer, 2, 4), expected)
+
+
+def test_state_that_a_framework_moved_goes_back(place):
+    optimizer = train(leanstep.AdamW(make_params(device=place.device), **place.options), 2)
+    before = optimizer.memory()
+    for state in optimizer.state.values():  # as Lightning does
+        state.update({key: value.to(place.device, copy=True) for key, value in state.items()})
+    assert train(optimizer, 1, 2).memory() == before
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=not HAS_GPU)
+    accelerate.optimizer.AcceleratedOptimizer(optimizer)
+    gc.collect()
+    assert optimizer.memory() == before
+    assert_same_run(optimizer, train(leanstep.AdamW(make_params(device=place.device)), 3))
+
+
+def test_a_copy_gets_memory_of_its_own(place):
+    original = train(leanstep.AdamW(make_params(device=place.device), **place.options), 2)
+    twin = copy.deepcopy(original)
+    with unchanged(original):
+        assert train(twin, 1).memory() == original.memory()
+
+
+def test_frozen_parameters_take_no_room(place):
+    params = make_params([(100_000,)] * 2, device=place.device)
+    optimizer = leanstep.AdamW([params[0].requires_grad_(False), params[1]], **place.options)
+    give_grads(params[1:], 0), optimizer.step()
+    assert optimizer.memory()["total"] < 204_000
+
+
+def test_host_offload_changes_nothing_for_cpu_parameters(recwarn):
+    optimizer = train(bnb.optim.PagedAdamW8bit(make_params()), 2)
+    assert optimizer.defaults["offload"] == "host" and list(optimizer.memory()["places"]) == ["cpu"]
+    assert not recwarn.list
+
+
+def test_pinned_memory_is_exact_and_is_given_back(runtime):
+    for _ in range(20):
+        optimizer = train(bnb.optim.Adam8bit(make_params([(600_000,)]), is_paged=True), 1)
+        assert 1_218_000 < sum(runtime.pinned.values()) == optimizer.memory()["places"]["host"] < 1_220_000
+        del optimizer
+        gc.collect()
+        assert not runtime.pinned
+
+
+def test_a_failed_pin_names_the_cause_and_loses_nothing(runtime):
+    runtime.limit = 20_000
+    optimizer = train(leanstep.AdamW(make_params()), 2)
+    with unchanged(optimizer), pytest.raises(MemoryError, match=r"Cannot pin .*out of memory"):
+        optimizer.set_offload("host")
+    assert_same_run(train(optimizer, 1, 2), train(leanstep.AdamW(make_params()), 3))
+
+
+def test_a_platform_that_cannot_pin_still_trains(runtime):
+    runtime.limit = 0
+    assert train(leanstep.AdamW(make_params(), offload="host"), 2).memory()["places"]["host"] > 30_000
+
+
+@pytest.mark.parametrize("name", ["AdamW", "amsgrad"])
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.skipif(HAS_GPU, reason="interpreted")),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_streaming_gives_the_same_bits_and_one_warning(device, name, monkeypatch):
+    streaming = pytest.importorskip("leanstep.backends.triton.streaming")
+
+    def run(**options):
+        return train(
+            OPTIMIZERS[name](make_params(dtype=torch.bfloat16, device=device), backend="triton", **options), 2
+        )
+
+    expected = run()
+    assert device == "cuda" or streaming._probe(torch.zeros(4), torch.device(device))
+    for key, value in dict(
+        CHUNK=4096, _reachable={}, _probe=lambda *_: False, is_remote=lambda *_: True
+    ).items():
+        monkeypatch.setattr(streaming, key, value)
+    with pytest.warns(RuntimeWarning, match="cannot address pinned") as caught:
+        streamed = run(offload="host")
+    streamed.state_dict()
+    assert_same_run(streamed, expected)
+    assert sum("cannot address" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.gpu
+def test_host_state_takes_no_gpu_memory_and_saving_waits():
+    params = make_params([(8192, 8192)], device="cuda")
+    expected = through_file(train(leanstep.AdamW(clone(params)), 2).state_dict(), map_location="cpu")
+    give_grads(params, 0)
+    before = torch.cuda.memory_allocated()
+    optimizer = train(leanstep.AdamW(params, offload="host"), 2)
+    torch.testing.assert_close(
+        through_file(optimizer.state_dict(), map_location="cpu")["state"], expected["state"], rtol=0, atol=0
+    )
+    assert torch.cuda.memory_allocated() - before < 0.01 * optimizer.memory()["total"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"offload": "disk"}, "go together"),
+        ({"offload_dir": "."}, "go together"),
+        ({"resident_bytes": 5}, "Also give offload"),
+        ({"offload": "cloud"}, "offload must be one of"),
+        ({"offload": "host", "resident_bytes": -1}, "resident_bytes must be"),
+    ],
+)
+def test_options_that_cannot_act_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        leanstep.AdamW(make_params(), **options)
+
+
+def test_an_unusable_folder_is_refused_at_construction(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match=r"Cannot put .* in .*file.*offload_dir"):
+        leanstep.AdamW(make_params(), offload="Disk", offload_dir=tmp_path / "file" / "below")
+
+
+@linux
+def test_a_full_disk_is_an_error_before_anything_changes(tmp_path, monkeypatch):
+    resident, away = (
+        train(leanstep.AdamW(make_params()), 2),
+        leanstep.AdamW(make_params(), offload="disk", offload_dir=tmp_path),
+    )
+
+    def full(descriptor, start, size, reserve=os.posix_fallocate):
+        if size > 1000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        reserve(descriptor, start, size)
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    for optimizer, action in (
+        (away, lambda: train(away, 1)),
+        (away, lambda: away.load_state_dict(resident.state_dict())),
+        (resident, lambda: resident.set_offload("disk", offload_dir=tmp_path)),
+    ):
+        with unchanged(optimizer), pytest.raises(OSError, match="No space left"):
+            action()
+    monkeypatch.delattr(os, "posix_fallocate")  # as on macOS and Windows
+    assert_same_run(train(away, 3), train(resident, 1, 2))
+
+
+def files_in(folder, process="self"):
+    links = Path(f"/proc/{process}/fd").iterdir()
+    return [link for link in list(links) if link.exists() and os.readlink(link).startswith(str(folder))]
+
+
+@linux
+def test_files_are_reserved_nameless_and_go_with_the_optimizer(tmp_path):
+    optimizer = train(leanstep.AdamW(make_params([(10_000,)] * 50), offload="disk", offload_dir=tmp_path), 1)
+    (status,) = (link.stat() for link in files_in(tmp_path))
+    assert status.st_blocks * 512 >= status.st_size == optimizer.memory()["places"]["disk"]
+    assert status.st_nlink == 0 and status.st_mode & 0o077 == 0
+    del optimizer
+    gc.collect()
+    assert not files_in(tmp_path)
+
+
+TRAIN = """
+import os, resource, sys, torch, leanstep
+torch.set_num_threads(1)
+def step(size, **options):
+    param = torch.nn.Parameter(torch.zeros(size))
+    param.grad = torch.ones(size)
+    optimizer = leanstep.Adam([param], lr=1, state_bits=32, **options)
+    optimizer.step()
+    return optimizer, round(param[-1].item())
+"""
+
+
+@linux
+def test_a_kill_leaves_no_file(tmp_path):
+    code = TRAIN + "kept = step(9999, offload='disk', offload_dir=sys.argv[1]); os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], timeout=300).returncode == -signal.SIGKILL
+    assert not list(tmp_path.iterdir())
+
+
+@linux
+def test_disk_state_trains_under_a_cap_that_resident_state_exceeds(tmp_path):
+    code = """
+step(9999)
+used = int(open("/proc/self/status").read().partition("VmData:")[2].split()[0]) * 1024
+size = 30_000_000
+resource.setrlimit(resource.RLIMIT_DATA, (used + 10 * size,) * 2)  # weights and gradients take 8 bytes each
+print(step(size, offload="disk", offload_dir=sys.argv[1])[1])
+try:
+    step(size)
+except RuntimeError as error:
+    print("can't allocate memory" in str(error))
+"""
+    assert run_python("-c", TRAIN + code, tmp_path).stdout.split() == ["-1", "True"]
