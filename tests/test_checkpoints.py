@@ -35,6 +35,21 @@ def test_a_resume_is_bit_exact(compiled, dtype, options):
     assert_same_run(train(resumed, 5, 5), train(unbroken, 5, 5))
 
 
+@pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (16, torch.bfloat16), (32, torch.float32)])
+def test_the_decoded_form_resumes_exactly_too(bits, dtype):
+    unbroken = train(leanstep.AdamW(params := make_params(), state_bits=bits, checkpoint_form="decoded"), 5)
+    saved = through_file(unbroken.state_dict())
+    assert {key: value.dtype for key, value in saved["state"][0].items()} == {
+        "step": torch.int64,
+        "exp_avg": dtype,
+        "exp_avg_sq": dtype,
+    }
+    resumed = leanstep.AdamW(clone(params))
+    resumed.load_state_dict(saved)
+    assert_same_run(train(resumed, 5, 5), train(unbroken, 5, 5))
+    assert resumed.state_dict()["param_groups"][0]["leanstep_form"] == "packed"
+
+
 def test_loading_copies_and_leaves_machine_options_alone():
     source = train(leanstep.AdamW(params := make_params(), backend="numba"), 2)
     loaded = leanstep.AdamW(clone(params), backend="torch")
@@ -154,6 +169,8 @@ DAMAGE = {
     "lacks 'max_exp_avg_sq'": edit_group(amsgrad=True),
     "its group says relative8": cast_by_a_template,
     "its group says bfloat16": edit_group(state_bits=16),
+    "saved decoded": edit_group(leanstep_form="decoded"),
+    "unknown form": edit_group(leanstep_form="zipped"),
     "format version 2": edit_group(leanstep_format=2),
     "no 'leanstep_format'": lambda saved: saved["param_groups"][0].pop("leanstep_format"),
     "group 0 of the checkpoint, eps": edit_group(eps=-1),

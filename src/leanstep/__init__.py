@@ -4,8 +4,9 @@ The names in ``__all__`` are the public interface. So are those of ``leanstep.bn
 internal.
 """
 
+from leanstep.groups import parameter_groups
 from leanstep.optimizers.adam import Adam, AdamW
 from leanstep.optimizers.fairseq import FairseqAdam
 from leanstep.optimizers.sm3 import SM3
 
-__all__ = ["SM3", "Adam", "AdamW", "FairseqAdam"]
+__all__ = ["SM3", "Adam", "AdamW", "FairseqAdam", "parameter_groups"]

@@ -1,11 +1,12 @@
 """What the state of one parameter consists of."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from leanstep import sharding
 from leanstep.codes import Layout
 from leanstep.rules import Slot
 
@@ -22,8 +23,13 @@ def accumulator_key(axis: int) -> str:
     return f"accumulator_{axis}"
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor as pairs of reals, which is how it is stepped and how its state is shaped."""
+def accumulator_shape(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    return tuple(length if k == axis else 1 for k, length in enumerate(shape))
+
+
+def as_stepped(tensor: Tensor) -> Tensor:
+    """What a tensor's state is shaped like: its local shard, with complex numbers as pairs of reals."""
+    tensor = sharding.local(tensor)
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -49,4 +55,4 @@ class Schema(NamedTuple):
     def tensors(self, param: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor in the state of `param`."""
         arrays = {array.name: (array.shape, array.dtype) for array in self.arrays}
-        return {"step": ((), torch.int64), **self.layout.tensors(as_real(param).shape), **arrays}
+        return {"step": ((), torch.int64), **self.layout.tensors(as_stepped(param).shape), **arrays}

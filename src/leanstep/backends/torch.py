@@ -9,7 +9,7 @@ from torch import Tensor
 from leanstep.backends.base import Recipe, State, Tensors, accumulators
 from leanstep.codes import LIMIT, dither
 from leanstep.codes.layout import spans, to_blocks
-from leanstep.schema import as_real
+from leanstep.schema import as_stepped
 
 
 def obstacle(recipe: Recipe, device: torch.device) -> None:
@@ -45,7 +45,7 @@ class TorchRunner:
     def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
         sums = []
         for grad in grads:
-            flat = as_real(grad).view(-1)
+            flat = as_stepped(grad).view(-1)
             sums.append(torch.stack([_finite_squares(flat[span]) for span in spans(flat)]).sum())
         return torch.stack(sums)
 
@@ -66,7 +66,7 @@ class TorchRunner:
         self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
     ) -> None:
         layout, device = self.recipe.layout, param.device
-        weights, grads = as_real(param).view(-1), as_real(grad).view(-1)
+        weights, grads = as_stepped(param).view(-1), as_stepped(grad).view(-1)
         live = accumulators(state) if self.recipe.rule.factored else []
         frozen = [accumulator.view(-1).clone() for accumulator in live]
 
@@ -109,6 +109,20 @@ class TorchRunner:
             p = dither.round_dithered(p, dither.noise_at(index, step, dither.WEIGHT_WALK), weights.dtype)
         kept = [torch.where(sound, *pair) for pair in zip(new, old, strict=True)]
         return torch.where(sound, p.to(weights.dtype), weights), kept, sound.numel() - sound.sum()
+
+
+class EmptyRunner(TorchRunner):
+    """Counts the steps of tensors without elements. An empty shard must keep pace with the other ranks."""
+
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
+        return torch.zeros(
+            len(grads), dtype=torch.float64, device=grads[0].device if grads[0].is_cuda else "cpu"
+        )
+
+    def _step_tensor(
+        self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
+    ) -> None:
+        pass
 
 
 class SparseRunner(TorchRunner):

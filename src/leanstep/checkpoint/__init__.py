@@ -5,3 +5,6 @@ FORMAT_KEY = "leanstep_format"
 the groups and the state."""
 
 FORMAT = 1
+
+FORM_KEY = "leanstep_form"
+"""Beside it, "packed" or "decoded": how the state was saved. A group without it is packed."""

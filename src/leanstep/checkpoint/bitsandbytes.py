@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep import sharding
 from leanstep.checkpoint.entry import Entry, StateError, decode, take_arrays, take_step, take_tensor
 from leanstep.codes import BLOCK, Code, Layout, books
 from leanstep.codes.floats import FLOAT32
@@ -63,6 +64,10 @@ def read(saved: Mapping[str, Any], param: Tensor, schema: Schema) -> Entry:
     inner = saved.get(_WRAPPER, {})
     if schema.layout.names[:2] != _MOMENTS or param.is_complex() or not isinstance(inner, Mapping):
         raise StateError("comes from bitsandbytes, in a form that this optimizer cannot continue")
+    if sharding.is_sharded(param):
+        raise StateError(
+            'comes from bitsandbytes: load it unsharded, and save it with checkpoint_form="decoded"'
+        )
     state = {**saved, **inner}
     (first, m), (second, v) = (_read_moment(state, k, param) for k in (1, 2))
     if first.dtype != second.dtype:
@@ -97,8 +102,8 @@ def write_group(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def write(entry: Entry, param: Tensor) -> dict[str, Any]:
     """One parameter's state on the CPU, in the flat form, which every release loads."""
-    if param.is_complex():
-        raise ValueError('bitsandbytes cannot step complex parameters. Export to "torch".')
+    if param.is_complex() or sharding.is_sharded(param):
+        raise ValueError('bitsandbytes cannot step complex or sharded parameters. Export to "torch".')
     cpu = torch.device("cpu")
     state: dict[str, Any] = {
         "step": int(entry.step),

@@ -12,7 +12,7 @@ from leanstep.codes.floats import FLOAT64
 from leanstep.codes.layout import count_scales, scale_key, spans
 from leanstep.codes.relative import RELATIVE
 from leanstep.rules import Slot
-from leanstep.schema import Array, Schema, as_real
+from leanstep.schema import Array, Schema, as_stepped
 
 
 class StateError(ValueError):
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
     def read(self, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
         """Each span of the parameter, with the decoded blocks of each slot on its device."""
-        for span in spans(as_real(param)) if self.tensors else ():
+        for span in spans(as_stepped(param)) if self.tensors else ():
             yield span, self.layout.read(self.tensors, span, param.device)
 
 
@@ -75,9 +75,9 @@ def take_step(state: Mapping[str, Any]) -> Tensor:
 
 
 def _take_slot(state: Mapping[str, Any], slot: Slot, param: Tensor) -> tuple[Code, dict[str, Tensor]]:
-    name, key, real = slot.name, scale_key(slot.name), as_real(param)
+    name, key, real = slot.name, scale_key(slot.name), as_stepped(param)
     complex_state = isinstance(state.get(name), Tensor) and state[name].is_complex() and param.is_complex()
-    values = as_real(take_tensor(state, name, param.shape if complex_state else real.shape))
+    values = as_stepped(take_tensor(state, name, real.shape[:-1] if complex_state else real.shape))
     dtype = torch.float32 if values.dtype == torch.float16 else values.dtype
     codes = [code for code in choice.candidates(slot.signed) if code.dtype == dtype]
     if not codes:
@@ -189,10 +189,12 @@ def copy_extras(entry: Entry, param: Tensor) -> Entry:
     return entry._replace(extras=extras)
 
 
-def decode(entry: Entry, param: Tensor, device: torch.device) -> dict[str, Tensor]:
+def decode(
+    entry: Entry, param: Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
     """Copies on `device` of the arrays, and of each slot as floats of the parameter's shape."""
-    real = as_real(param)
-    dtype = torch.float64 if FLOAT64 in entry.layout.codes else torch.float32
+    real = as_stepped(param)
+    dtype = dtype or (torch.float64 if FLOAT64 in entry.layout.codes else torch.float32)
     slots = {
         index: torch.empty(real.shape, dtype=dtype, device=device)
         for index, code in enumerate(entry.layout.codes)

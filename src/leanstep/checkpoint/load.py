@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import FORMAT, FORMAT_KEY, bitsandbytes, entry
+from leanstep.checkpoint import FORM_KEY, FORMAT, FORMAT_KEY, bitsandbytes, entry, sharded
 from leanstep.codes import Layout
 from leanstep.schema import WIDTH_KEY, Schema
 
@@ -54,26 +54,47 @@ def check_outline(saved: Any, groups: Sequence[Mapping[str, Any]]) -> None:
         raise _refuse(f"The checkpoint has state for {strays[0]!r}, which none of its groups lists")
 
 
-def _check_form(found: Layout, wanted: Layout, native: bool) -> None:
+def _check_form(found: Layout, wanted: Layout, form: str | None) -> None:
     """Distributed checkpoints cast what they load to the dtypes of a template, codes included."""
     for name, code, expected in zip(found.names, found.codes, wanted.codes, strict=True):
-        if code and code.scale_dtype and not native:
+        if code and code.scale_dtype and form is None:
             raise entry.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
-        if code and expected and native and min(code.dtype.itemsize, 4) != min(expected.dtype.itemsize, 4):
-            raise entry.StateError(f"has {code.name} for {name!r}, but its group says {expected.name}")
+        if code and code.scale_dtype and form == "decoded":
+            raise entry.StateError(
+                f"has {code.name} for {name!r}, but its group says that it was saved decoded"
+            )
+        if (
+            code
+            and expected
+            and form == "packed"
+            and min(code.dtype.itemsize, 4) != min(expected.dtype.itemsize, 4)
+        ):
+            raise entry.StateError(
+                f"has {code.name} for {name!r}, but its group says {expected.name}, packed"
+            )
+
+
+def saved_form(group: Mapping[str, Any]) -> str | None:
+    """How a group's state was saved, or None if another library saved it."""
+    form = group.get(FORM_KEY, "packed") if FORMAT_KEY in group else None
+    if FORMAT_KEY in group and not (isinstance(form, str) and form in ("packed", "decoded")):
+        raise _refuse(f"The checkpoint has the unknown form {form!r:.60}")
+    return form
 
 
 def read_state(
-    saved: Any, param: Tensor, label: str, native: bool, schema_of: SchemaOf, keep_width: bool
+    saved: Any, param: Tensor, label: str, form: str | None, schema_of: SchemaOf, keep_width: bool
 ) -> tuple[entry.Entry, Schema]:
     """One parameter's saved state, checked, and what it is to become.
 
-    `native` says that its group is tagged as ours. `schema_of(state)` says what the state should become.
+    `form` is its group's `saved_form`. `schema_of(state)` says what the state should become.
     With `keep_width`, state from bitsandbytes stays as wide as it was saved, as it would there.
     """
     try:
         if not isinstance(saved, Mapping):
             raise entry.StateError(f"is a {type(saved).__name__}, not a dict")
+        # A flattened distributed checkpoint gives {} for each key that only the live state has.
+        saved = {key: value for key, value in saved.items() if not (isinstance(value, dict) and not value)}
         schema = schema_of(saved)
         if bitsandbytes.recognizes(saved):
             found = bitsandbytes.read(saved, param, schema)
@@ -81,8 +102,8 @@ def read_state(
             if keep_width and schema_of(pin) != schema:
                 found, schema = found._replace(extras={**found.extras, **pin}), schema_of(pin)
         else:
-            found = entry.identify(saved, param, schema, lenient=not native)
-            _check_form(found.layout, schema.layout, native)
+            found = entry.identify(sharded.split(saved, param, schema), param, schema, lenient=form is None)
+            _check_form(found.layout, schema.layout, form)
         entry.check_values(found, param, schema.slots)
     except entry.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None

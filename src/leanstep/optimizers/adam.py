@@ -95,6 +95,7 @@ class AdamW(Adam):
         min_quantized_numel: Tensors with fewer elements keep 32-bit state.
         weight_rounding: "stochastic" or "nearest", for bfloat16 and float16 weights.
         max_grad_norm: Clip the norm of all gradients to this, inside the step.
+        checkpoint_form: "auto", "packed" or "decoded": what `state_dict()` holds.
         backend: "auto", "triton", "numba" or "torch".
         offload: Keep state in pinned "host" memory for GPU parameters, or on "disk" for CPU parameters.
         offload_dir: The folder for "disk".

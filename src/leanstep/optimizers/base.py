@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypedDict
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from leanstep.checkpoint import FORMAT_KEY, bitsandbytes, entry, load
+from leanstep import sharding
+from leanstep.checkpoint import FORM_KEY, bitsandbytes, entry, export, load, sharded
 from leanstep.optimizers import options, settings
 from leanstep.optimizers.config import Config
 from leanstep.optimizers.group import Group, Misfits, apportion, install
@@ -18,7 +19,7 @@ from leanstep.optimizers.settings import Options, Settings
 from leanstep.optimizers.stepper import Stepper
 from leanstep.placement import Placement
 from leanstep.rules import Rule
-from leanstep.schema import NORMS_KEY, WIDTH_KEY
+from leanstep.schema import NORMS_KEY, Schema
 
 _PLACE = "offload", "offload_dir", "resident_bytes"
 
@@ -130,10 +131,46 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
         self.defaults.update(chosen)
 
+    def _stepped(self, packed: StateDict) -> Iterator[tuple[Any, entry.Entry, Tensor, Schema]]:
+        """The key in `packed`, the state, the parameter and the schema of each parameter that has state."""
+        pairs = zip(self.param_groups, packed["param_groups"], strict=True)
+        keys = {
+            p: key for live, saved in pairs for p, key in zip(live["params"], saved["params"], strict=True)
+        }
+        for group in self._groups():
+            for param in filter(self.state.get, group.params):
+                state = self.state[param]
+                yield keys[param], group.inspect(param, state), param, group.config.schema(param, state)
+
+    def _decodes(self) -> bool:
+        form = self.defaults["checkpoint_form"]
+        params = [param for group in self.param_groups for param in group["params"]]
+        split = any(sharding.is_sharded(param) or sharding.is_flat_shard(param) for param in params)
+        if split and form == "packed":
+            raise ValueError(
+                "A distributed checkpoint would keep one rank's packed state and drop the others'. Use "
+                'checkpoint_form="auto" with sharded parameters.'
+            )
+        return split or form == "decoded"
+
     def state_dict(self) -> StateDict:
-        """The state as it is stored, in plain tensors. Like torch's, it refers to the live tensors."""
+        """The state, in the form that `checkpoint_form` asks for.
+
+        Packed, it is the live tensors, as in torch. Decoded, it is copies with their parameters' shapes.
+        """
+        decodes = self._decodes()
+
+        def finish(_: Any, packed: StateDict) -> None:
+            for group in packed["param_groups"]:
+                group[FORM_KEY] = "decoded" if decodes else "packed"
+            if decodes:
+                packed["state"] = {
+                    key: export.decoded(x, p, schema) for key, x, p, schema in self._stepped(packed)
+                }
+
         self._settle()
-        return super().state_dict()
+        with self.register_state_dict_post_hook(finish, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of a checkpoint, ours or another library's. If it is refused, nothing changes."""
@@ -170,7 +207,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     f"In group {number} of the checkpoint, {error} Nothing was changed."
                 ) from None
             parts += (own := self._split({**ours, **groups[-1], "params": ours["params"]}, number))
-            part_of, native = {param: part for part in own for param in part.params}, FORMAT_KEY in theirs
+            part_of, form = {param: part for part in own for param in part.params}, load.saved_form(theirs)
             for position, (key, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
                 if (state := saved["state"].get(key, {})) != {}:
                     label, schema_of = (
@@ -178,7 +215,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         partial(part_of[param].config.schema, param),
                     )
                     found[param] = load.read_state(
-                        state, param, label, native, schema_of, self._keeps_saved_width
+                        state, param, label, form, schema_of, self._keeps_saved_width
                     )
         apportion(
             parts, {param: x.extras | x.arrays for param, (x, _) in found.items() if x}, self._placement
@@ -192,34 +229,30 @@ class FusedOptimizer(torch.optim.Optimizer):
         "torch" holds decoded moments, for the class that this one replaces. "bitsandbytes" is for the Adam
         and AdamW of that library, in its 8-bit code where ours has 8 bits.
         """
-        for_torch = options.one_of("torch", "bitsandbytes")("format", format) == "torch"
-        exported, groups = self.state_dict(), []
-        keys: dict[Tensor, Any] = {}
-        for packed, live in zip(exported["param_groups"], self.param_groups, strict=True):
-            keys.update(zip(live["params"], packed["params"], strict=True))
-            group = {**packed, **self._settings.parse(packed, self.defaults)}
-            group = {
-                name: value for name, value in group.items() if name not in (*settings.COMMON, FORMAT_KEY)
-            }
-            groups.append(group if for_torch else bitsandbytes.write_group(group))
-        states = {}
-        for part in self._groups():
-            for param in filter(self.state.get, part.params):
-                found = part.inspect(param, self.state[param])
-                state = _for_torch(found, param) if for_torch else bitsandbytes.write(found, param)
-                states[keys[param]] = state | {key: x for key, x in found.extras.items() if key != WIDTH_KEY}
-        return {**exported, "state": states, "param_groups": groups}
+        library = str(options.one_of("torch", "bitsandbytes")("format", format))
+        self._settle()
+        packed, groups = super().state_dict(), []
+        for saved in packed["param_groups"]:
+            group = {**saved, **self._settings.parse(saved, self.defaults)}
+            group = {name: x for name, x in group.items() if name not in (*settings.COMMON, *settings.TAGS)}
+            groups.append(group if library == "torch" else bitsandbytes.write_group(group))
+        states = {
+            key: export.foreign(found, param, schema, library)
+            for key, found, param, schema in self._stepped(packed)
+        }
+        return {**packed, "state": states, "param_groups": groups}
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded float32 copies of the state of `param`, by torch's names. Zeros before its first step."""
         for group in self._groups():
             if any(listed is param for listed in group.params):
                 self._placement.wait()
-                state = self.state.get(param) or next(
-                    Placement().allocate([(group.config.schema(param, {}), param)])
-                )
+                schema = group.config.schema(param, self.state.get(param, {}))
+                state = self.state.get(param) or next(Placement().allocate([(schema, param)]))
                 decoded = entry.decode(group.inspect(param, state), param, param.device)
-                return {name: value for name, value in decoded.items() if name != NORMS_KEY}
+                return sharded.join(
+                    {name: x for name, x in decoded.items() if name != NORMS_KEY}, param, schema
+                )
         raise ValueError("This tensor is not among the optimizer's parameters. Pass the parameter itself.")
 
     def memory(self) -> Memory:
@@ -236,7 +269,3 @@ class FusedOptimizer(torch.optim.Optimizer):
     def skipped(self) -> int:
         """How many element updates were left out so far as not finite. Reading it waits for the device."""
         return sum(map(int, self._stepper.skipped.values()))
-
-
-def _for_torch(found: entry.Entry, param: Tensor) -> dict[str, Any]:
-    return {"step": found.step.float().cpu(), **entry.decode(found, param, torch.device("cpu"))}

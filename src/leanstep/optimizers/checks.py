@@ -1,15 +1,21 @@
 """What must hold of a parameter and its gradient before a kernel gets their addresses."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from leanstep import sharding
+from leanstep.backends import Tensors
 from leanstep.checkpoint.entry import has_memory, is_plain
+from leanstep.optimizers.config import Config
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
 
 def _holds_own_data(tensor: Tensor) -> bool:
-    """True for subclasses that only add attributes, false for wrappers such as DTensor."""
+    """True for subclasses that only add attributes, false for wrappers around other tensors."""
     dispatch = type(tensor).__torch_dispatch__
     return is_plain(tensor) or (dispatch is Tensor.__torch_dispatch__ and tensor.layout == torch.strided)
 
@@ -37,3 +43,36 @@ def problem(param: Tensor, grad: Tensor, factored: bool) -> str | None:
     if param.numel() and any(n > 1 and s == 0 for n, s in zip(param.shape, param.stride(), strict=True)):
         return "it is an expanded view, whose elements share memory. Make the parameter from a clone()"
     return None
+
+
+def sharding_problem(param: Any, config: Config, clipped: bool) -> str | None:
+    """Why a parameter cannot be stepped in the way it is sharded. Every rank finds the same."""
+    if sharding.is_sharded(param):
+        if any(placement.is_partial() for placement in param.placements):
+            return "it is a DTensor with a Partial placement. Shard or replicate it"
+        if not config.block_wise:
+            return "it is sharded, so block_wise=False would give each shard its own scale. Leave it True"
+    if sharding.is_flat_shard(param):
+        if config.rule.factored:
+            return "FSDP1 has flattened it, which hides its rows and columns from SM3. Use fully_shard"
+        if clipped and torch.distributed.get_world_size() > 1:
+            return (
+                "FSDP1 shows the optimizer only a slice of it, whose norm is not the model's. Clip with the "
+                "model's clip_grad_norm_(), or use fully_shard"
+            )
+    return None
+
+
+def check_capture(tensors: Tensors, settings: Sequence[float | Tensor], ready: bool) -> None:
+    """Refuse to be captured in a CUDA graph whose replay would be wrong."""
+    if not all(value.is_cuda for value in (*tensors.params, *settings) if isinstance(value, Tensor)):
+        raise RuntimeError(
+            "A CUDA graph would not replay work on the CPU. Put parameters and a tensor lr on the GPU."
+        )
+    if any(grad.is_sparse for grad in tensors.grads):
+        raise RuntimeError("A CUDA graph cannot follow sparse gradients. Use dense ones.")
+    if not ready:
+        raise RuntimeError(
+            "A CUDA graph would create the optimizer's state anew at each replay. Take one ordinary step "
+            "before the capture."
+        )

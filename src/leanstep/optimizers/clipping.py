@@ -9,10 +9,16 @@ from leanstep.backends.base import State
 from leanstep.schema import NORMS, NORMS_KEY
 
 
-def global_factor(squares: Sequence[Tensor], max_norm: float) -> Tensor:
-    """The factor of torch.nn.utils.clip_grad_norm_, from each batch's squared norms."""
-    total = torch.cat([square.to(squares[0].device) for square in squares]).sum()
-    return (max_norm / (total.sqrt() + 1e-6)).clamp(max=1.0)
+def total(squares: Sequence[Tensor]) -> Tensor:
+    """The sum of each batch's squared norms, where the first batch lives."""
+    if not squares:
+        return torch.zeros((), dtype=torch.float64, device="cpu")
+    return torch.cat([square.to(squares[0].device) for square in squares]).sum()
+
+
+def global_factor(square: Tensor, max_norm: float) -> Tensor:
+    """The factor of torch.nn.utils.clip_grad_norm_."""
+    return (max_norm / (square.sqrt() + 1e-6)).clamp(max=1.0)
 
 
 def limit_to_percentile(

@@ -11,7 +11,16 @@ from leanstep.backends import Recipe
 from leanstep.checkpoint.entry import StateError
 from leanstep.codes import Layout, choice
 from leanstep.rules import Rule, Slot
-from leanstep.schema import NORMS, NORMS_KEY, WIDTH_KEY, Array, Schema, accumulator_key
+from leanstep.schema import (
+    NORMS,
+    NORMS_KEY,
+    WIDTH_KEY,
+    Array,
+    Schema,
+    accumulator_key,
+    accumulator_shape,
+    as_stepped,
+)
 
 
 @functools.cache
@@ -50,7 +59,7 @@ class Config(NamedTuple):
     """The width was chosen for these parameters alone, so their state must record it."""
 
     def width(self, param: Tensor, state: Mapping[str, Any]) -> int:
-        """The bits of the state of `param`."""
+        """The bits of the state of `param`. They follow the size of the whole, so that ranks agree."""
         if self.pinned or WIDTH_KEY not in state:
             return self.state_bits if param.numel() >= self.min_quantized_numel else 32
         bits = state[WIDTH_KEY]
@@ -65,12 +74,10 @@ class Config(NamedTuple):
         if self.percentile_clipping < NORMS:
             arrays.append(Array(NORMS_KEY, (NORMS,), optional=True))
         if self.rule.factored:
-            axes = range(param.dim())
-            shapes = [tuple(n if k == axis else 1 for k, n in enumerate(param.shape)) for axis in axes] or [
-                ()
-            ]
+            shape = as_stepped(param).shape
+            shapes = [accumulator_shape(shape, axis) for axis in range(len(shape))] or [()]
             if by_rows(param, state, grad):
-                slots, shapes = tuple(slot._replace(kind="unused") for slot in slots), [(len(param),)]
+                slots, shapes = tuple(slot._replace(kind="unused") for slot in slots), [(shape[0],)]
             dtype = torch.float64 if double else torch.float32
             arrays += [Array(accumulator_key(axis), shape, dtype) for axis, shape in enumerate(shapes)]
         return Schema(slots, _layout(slots, self.width(param, state), double, self.block_wise), tuple(arrays))

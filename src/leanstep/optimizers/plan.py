@@ -13,12 +13,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from leanstep import backends
+from leanstep import backends, sharding
 from leanstep.backends import Recipe, Runner, Tensors
-from leanstep.backends.torch import SparseRunner
+from leanstep.backends.torch import EmptyRunner, SparseRunner
 from leanstep.optimizers.config import Config, by_rows
 
-Route = Literal["direct", "staged", "sparse"]
+Route = Literal["direct", "staged", "sparse", "empty"]
 
 STAGED_ELEMENTS = 1 << 24
 """Strided tensors go through contiguous copies, of about this many elements at a time."""
@@ -27,13 +27,19 @@ _bytes = attrgetter("nbytes")
 _FACTS: list[Callable[[Tensor], Any]] = [attrgetter("dtype"), _bytes, Tensor.is_contiguous]
 
 
-def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> Tensors:
-    """The parameters that have gradients, with those and their state."""
+def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> tuple[Sequence[Tensor], Tensors]:
+    """The parameters that have gradients, and their weights, gradients and state on this rank."""
     grads: list[Any] = list(map(attrgetter("grad"), params))
-    if type(None) in map(type, grads):
+    kinds = set(map(type, grads))
+    if type(None) in kinds:
         params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
         grads = [grad for grad in grads if grad is not None]
-    return Tensors(params, grads, list(map(state.get, params, itertools.repeat({}))))
+    states = list(map(state.get, params, itertools.repeat({})))
+    if kinds <= {Tensor, type(None)}:
+        return params, Tensors(params, grads, states)
+    return params, Tensors(
+        list(map(sharding.local, params)), list(map(sharding.local_grad, params, grads)), states
+    )
 
 
 def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
@@ -67,7 +73,9 @@ class Batch:
 
     def __init__(self, config: Config, recipe: Recipe, device: torch.device, route: Route) -> None:
         self.recipe, self.device, self.route = recipe, device, route
-        self.backend = "torch" if route == "sparse" else backends.select(config.backend, recipe, device)
+        self.backend = (
+            "torch" if route in ("sparse", "empty") else backends.select(config.backend, recipe, device)
+        )
         self.positions: list[int] = []
         self.elements = 0
         self._runner: Runner | None = None
@@ -79,6 +87,8 @@ class Batch:
         return Tensors._make([column[k] for k in self.positions] for column in group)
 
     def _ready(self, tensors: Tensors) -> tuple[Runner, Tensors]:
+        if self.route == "empty":
+            return EmptyRunner(self.recipe), tensors
         if self.route == "sparse":
             return SparseRunner(self.recipe), tensors._replace(grads=[g.coalesce() for g in tensors.grads])
         if self.route == "staged":
@@ -108,20 +118,20 @@ class Batch:
 
 
 def _turns(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """Each position that has work, with a turn that differs between parameters that share memory.
+    """Each position, with a turn that differs between parameters that share memory.
 
     Threads would race on shared elements. A parameter that is listed twice is stepped once.
     """
-    first_places = {id(param): k for k, param in reversed(list(enumerate(params))) if param.numel()}
+    first_places = {id(param): k for k, param in reversed(list(enumerate(params)))}
     end = turn = 0
     for k in sorted(first_places.values(), key=lambda k: (params[k].data_ptr(), k)):
-        param = params[k]
-        turn = turn + 1 if param.data_ptr() < end else 0
-        end = max(end, param.data_ptr() + param.nbytes)
+        if params[k].numel():
+            turn = turn + 1 if params[k].data_ptr() < end else 0
+            end = max(end, params[k].data_ptr() + params[k].nbytes)
         yield k, turn
 
 
-def make_batches(config: Config, tensors: Tensors) -> list[Batch]:
+def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors) -> list[Batch]:
     """Sort checked tensors by device and kernel, and load the kernels. No tensor changes."""
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_turns(tensors.params)):
@@ -129,7 +139,9 @@ def make_batches(config: Config, tensors: Tensors) -> list[Batch]:
         route: Route = "direct" if _is_direct(param) and _is_direct(grad) else "staged"
         if grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
             route = "sparse"
-        kind = config.recipe(param, state, grad), param.device, route
+        if param.numel() == 0:
+            route = "empty"
+        kind = config.recipe(wholes[position], state, grad), param.device, route
         alike = batches[kind, turn]
         if not alike or (route == "staged" and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
             alike.append(Batch(config, *kind))

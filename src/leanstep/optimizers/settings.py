@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from leanstep import backends
-from leanstep.checkpoint import FORMAT, FORMAT_KEY
+from leanstep.checkpoint import FORM_KEY, FORMAT, FORMAT_KEY
 from leanstep.optimizers import options
 
 Options = Mapping[str, Any]
+
+TAGS = {FORMAT_KEY: FORMAT, FORM_KEY: "packed"}
+"""Live groups hold these too: a flattened distributed checkpoint keeps only the keys that they have."""
 
 
 class CommonOptions(TypedDict, total=False):
@@ -20,6 +23,7 @@ class CommonOptions(TypedDict, total=False):
     min_quantized_numel: int
     weight_rounding: str
     max_grad_norm: float | None
+    checkpoint_form: str
     backend: str
     offload: str | None
     offload_dir: str | os.PathLike[str] | None
@@ -31,6 +35,7 @@ COMMON: CommonOptions = {
     "min_quantized_numel": 4096,
     "weight_rounding": "stochastic",
     "max_grad_norm": None,
+    "checkpoint_form": "auto",
     "backend": "auto",
     "offload": None,
     "offload_dir": None,
@@ -47,6 +52,7 @@ GROUP_PARSERS: dict[str, options.Parser] = {
     "max_grad_norm": options.optional(options.positive),
 }
 MACHINE_PARSERS: dict[str, options.Parser] = {
+    "checkpoint_form": options.one_of("auto", "packed", "decoded"),
     "backend": options.one_of(*backends.NAMES),
     "offload": options.optional(options.one_of("host", "disk")),
     "offload_dir": options.optional(options.folder),
@@ -103,12 +109,12 @@ class Settings:
                     f"{name} is {whole[name]!r} for the whole optimizer, and cannot be {group[name]!r} in "
                     "one group. Remove it from the group."
                 )
-        return {**group, **parsed, FORMAT_KEY: FORMAT}
+        return {**group, **parsed, **TAGS}
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
         kept = {name: value for name, value in saved.items() if name not in (*MACHINE_PARSERS, *self.aliases)}
-        return {**kept, **self.parse({**present, **kept}, defaults), FORMAT_KEY: FORMAT}
+        return {**kept, **self.parse({**present, **kept}, defaults), **TAGS}
 
 
 def max_norm(groups: Sequence[Options]) -> float | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep.placement import regions
-from leanstep.schema import Schema, as_real
+from leanstep.schema import Schema, as_stepped
 
 
 def _on_gpu(param: Tensor) -> bool:
@@ -25,7 +25,8 @@ def _home(key: str, param: Tensor) -> torch.device:
 
 
 def _movable(schema: Schema, param: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    return schema.layout.tensors(as_real(param).shape) if param.numel() else {}
+    weights = as_stepped(param)
+    return schema.layout.tensors(weights.shape) if weights.numel() else {}
 
 
 class Placement:

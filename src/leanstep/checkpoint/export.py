@@ -1,0 +1,35 @@
+"""One parameter's state in the forms that leave the optimizer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import sharding
+from leanstep.checkpoint import bitsandbytes, entry, sharded
+from leanstep.codes.books import Book
+from leanstep.schema import WIDTH_KEY, Schema
+
+CPU = torch.device("cpu")
+
+
+def decoded(found: entry.Entry, param: Tensor, schema: Schema) -> dict[str, Any]:
+    """Floats of the parameter's shape, which any tool can cut up. bfloat16 holds our narrow codes exactly."""
+    narrow = all(
+        code.dtype.itemsize < 4 and not isinstance(code, Book) for code in found.layout.codes if code
+    )
+    # Offloaded state stays off the GPU, unless it has to join a device mesh there.
+    device = next((x.device for x in found.tensors.values() if not sharding.is_sharded(param)), param.device)
+    tensors = entry.decode(
+        found, param, device, torch.bfloat16 if narrow and not param.is_complex() else None
+    )
+    return {"step": found.step.clone(), **sharded.join(tensors, param, schema), **found.extras}
+
+
+def foreign(found: entry.Entry, param: Tensor, schema: Schema, library: str) -> dict[str, Any]:
+    """For "torch" or "bitsandbytes"."""
+    extras = {key: value for key, value in found.extras.items() if key != WIDTH_KEY}
+    if library == "bitsandbytes":
+        return bitsandbytes.write(found, param) | extras
+    tensors = entry.decode(found, param, param.device if sharding.is_sharded(param) else CPU)
+    return {"step": found.step.float().cpu(), **sharded.join(tensors, param, schema), **extras}

@@ -1,0 +1,334 @@
+"""Scenarios that run on real gloo processes. Usage: ranks.py SUITE WORLD_SIZE RANK FOLDER
+
+Each rank prints, as JSON, every scenario's traceback, or null if it passed.
+"""
+
+import datetime
+import functools
+import json
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from helpers import assert_identical, give_grads, make_params, params_of, through_file, travel_error
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import leanstep
+import leanstep.bnb as bnb
+
+SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
+OPTIMIZERS = {
+    "AdamW": functools.partial(leanstep.AdamW, lr=0.01),
+    "amsgrad": functools.partial(leanstep.Adam, lr=0.01, amsgrad=True),
+    "FairseqAdam": functools.partial(leanstep.FairseqAdam, lr=0.01),
+    "SM3": leanstep.SM3,
+    "SM3 with momentum": functools.partial(leanstep.SM3, momentum=0.9, state_bits=8),
+    "clipped": functools.partial(bnb.optim.AdamW8bit, lr=0.01, percentile_clipping=5),
+}
+SUITES = {"two": {}, "three": {}, "four": {}}
+FOLDER = Path(sys.argv[-1])
+
+
+def scenario(*suites, each=(None,)):
+    def register(function):
+        for suite in suites:
+            for name in each:
+                label = f"{function.__name__}[{name}]" if name else function.__name__
+                SUITES[suite][label] = functools.partial(function, name) if name else function
+        return function
+
+    return register
+
+
+@functools.cache
+def mesh():
+    size = dist.get_world_size()
+    return (
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+        if size == 4
+        else init_device_mesh("cpu", (size,))
+    )
+
+
+def whole(tensor):
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach().clone()
+
+
+def wholes(optimizer):
+    return [whole(param) for param in params_of(optimizer)]
+
+
+def bag(sharded=True, dtype=torch.float32, weights=None):
+    """Uneven and empty shards, some across the columns, and on a 2-D mesh some replicated."""
+    params = [nn.Parameter(x.clone()) for x in weights] if weights else make_params(SHAPES, dtype)
+    for k, param in enumerate(params if sharded else ()):
+        last = Shard(1) if param.shape == (50, 1001) else Shard(0)
+        first = [Replicate() if k % 2 else Shard(param.dim() - 1)] * (mesh().ndim - 1)
+        params[k] = nn.Parameter(
+            distribute_tensor(param.detach(), mesh(), [*first, last], src_data_rank=None)
+        )
+    return nn.ParameterList(params)
+
+
+def advance(optimizer, steps, first=0):
+    """Every layout gets the same whole gradients."""
+    for step in range(first, first + steps):
+        plain = [torch.empty(param.shape, dtype=param.dtype) for param in params_of(optimizer)]
+        give_grads(plain, step, scale=1 + step % 3)
+        for param, source in zip(params_of(optimizer), plain, strict=True):
+            sharded = isinstance(param, DTensor)
+            param.grad = (
+                distribute_tensor(source.grad, param.device_mesh, param.placements, src_data_rank=None)
+                if sharded
+                else source.grad
+            )
+        optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def save(model, optimizer, name, **options):
+    state = {"optimizer": get_optimizer_state_dict(model, optimizer, options=StateDictOptions(**options))}
+    dcp.async_save(state, checkpoint_id=FOLDER / name).result()
+
+
+def load(model, optimizer, name, planner=None, **options):
+    state = {"optimizer": get_optimizer_state_dict(model, optimizer, options=StateDictOptions(**options))}
+    dcp.load(state, checkpoint_id=FOLDER / name, planner=planner)
+    set_optimizer_state_dict(model, optimizer, state["optimizer"], options=StateDictOptions(**options))
+    return optimizer
+
+
+@scenario("two", "four", each=OPTIMIZERS)
+def shards_match_one_process_and_resume_exactly(name):
+    build = OPTIMIZERS[name]
+    single, model = advance(build(bag(False).parameters()), 3), bag()
+    ours = advance(build(model.parameters()), 3)
+    middle = wholes(ours)
+    assert travel_error(middle, wholes(single), make_params(SHAPES)) < 0.03
+    if name in ("SM3", "FairseqAdam"):
+        assert_identical(middle, wholes(single))
+        assert_identical(
+            *([whole(x) for p in params_of(o) for x in o.moments(p).values()] for o in (ours, single))
+        )
+    assert ours.memory()["backend"] == "numba"
+    for a, b in zip(params_of(ours), params_of(single), strict=True):
+        assert {k: x.dtype for k, x in ours.state[a].items()} == {
+            k: x.dtype for k, x in single.state[b].items()
+        }
+        assert ours.state[a]["step"] == 3
+
+    label = f"{name}-{dist.get_world_size()}"
+    save(model, ours, label), save(model, ours, f"{label}-flat", flatten_optimizer_state_dict=True)
+    full = get_optimizer_state_dict(model, ours, options=StateDictOptions(full_state_dict=True))
+    full = through_file(full)
+    expected = wholes(advance(ours, 3, 3))
+    if dist.get_rank() == 0:
+        torch.save((middle, expected), FOLDER / f"{label}.pt")
+    for restore in (
+        lambda m, o: load(m, o, label),
+        lambda m, o: load(m, o, f"{label}-flat", flatten_optimizer_state_dict=True),
+        lambda m, o: set_optimizer_state_dict(
+            m,
+            o,
+            full if dist.get_rank() == 0 else {},
+            options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True),
+        ),
+    ):
+        resumed = build((twin := bag(weights=middle)).parameters())
+        restore(twin, resumed)
+        assert_identical(wholes(advance(resumed, 3, 3)), expected)
+
+
+@scenario("three", each=OPTIMIZERS)
+def a_checkpoint_of_two_ranks_resumes_on_three_and_unsharded(name):
+    middle, expected = torch.load(FOLDER / f"{name}-2.pt")
+    for sharded in (True, False):
+        model = bag(sharded, weights=middle)
+        resumed = load(model, OPTIMIZERS[name](model.parameters(), checkpoint_form="decoded"), f"{name}-2")
+        error = travel_error(wholes(advance(resumed, 3, 3)), expected, middle)
+        assert error == 0 if name in ("SM3", "FairseqAdam") else error < 0.05
+
+
+@scenario("two")
+def a_checkpoint_of_torchs_adamw_loads_and_an_export_goes_back():
+    theirs = advance(torch.optim.AdamW((model := bag()).parameters(), lr=0.01), 3)
+    middle = wholes(theirs)
+    save(model, theirs, "torch")
+    ours = leanstep.AdamW((twin := bag(weights=middle)).parameters())
+    load(twin, ours, "torch", dcp.DefaultLoadPlanner(allow_partial_load=True))
+    back = torch.optim.AdamW(bag(weights=middle).parameters())
+    back.load_state_dict(ours.export_state_dict("torch"))
+    expected = wholes(advance(theirs, 3, 3))
+    for optimizer in (ours, back):
+        assert travel_error(wholes(advance(optimizer, 3, 3)), expected, middle) < 0.05
+
+
+@scenario("two")
+def bfloat16_shards_on_disk_equal_resident_ones():
+    resident = advance(leanstep.AdamW(bag(dtype=torch.bfloat16).parameters()), 6)
+    away = advance(
+        leanstep.AdamW(bag(dtype=torch.bfloat16).parameters(), offload="disk", offload_dir=FOLDER), 3
+    )
+    away.load_state_dict(away.state_dict())
+    assert_identical(wholes(advance(away, 3, 3)), wholes(resident))
+    assert away.memory()["places"]["cpu"] == 8 * len(SHAPES)
+
+
+@scenario("two", "four")
+def norms_are_of_whole_tensors_and_collectives_are_few():
+    options = dict(lr=0.1, eps=1.0, max_grad_norm=400, percentile_clipping=0)
+    runs = [advance(bnb.optim.Adam(bag(sharded).parameters(), **options), 4) for sharded in (True, False)]
+    torch.testing.assert_close(*map(wholes, runs))
+    torch.testing.assert_close(*([state["gnorm_vec"] for state in run.state.values()] for run in runs))
+    for copies in (1, 3):
+        optimizer = leanstep.SM3([param for _ in range(copies) for param in bag()], max_grad_norm=1)
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            advance(optimizer, 1)
+        assert all_reduce.call_count == 2 * mesh().ndim
+
+
+@scenario("two")
+def a_gradient_that_is_still_a_sum_is_summed():
+    param = nn.Parameter(distribute_tensor(torch.zeros(5), mesh(), [Replicate()]))
+    param.grad = DTensor.from_local(torch.full((5,), [3.0, -2.0][dist.get_rank()]), mesh(), [Partial()])
+    leanstep.Adam([param], lr=1).step()
+    torch.testing.assert_close(param.to_local(), -torch.ones(5))
+
+
+@scenario("two")
+def what_cannot_work_is_refused_on_every_rank():
+    with pytest.raises(ValueError, match="one rank's packed state"):
+        leanstep.AdamW(bag().parameters(), checkpoint_form="packed").state_dict()
+    with pytest.raises(RuntimeError, match="block_wise=False"):
+        advance(bnb.optim.Adam8bit(bag().parameters(), block_wise=False), 1)
+    packed = advance(leanstep.AdamW((plain := bag(False)).parameters()), 1)
+    optimizer = leanstep.AdamW((model := bag()).parameters())
+    with pytest.raises(ValueError, match='checkpoint_form="decoded"'):
+        optimizer.load_state_dict(packed.state_dict())
+    save(plain, packed, "packed")
+    with pytest.raises(ValueError, match="its group says relative8, packed"):
+        load(model, optimizer, "packed")
+    saved = optimizer.state_dict()
+    saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].redistribute(placements=[Shard(1)])
+    with pytest.raises(ValueError, match="sharded in another way"):
+        optimizer.load_state_dict(saved)
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 130), nn.GELU(), nn.Linear(130, 64), nn.Linear(64, 1)).to(dtype)
+
+
+def fit(model, optimizer, steps, first=0, own_data=False):
+    for step in range(first, first + steps):
+        torch.manual_seed(step + 100 * own_data * dist.get_rank())
+        optimizer.zero_grad()
+        model(torch.randn(16, 64, dtype=params_of(optimizer)[0].dtype)).square().mean().backward()
+        optimizer.step()
+    return optimizer
+
+
+@scenario("two", each=OPTIMIZERS)
+def ddp_replicas_stay_identical_and_zero_equals_them(name):
+    def build(zero):
+        model = nn.parallel.DistributedDataParallel(network(torch.bfloat16))
+        cls, options = OPTIMIZERS[name], dict(weight_rounding="stochastic", max_grad_norm=0.01)
+        if not zero:
+            return model, cls(model.parameters(), **options)
+        return model, ZeroRedundancyOptimizer(
+            model.parameters(), getattr(cls, "func", cls), **getattr(cls, "keywords", {}), **options
+        )
+
+    expected = wholes(fit(*build(False), 6, own_data=True))
+    replicas = [None] * dist.get_world_size()
+    dist.all_gather_object(replicas, expected)
+    assert_identical(*replicas)
+
+    model, zero = build(True)
+    fit(model, zero, 3, own_data=True).consolidate_state_dict()
+    saved = [zero.state_dict() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    twin, resumed = build(True)
+    twin.load_state_dict(model.state_dict()), resumed.load_state_dict(saved[0])
+    assert_identical(wholes(fit(twin, resumed, 3, 3, own_data=True)), expected)
+
+
+@scenario("two", each=["FSDP2", "tensor parallel"])
+@scenario("four", each=["HSDP", "FSDP2 with tensor parallel"])
+def real_models_train_and_resume(layout):
+    def build(cls):
+        model = network()
+        if "tensor parallel" in layout:
+            parallelize_module(
+                model,
+                mesh()["b"] if mesh().ndim == 2 else mesh(),
+                {"0": ColwiseParallel(), "2": RowwiseParallel()},
+            )
+        if "SDP" in layout:
+            fully_shard(model, mesh=mesh()["a"] if "with" in layout else mesh())
+        return model, cls(model.parameters(), lr=0.003, max_grad_norm=0.1)
+
+    for cls in (leanstep.AdamW, leanstep.SM3):
+        single = network()
+        expected = wholes(fit(single, cls(single.parameters(), lr=0.003, max_grad_norm=0.1), 6))
+        model, optimizer = build(cls)
+        save(model, fit(model, optimizer, 3), f"{layout}-{cls.__name__}")
+        twin, resumed = build(cls)
+        twin.load_state_dict(model.state_dict())
+        load(twin, resumed, f"{layout}-{cls.__name__}")
+        assert_identical(wholes(fit(twin, resumed, 3, 3)), wholes(fit(model, optimizer, 3, 3)))
+        assert travel_error(wholes(optimizer), expected, list(network().parameters())) < 0.05
+
+
+@scenario("two")
+def fsdp1_gathers_and_scatters_its_state():
+    def build(cls=leanstep.AdamW, **options):
+        model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=False)
+        return model, cls(model.parameters(), **options)
+
+    model, optimizer = build()
+    saved = FullyShardedDataParallel.optim_state_dict(model, fit(model, optimizer, 3))
+    twin, resumed = build()
+    params_of(resumed)[0].data.copy_(params_of(optimizer)[0])
+    resumed.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(twin, resumed, saved))
+    assert_identical(wholes(fit(twin, resumed, 3, 3)), wholes(fit(model, optimizer, 3, 3)))
+    assert next(iter(resumed.state.values()))["exp_avg"].dtype == torch.int8
+    for pair in (build(max_grad_norm=1), build(leanstep.SM3)):
+        with pytest.raises(RuntimeError, match="FSDP1"):
+            fit(*pair, 1)
+
+
+def main(suite, size, rank):
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(FOLDER / f"store-{suite}"), size)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=90)
+    )
+    results = {}
+    for name, run in SUITES[suite].items():
+        try:
+            results[name] = run()
+        except BaseException:  # pytest's own failures are not Exceptions
+            results[name] = traceback.format_exc()
+    print(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:4]))
