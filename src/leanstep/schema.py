@@ -23,6 +23,10 @@ def accumulator_key(axis: int) -> str:
     return f"accumulator_{axis}"
 
 
+def is_accumulator(key: str) -> bool:
+    return key.startswith("accumulator_")
+
+
 def accumulator_shape(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     return tuple(length if k == axis else 1 for k, length in enumerate(shape))
 
@@ -49,7 +53,7 @@ class Schema(NamedTuple):
 
     def surplus(self, state: Container[str]) -> str | None:
         """The key of an accumulator that a kernel would find in `state`, but that should not be there."""
-        axes = sum(array.name != NORMS_KEY for array in self.arrays)
+        axes = sum(map(is_accumulator, (array.name for array in self.arrays)))
         return accumulator_key(axes) if axes and accumulator_key(axes) in state else None
 
     def tensors(self, param: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

@@ -97,12 +97,7 @@ def estimate_quantiles(
         raise ValueError(f"offset must be from 0 to 0.5, not {offset}.")
     if num_quantiles < 256 and offset == 1 / 512:
         offset = 1 / (2 * num_quantiles)
-    length = min(A.numel(), 4096)
-    chunks = _floats(A).reshape(-1)[: A.numel() // length * length].view(-1, length)
-    levels = torch.linspace(offset, 1 - offset, 256, dtype=torch.float64, device="cpu")
-    chosen = torch.linspace(0, 255, num_quantiles, dtype=torch.float32, device="cpu").long()
-    ranks = (levels[chosen] * (length - 1) + 0.5).long().to(A.device)
-    return _deliver(chunks.sort().values[:, ranks].mean(0), out)
+    return _deliver(books.quantiles(_floats(A), offset, num_quantiles), out)
 
 
 def quantize_no_absmax(A: Tensor, code: Tensor | None, out: Tensor | None = None) -> Tensor:

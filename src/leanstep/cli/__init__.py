@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from leanstep.cli import compare
+from leanstep.cli import compare, report
 from leanstep.cli.errors import UsageError
 
 
@@ -13,6 +13,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"leanstep {version('leanstep')}")
     commands = parser.add_subparsers(dest="command", required=True)
     compare.register(commands)
+    report.register(commands)
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)

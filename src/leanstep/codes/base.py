@@ -18,7 +18,8 @@ TINY = 2.0**-126
 class Code(Protocol):
     """A way to store floats. Values, codes and noise have the shape (blocks, BLOCK), scales (blocks, 1).
 
-    `anchor` is the next slot as it is stored, for a code that measures one slot against another.
+    `noise` holds 32 uniform bits for each value, as int64, for a code that dithers. `anchor` is the next slot
+    as it is stored, for a code that measures one against another: the second moment, for Adam's first.
     All-zero codes and scales must decode to zero.
     """
 

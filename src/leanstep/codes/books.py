@@ -47,6 +47,16 @@ def create_linear_map(signed: bool = True, total_bits: int = 8, add_zero: bool =
     return _padded(points)
 
 
+def quantiles(values: Tensor, offset: float, count: int) -> Tensor:
+    """`count` of the 256 evenly spaced quantiles from `offset` on, averaged over whole chunks of 4096."""
+    length = min(values.numel(), 4096)
+    chunks = values.reshape(-1)[: values.numel() // length * length].view(-1, length)
+    levels = torch.linspace(offset, 1 - offset, 256, dtype=torch.float64, device="cpu")
+    chosen = torch.linspace(0, 255, count, dtype=torch.float32, device="cpu").long()
+    ranks = (levels[chosen] * (length - 1) + 0.5).long().to(values.device)
+    return chunks.sort().values[:, ranks].mean(0)
+
+
 def nearest(values: Tensor, book: Tensor) -> Tensor:
     """The index of the entry nearest to each value, as uint8."""
     entries, order = book.sort(stable=True)

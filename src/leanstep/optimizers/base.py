@@ -19,7 +19,7 @@ from leanstep.optimizers.settings import Options, Settings
 from leanstep.optimizers.stepper import Stepper
 from leanstep.placement import Placement
 from leanstep.rules import Rule
-from leanstep.schema import NORMS_KEY, Schema
+from leanstep.schema import Array, Schema, is_accumulator
 
 _PLACE = "offload", "offload_dir", "resident_bytes"
 
@@ -37,6 +37,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _rule: ClassVar[Rule]
     _settings: ClassVar[Settings]
+    _arrays: ClassVar[tuple[Array, ...]] = ()
+    """Further state that the class keeps for each parameter."""
     _keeps_saved_width: ClassVar[bool] = False
     """Whether state from bitsandbytes stays as wide as it was saved."""
 
@@ -80,7 +82,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         chosen = {name: parsed[name] for name in Config._fields[4:] if name in parsed}
         pinned = "state_bits" in override or "min_quantized_numel" in override
         rule = self._rule, flags, len(values), self._rule.slots(values, flags)
-        config = Config(*rule, **chosen, backend=self.defaults["backend"], pinned=pinned)
+        config = Config(*rule, **chosen, backend=self.defaults["backend"], arrays=self._arrays, pinned=pinned)
         return Group(source, number, params, config, values)
 
     def _split(self, source: Options, number: int) -> list[Group]:
@@ -98,10 +100,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._stepper.step(
-                self._groups(), self.state, self._placement, settings.max_norm(self.param_groups)
-            )
+            self._update()
         return loss
+
+    def _update(self) -> None:
+        self._stepper.step(self._groups(), self.state, self._placement, settings.max_norm(self.param_groups))
 
     def _settle(self) -> None:
         """Bring all state into the form and place that the options ask for now, and let it come to rest."""
@@ -251,7 +254,13 @@ class FusedOptimizer(torch.optim.Optimizer):
                 state = self.state.get(param) or next(Placement().allocate([(schema, param)]))
                 decoded = entry.decode(group.inspect(param, state), param, param.device)
                 return sharded.join(
-                    {name: x for name, x in decoded.items() if name != NORMS_KEY}, param, schema
+                    {
+                        name: x
+                        for name, x in decoded.items()
+                        if name in schema.layout.names or is_accumulator(name)
+                    },
+                    param,
+                    schema,
                 )
         raise ValueError("This tensor is not among the optimizer's parameters. Pass the parameter itself.")
 

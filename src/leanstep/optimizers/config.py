@@ -55,6 +55,7 @@ class Config(NamedTuple):
     backend: str
     block_wise: bool = True
     percentile_clipping: int = NORMS
+    arrays: tuple[Array, ...] = ()
     pinned: bool = False
     """The width was chosen for these parameters alone, so their state must record it."""
 
@@ -70,7 +71,7 @@ class Config(NamedTuple):
     def schema(self, param: Tensor, state: Mapping[str, Any], grad: Tensor | None = None) -> Schema:
         """What the state of `param` should be."""
         double = param.dtype in (torch.float64, torch.complex128)
-        slots, arrays = self.slots, []
+        slots, arrays = self.slots, list(self.arrays)
         if self.percentile_clipping < NORMS:
             arrays.append(Array(NORMS_KEY, (NORMS,), optional=True))
         if self.rule.factored:

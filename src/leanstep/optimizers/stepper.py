@@ -47,10 +47,12 @@ class Stepper:
         self._plans: dict[int, _Plan] = {}
         self._partition = collectives.enclosing_partition()
         self.skipped: dict[torch.device, Tensor] = {}
+        self.clip: Tensor | None = None
+        """The latest factor of max_grad_norm."""
 
     def __getstate__(self) -> dict[str, Any]:
         total = torch.tensor(sum(map(int, self.skipped.values())), device="cpu")
-        return {"_plans": {}, "_partition": None, "skipped": {total.device: total}}
+        return {"_plans": {}, "_partition": None, "clip": None, "skipped": {total.device: total}}
 
     def backends(self) -> set[str]:
         """The back ends of the latest step."""
@@ -130,7 +132,7 @@ class Stepper:
             if self._partition is not None:
                 total = collectives.sum_over_partition(total, self._partition)
             shared = clipping.global_factor(total, max_norm)
-        factors = {}
+        self.clip, factors = shared, {}
         for (work, batch), square in zip(batches, squares, strict=True):
             factors[batch] = factor = square.new_ones(()) if shared is None else shared.to(square.device)
             if (percentile := work.group.config.percentile_clipping) < NORMS:

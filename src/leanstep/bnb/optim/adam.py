@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from leanstep.analysis.adam import AnalysisAdam
 from leanstep.bnb.optim.optimizer import Optimizer2State
 
-__all__ = ["Adam", "Adam8bit", "Adam32bit", "PagedAdam", "PagedAdam8bit", "PagedAdam32bit"]
+__all__ = ["Adam", "Adam8bit", "Adam32bit", "AnalysisAdam", "PagedAdam", "PagedAdam8bit", "PagedAdam32bit"]
 
 
 class Adam(Optimizer2State):

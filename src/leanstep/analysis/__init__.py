@@ -1,0 +1,7 @@
+"""Is low-bit state safe for my model? Watch one run, and read the report."""
+
+from leanstep.analysis.drift import Observer, observe
+from leanstep.analysis.findings import Report, report
+from leanstep.codes import Code
+
+__all__ = ["Code", "Observer", "Report", "observe", "report"]

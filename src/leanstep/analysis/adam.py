@@ -1,0 +1,147 @@
+"""AnalysisAdam: fairseq's Adam, which also tabulates what 8-bit state would do to each step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from leanstep import sharding
+from leanstep.analysis import codings, files
+from leanstep.analysis.codings import Coding, NearestEntry
+from leanstep.codes import Code, books
+from leanstep.codes.layout import spans, to_blocks
+from leanstep.optimizers import options
+from leanstep.optimizers.fairseq import FairseqAdam
+from leanstep.optimizers.settings import CommonOptions, Settings
+from leanstep.schema import Array, as_stepped
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_MODES = "dynamic-blockwise", "dynamic", "linear", "quantile", "leanstep", "minifloat"
+_ANALYSED = range(8193, 50_000_001)
+
+
+def _coding(mode: Any, m: Tensor, v: Tensor) -> Coding:
+    if mode == "dynamic-blockwise":
+        return codings.dynamic(4096)
+    if mode in ("leanstep", "minifloat"):
+        return codings.EIGHT_BIT if mode == "leanstep" else codings.MINIFLOATS
+    if mode == "quantile":
+        return Coding(*(NearestEntry(books.quantiles(x, 1 / 512, 256), scale=x.new_ones(())) for x in (m, v)))
+    create = books.create_dynamic_map if mode == "dynamic" else books.create_linear_map
+    return Coding(*(NearestEntry(create(x is m), scale=x.abs().max()) for x in (m, v)))
+
+
+class AnalysisAdam(FairseqAdam):
+    """The AnalysisAdam of early bitsandbytes releases, on any device. The update is `FairseqAdam`'s.
+
+    After each step, the moments of every tensor with 8,193 to 50 million elements are encoded and decoded.
+    With u = m / (√v + eps), each element adds |ũ − u|, |ũ − u| / (|u| + 1e-6) and 1 to the tables
+    "abserrors", "relerrors" and "counts" in its state, at the row and column of its two codes. That never
+    affects training. The tables take 1 MB for each tensor. They show one step's error;
+    `leanstep.analysis.observe` shows what builds up.
+
+    Args:
+        amsgrad: Must be False.
+        bnb_analysis: "dynamic-blockwise", "dynamic", "linear" or "quantile"; leanstep's codes as "leanstep"
+            or "minifloat"; or your own one-byte `Code`, or a pair of them for the two moments.
+        savedir: Where rank 0 writes a tensor's tables at every 100th of its steps. None or "" writes nothing.
+    """
+
+    _settings = Settings(
+        {**FairseqAdam._settings.parsers, "amsgrad": options.unsupported("use FairseqAdam for it")},
+        FairseqAdam._settings.fixed,
+    )
+    _arrays = tuple(
+        Array(name, (256, 256), torch.float64 if name == "counts" else torch.float32, optional=True)
+        for name in files.TABLES
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        bnb_analysis: str | Code | Sequence[Code] = "dynamic-blockwise",
+        savedir: str | os.PathLike[str] | None = None,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        self.analysis: Any = bnb_analysis
+        self.savedir = savedir
+        self._check_analysis()
+        if savedir:
+            files.check_folder("savedir", savedir)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **common)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "analysis": self.analysis, "savedir": self.savedir}
+
+    def _check_analysis(self) -> None:
+        if isinstance(self.analysis, str):
+            if self.analysis == "my-quantization-routine":
+                raise ValueError(
+                    "Pass the routine itself as bnb_analysis: an object with encode() and decode()."
+                )
+            self.analysis = options.one_of(*_MODES)("bnb_analysis", self.analysis)
+        elif any(
+            code.dtype not in (torch.uint8, torch.int8)
+            for code in codings.from_user("bnb_analysis", self.analysis)
+        ):
+            raise ValueError("The tables have 256 rows, so the dtype of bnb_analysis must be uint8 or int8.")
+
+    def _update(self) -> None:
+        self._check_analysis()
+        super()._update()
+        mode = (
+            self.analysis
+            if isinstance(self.analysis, str)
+            else codings.from_user("bnb_analysis", self.analysis)
+        )
+        for number, group in enumerate(self.param_groups):
+            for position, param in enumerate(group["params"]):
+                if param.grad is None or param.numel() not in _ANALYSED:
+                    continue
+                self._tabulate(param, mode, float(group["eps"]))
+                state = self.state[param]
+                if self.savedir and files.is_writer() and int(state["step"]) % 100 == 0:
+                    stem = "_".join(
+                        map(str, [*([f"group{number}"] if number else []), position, *param.shape])
+                    )
+                    for key, word in files.TABLES.items():
+                        files.save(state[key].cpu(), Path(self.savedir).expanduser() / f"{stem}_{word}.pkl")
+
+    def _tabulate(self, param: Tensor, mode: str | Coding, eps: float) -> None:
+        state, moments = self.state[param], self.moments(param)
+        m, v = (as_stepped(moments[name]).float().view(-1) for name in ("exp_avg", "exp_avg_sq"))
+        if sharding.is_sharded(param) and len(m) < 256:
+            return
+        coding = mode if isinstance(mode, Coding) else _coding(mode, m, v)
+        for span in spans(m):
+            size, exact = span.stop - span.start, (to_blocks(m[span]), to_blocks(v[span]))
+            index = to_blocks(torch.arange(span.start, span.stop, device=m.device))
+            first, second = coding.round_trip(*exact, index, state["step"])
+            u = exact[0] / (exact[1].sqrt() + eps)
+            error = (first.values / (second.values.sqrt() + eps) - u).abs().nan_to_num(0.0, 0.0)
+            row, column = (
+                x.codes.long() + (128 if x.codes.dtype == torch.int8 else 0) for x in (first, second)
+            )
+            cells = (row * 256 + column).view(-1)[:size]
+            for key, added in zip(
+                files.TABLES, (error, error / (u.abs() + 1e-6), torch.ones_like(u)), strict=True
+            ):
+                table = state[key].view(
+                    -1
+                )  # summed apart first, or small terms would be lost beside the total
+                table += torch.zeros_like(table).index_add_(
+                    0, cells, added.view(-1)[:size].nan_to_num(0.0).to(table)
+                )

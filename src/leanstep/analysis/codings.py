@@ -1,0 +1,88 @@
+"""The ways of storing Adam's two moments that can be put to the test."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep.codes import BLOCK, Code, books, dither
+from leanstep.codes.floats import BFLOAT16
+from leanstep.codes.minifloat import MINIFLOAT
+from leanstep.codes.relative import RELATIVE
+from leanstep.codes.window import WINDOW
+
+
+class Stored(NamedTuple):
+    codes: Tensor
+    values: Tensor
+
+
+class Coding(NamedTuple):
+    """A code for each moment."""
+
+    first: Code
+    second: Code
+
+    def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
+        """Store blocks of both moments, whose elements have these indices, and read them back."""
+        stored, anchor = [], v
+        for slot, code, values in ((1, self.second, v), (0, self.first, m)):
+            codes, scales = code.encode(values, dither.noise_at(index, step, dither.SLOT_WALKS[slot]), anchor)
+            anchor = code.decode(codes, scales, anchor)
+            stored.append(Stored(codes, anchor))
+        return stored[1], stored[0]
+
+
+EIGHT_BIT = Coding(RELATIVE, WINDOW)
+SIXTEEN_BIT = Coding(BFLOAT16, BFLOAT16)
+MINIFLOATS = Coding(MINIFLOAT, WINDOW)
+
+
+class NearestEntry(NamedTuple):
+    """A code book as bitsandbytes uses it, with no guard against zero.
+
+    `block` elements share their largest magnitude as a scale, unless the `scale` is given.
+    """
+
+    entries: Tensor
+    block: int = BLOCK
+    scale: Tensor | None = None
+    name: str = "book"
+    dtype: torch.dtype = torch.uint8
+    scale_dtype: torch.dtype = torch.float32
+
+    def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        scales, rows = self.scale, self.block // BLOCK
+        if scales is None:
+            peaks = (
+                torch.nn.functional.pad(values.abs().amax(1), (0, -len(values) % rows)).view(-1, rows).amax(1)
+            )
+            scales = peaks.repeat_interleave(rows)[: len(values), None]
+        return books.nearest(books.normalize(values, scales), self.entries.to(values.device)), scales
+
+    def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
+        assert scales is not None
+        return self.entries.to(codes.device)[codes.int()] * scales
+
+
+def dynamic(block: int) -> Coding:
+    """bitsandbytes' own state, in blocks of this size."""
+    return Coding(*(NearestEntry(books.dynamic(signed, False).entries, block) for signed in (True, False)))
+
+
+def from_user(name: str, value: Any) -> Coding:
+    """A user's code for both moments, or a pair of codes. It is tried once, so that it fails early."""
+    pair = value if isinstance(value, tuple | list) and not hasattr(value, "encode") else (value, value)
+    if len(pair) != 2 or not all(hasattr(x, "decode") and not isinstance(x, type | bytes) for x in pair):
+        raise ValueError(
+            f"{name} must be an object with encode() and decode(), or a pair of them, not {value!r:.60}."
+        )
+    coding, index = Coding(*pair), torch.arange(2 * BLOCK, device="cpu").view(2, BLOCK)
+    for stored in coding.round_trip(index / 100 - 1, index / 10, index, index[0, 1]):
+        if not (
+            stored.codes.shape == stored.values.shape == index.shape and stored.values.dtype == torch.float32
+        ):
+            raise ValueError(
+                f"{name} must give one code for each value, and decode them to float32 of that shape."
+            )
+    return coding

@@ -1,0 +1,67 @@
+"""The files that the analysis writes and reads."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+DRIFT = "drift.pt"
+DRIFT_FORMAT = 1
+TABLES = {"abserrors": "abserr", "relerrors": "relerr", "counts": "counts"}
+"""Each table's key in the state, and the last word of its file's name."""
+
+
+def is_writer() -> bool:
+    """Only rank 0 writes."""
+    return not (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_rank()
+    )
+
+
+def check_folder(name: str, folder: str | os.PathLike[str]) -> Path:
+    """Make the folder now, so that a bad one does not end a run hours later."""
+    path = Path(folder).expanduser()
+    try:
+        if is_writer():
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise ValueError(
+            f"Cannot write to {path} ({error.strerror}). Give {name} a writable folder."
+        ) from None
+    return path
+
+
+def replace(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Write a file so that a reader, or a kill, meets either the old one or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(value: Any, path: Path) -> None:
+    replace(path, lambda file: torch.save(value, file))
+
+
+def load(path: Path) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the pickle protocol of a file that then fails anyway
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails with any type of exception
+        raise damaged(path, type(error).__name__) from None
+
+
+def damaged(path: Path, why: str) -> ValueError:
+    return ValueError(f"{path} is missing or damaged ({why}). Restore it, or run the analysis again.")

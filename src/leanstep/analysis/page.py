@@ -1,0 +1,97 @@
+"""The report as one HTML page that needs no other file and runs no script."""
+
+import base64
+import io
+from html import escape
+
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from torch import Tensor
+
+from leanstep.analysis import layout
+from leanstep.analysis.saved import Drift
+
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>leanstep report</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 62rem }
+body { margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.4rem; line-height: 1.35 } h2 { font-size: 1.1rem; margin-top: 2rem }
+img { width: 100% } p { color: #4a5565 } summary { cursor: pointer; margin: .5rem 0 }
+pre { background: #f2f4f7; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: right; padding: .15rem .6rem; border-bottom: 1px solid #e3e7ed }
+th { position: sticky; top: 0; background: white }
+tr > :first-child { text-align: left; overflow-wrap: anywhere }
+</style>
+"""
+_MEANINGS = """<p>Update error is the distance from fp32 Adam's update, over that update's length, in the
+later half of the run. Bias is how much longer the update is along fp32's. Largest step compares the two
+largest single steps. Frozen second moments went under half the way when fp32's last doubled or halved; zeroed
+ones are zero where fp32's are not.</p>"""
+
+
+def _table(rows: layout.Table) -> str:
+    tags = ["th", *["td"] * (len(rows) - 1)]
+    lines = (
+        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True)
+    )
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def _image(figure: Figure, description: str) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=140)
+    return (
+        f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    )
+
+
+def _curves(drift: Drift) -> str:
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    for axes, name, title in zip(
+        figure.subplots(1, 2), ("error", "frozen"), ("Update error", "Frozen second moments"), strict=True
+    ):
+        lines = axes.plot(drift.step.numpy(), drift.over_time(name).numpy(), ".-")
+        axes.set(title=title, xlabel="Step", ylim=(0, max(axes.get_ylim()[1], 0.01)))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+    for label in figure.legend(lines, drift.codes, loc="outside right upper").get_texts():
+        label.set_parse_math(False)
+    return _image(figure, "Update error and frozen second moments over time, for each code")
+
+
+def _heat_maps(tables: Tensor) -> str:
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    maps = {
+        "Elements": tables[2],
+        "Mean absolute error": tables[0] / tables[2],
+        "Mean relative error": tables[1] / tables[2],
+    }
+    for axes, (title, values) in zip(figure.subplots(1, 3), maps.items(), strict=True):
+        norm = LogNorm() if (values > 0).any() else None
+        figure.colorbar(axes.imshow(values.numpy(), norm=norm, origin="lower", interpolation="nearest"))
+        axes.set(title=title, xlabel="Code of v", ylabel="Code of m")
+    return _image(figure, "Heat maps of the code tables")
+
+
+def render(
+    verdict: str, drift: Drift | None, widths: list[int], wider: dict[str, int], tables: dict[str, Tensor]
+) -> str:
+    parts = [_HEAD, f"<h1>{escape(verdict)}</h1>"]
+    if drift:
+        parts += [f"<pre>{escape(layout.recipe(wider))}</pre>", "<h2>Error over time</h2>", _curves(drift)]
+        parts += [_table(layout.by_code(drift)), _MEANINGS, "<h2>Update error by layer</h2>"]
+        parts.append(_table(layout.by_layer(drift, widths)))
+        for number, code in enumerate(drift.codes):
+            table = _table(layout.by_layer(drift, widths, number))
+            parts.append(f"<details><summary>All measures of {escape(code)}</summary>{table}</details>")
+    if tables:
+        parts += ["<h2>One step's error, by the codes of the two moments</h2>"]
+        parts += [
+            _heat_maps(sum(tables.values(), 0 * next(iter(tables.values())))),
+            _table(layout.by_table(tables)),
+        ]
+    return "\n".join(parts)
