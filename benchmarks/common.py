@@ -20,7 +20,7 @@ OPTIMIZERS = {
     "adapter-percentile": Contender("leanstep.bnb.optim.AdamW8bit", {"percentile_clipping": 5}),
     "fairseq": Contender("leanstep.FairseqAdam"),
     "fairseq-original": Contender("funasr.optimizers.fairseq_adam.FairseqAdam"),
-    "sm3-original": Contender("torch_optimizer.SM3"),
+    "sm3-original": Contender("torch_optimizer.sm3.SM3"),
 }
 
 

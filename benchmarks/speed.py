@@ -22,7 +22,6 @@ DEFAULT = [
     "leanstep-clip",
     "leanstep-16",
     "leanstep-32",
-    "sm3",
     "bitsandbytes",
     "flashoptim",
 ]

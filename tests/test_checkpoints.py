@@ -22,6 +22,7 @@ from helpers import (
 )
 
 import leanstep
+import leanstep.bnb as bnb
 
 
 @pytest.mark.parametrize("options", [{}, {"state_bits": 16}, {"state_bits": 32}, {"amsgrad": True}], ids=str)
@@ -80,6 +81,20 @@ def test_the_saved_sample_of_format_1_opens_whole(target):
         param.grad = grad.to(target.device)
     optimizer.step()
     torch.testing.assert_close(params, sample["next_weights"], check_device=False)
+
+
+@pytest.mark.parametrize("name", ["SM3", "adapter", "decoded"])
+def test_the_other_saved_samples_of_format_1_open_whole(name):
+    sample = torch.load(DATA / "format_1_others.pt", weights_only=True)[name]
+    params = [torch.nn.Parameter(weights) for weights in sample["weights"]]
+    cls = {"SM3": leanstep.SM3, "adapter": bnb.optim.Adam, "decoded": leanstep.AdamW}[name]
+    optimizer = cls([{"params": [param]} for param in params])
+    optimizer.load_state_dict(sample["state_dict"])
+    assert_identical([optimizer.moments(param) for param in params], sample["moments"])
+    for param, grad in zip(params, sample["grads"], strict=True):
+        param.grad = grad
+    optimizer.step()
+    torch.testing.assert_close(params, sample["next_weights"])
 
 
 def test_a_dummy_step_changes_no_weight_and_a_load_replaces_its_state():

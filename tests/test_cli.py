@@ -49,6 +49,12 @@ def test_chosen_optimizers_on_a_users_text(tmp_path, capsys):
     }
 
 
+def test_sm3_learns_with_almost_no_state(capsys):
+    main(["compare", "--steps", "20", "--optimizers", "sm3"])
+    name, loss, _, per_parameter, *_ = capsys.readouterr().out.splitlines()[-1].split()
+    assert name == "sm3" and float(loss) < math.log(256) - 1 and float(per_parameter) < 0.1
+
+
 def test_line_ends_and_a_byte_order_mark_change_nothing(tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     assert corpus.read_text(tmp_path / "text") == TEXT.encode()

@@ -11,4 +11,6 @@ from leanstep.optimizers.adam import Adam, AdamW
 from leanstep.optimizers.fairseq import FairseqAdam
 from leanstep.optimizers.sm3 import SM3
 
+__version__ = "0.1.0"
+
 __all__ = ["SM3", "Adam", "AdamW", "AnalysisAdam", "FairseqAdam", "analysis", "parameter_groups"]

@@ -55,8 +55,9 @@ def _curves(drift: Drift) -> str:
         figure.subplots(1, 2), ("error", "frozen"), ("Update error", "Frozen second moments"), strict=True
     ):
         lines = axes.plot(drift.step.numpy(), drift.over_time(name).numpy(), ".-")
-        axes.set(title=title, xlabel="Step", ylim=(0, max(axes.get_ylim()[1], 0.01)))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)  # codes differ by orders of magnitude
+        axes.set(title=title, xlabel="Step", ylim=(0, max(2 * axes.get_ylim()[1], 0.1)))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.grid(alpha=0.3)
     for label in figure.legend(lines, drift.codes, loc="outside right upper").get_texts():
         label.set_parse_math(False)

@@ -2,15 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from leanstep import __version__
 from leanstep.cli import compare, report
 from leanstep.cli.errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="leanstep", description="Memory-efficient PyTorch optimizers.")
-    parser.add_argument("--version", action="version", version=f"leanstep {version('leanstep')}")
+    parser.add_argument("--version", action="version", version=f"leanstep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     compare.register(commands)
     report.register(commands)

@@ -21,6 +21,7 @@ from leanstep.placement import Placement
 from leanstep.rules import Rule
 from leanstep.schema import Array, Schema, is_accumulator
 
+_STORAGE = "state_bits", "min_quantized_numel", "weight_rounding", "block_wise", "percentile_clipping"
 _PLACE = "offload", "offload_dir", "resident_bytes"
 
 
@@ -79,7 +80,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _group(self, source: Options, number: int, params: Sequence[Tensor], override: Options) -> Group:
         parsed = self._settings.parse({**source, **override}, self.defaults)
         values, flags = self._arguments(parsed)
-        chosen = {name: parsed[name] for name in Config._fields[4:] if name in parsed}
+        chosen = {name: parsed[name] for name in _STORAGE if name in parsed}
         pinned = "state_bits" in override or "min_quantized_numel" in override
         rule = self._rule, flags, len(values), self._rule.slots(values, flags)
         config = Config(*rule, **chosen, backend=self.defaults["backend"], arrays=self._arrays, pinned=pinned)

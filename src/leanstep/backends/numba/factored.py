@@ -91,6 +91,12 @@ class Piece:
         """A piece meets each column of a wider matrix only once, so the scratch need not be that wide."""
         return self.scratch + where(self.width <= PIECE, column, element - self.start)
 
+    def pass_row(self, row: Value, column: Value, element: Value) -> None:
+        """Hand the row's maximum over if the row or the piece ends before this column and element."""
+        with when((column == self.width) | (element == self.stop)):
+            (self.new + row).atomic("max", 0, self.row_maxima.value.reduce(maximum))
+            self.row_maxima.value = constant(0, I32).spread(LANES)
+
     def merge(self) -> None:
         """Hand the column maxima over."""
         with repeat_while(lambda: self.lock.atomic("xchg", 0, constant(1, I32), "acquire") != 0):
@@ -104,30 +110,48 @@ class Piece:
 
 
 class Factored(Coder):
-    """Slot 1 of one block. Its vectors run past the end of a row, so every array here has a margin."""
+    """Slot 1 of one block.
+
+    A block within one row reads and raises the columns directly. Any other goes through two buffers, in
+    vectors that run past the end of a row, which is why every array here has a margin.
+    """
 
     def __init__(self, piece: Piece, first: Value) -> None:
         self.piece, self.first = piece, first
-        self.stash = Array.on_stack(I32, BLOCK + LANES)
-        with piece.runs(first, BLOCK) as (offset, row, column, run):
-            least, columns = piece.old.load(row), piece.old + piece.height + column
-            with loop(0, run, LANES) as i:
-                self.stash.store(offset + i, minimum(columns.load(i, LANES), least))
+        self.row = first / piece.width
+        self.column = first - self.row * piece.width
+        self.single = self.column + BLOCK <= piece.width
+        given, self.found = (Array.on_stack(I32, BLOCK + LANES) for _ in range(2))
+        with when(~self.single):
+            self.found.fill(0, BLOCK)
+            with piece.runs(first, BLOCK) as (offset, row, column, run), loop(0, run, LANES) as i:
+                columns = piece.old + piece.height + column
+                given.store(offset + i, minimum(columns.load(i, LANES), piece.old.load(row)))
+        self.source = Array(
+            where(self.single, (piece.old + piece.height + self.column).address, given.address), I32
+        )
+        self.sink = Array(
+            where(self.single, piece.column_maxima(first, self.column).address, self.found.address), I32
+        )
+        self.least = where(self.single, piece.old.load(self.row), 0x7F800000).spread(LANES)
+        self.peak = Variable(piece.row_maxima.value)
 
     def get(self, i: Value) -> Value:
-        return self.stash.load(i, LANES).view(F32)
+        return minimum(self.source.load(i, LANES), self.least).view(F32)
 
     def put(self, i: Value, values: Value) -> None:
-        self.stash.store(i, values.view(I32))
+        self.sink.store(i, maximum(self.sink.load(i, LANES), values.view(I32)))
+        self.peak.value = maximum(self.peak.value, values.view(I32))
 
     def finish(self) -> None:
         piece, lanes = self.piece, vector(list(range(LANES)), I32)
-        with piece.runs(self.first, BLOCK) as (offset, row, column, run):
+        with when(self.single):
+            piece.row_maxima.value = self.peak.value
+            piece.pass_row(self.row, self.column + BLOCK, self.first + BLOCK)
+        with when(~self.single), piece.runs(self.first, BLOCK) as (offset, row, column, run):
             columns = piece.column_maxima(self.first + offset, column)
             with loop(0, run, LANES) as i:
-                bits = where(lanes < (run - i).convert("trunc", I32), self.stash.load(offset + i, LANES), 0)
+                bits = where(lanes < (run - i).convert("trunc", I32), self.found.load(offset + i, LANES), 0)
                 columns.store(i, maximum(columns.load(i, LANES), bits))
                 piece.row_maxima.value = maximum(piece.row_maxima.value, bits)
-            with when((column + run == piece.width) | (self.first + offset + run == piece.stop)):
-                (piece.new + row).atomic("max", 0, piece.row_maxima.value.reduce(maximum))
-                piece.row_maxima.value = constant(0, I32).spread(LANES)
+            piece.pass_row(row, column + run, self.first + offset + run)

@@ -214,7 +214,7 @@ class Variable:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    """Emit an `if` that is rarely taken."""
+    """Emit an `if`, laid out for being rarely taken."""
     with builder.get().if_then(condition.raw, likely=False):
         yield
 

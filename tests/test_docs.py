@@ -1,0 +1,38 @@
+"""The examples in the docstrings and the manual run."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import leanstep
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("name", ["AdamW", "FairseqAdam", "SM3", "parameter_groups"])
+def test_docstrings(name):
+    test = doctest.DocTestParser().get_doctest(getattr(leanstep, name).__doc__, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    # A file, because the kernels are compiled from a rule's source.
+    (script := tmp_path / "page.py").write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), "utf-8"
+    )
+    exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "page"})
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
