@@ -36,6 +36,7 @@ OPTIMIZERS = {
     "AdamW": functools.partial(leanstep.AdamW, lr=0.01),
     "amsgrad": functools.partial(leanstep.Adam, lr=0.01, amsgrad=True),
     "FairseqAdam": functools.partial(leanstep.FairseqAdam, lr=0.01),
+    "AnalysisAdam": functools.partial(leanstep.AnalysisAdam, lr=0.01),
     "SM3": leanstep.SM3,
     "SM3 with momentum": functools.partial(leanstep.SM3, momentum=0.9, state_bits=8),
     "clipped": functools.partial(bnb.optim.AdamW8bit, lr=0.01, percentile_clipping=5),

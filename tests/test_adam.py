@@ -54,12 +54,13 @@ def test_eps_is_added_after_bias_correction(target):
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])
-@pytest.mark.parametrize(("bits", "limit"), [(32, 1e-4), (16, 0.025), (8, 0.15)])
-def test_error_does_not_build_up_over_3000_steps(compiled, bits, limit, amsgrad):
+@pytest.mark.parametrize(("bits", "limit", "bias"), [(32, 1e-4, 2.5e-5), (16, 0.025, 0.006), (8, 0.15, 0.09)])
+def test_error_does_not_build_up_over_3000_steps(compiled, bits, limit, bias, amsgrad):
     """The gradients shrink tenfold on the way, which freezes a second moment that is rounded to nearest.
 
     Dither leaves an error of about √(gap / 8), for a relative gap between codes. These blocks span so many
-    binades that the gap is near 0.1 at 8 bits.
+    binades that the gap is near 0.1 at 8 bits. A decaying v also falls too fast by half the gap, because it
+    leaves each code at that code's rate. Over these 2.5 e-folds that makes steps 6% long, and noise adds 2%.
     """
     (param,) = params = [torch.nn.Parameter(torch.zeros(4096, device=compiled.device))]
     (exact,) = clone(params, torch.float64)
@@ -75,7 +76,7 @@ def test_error_does_not_build_up_over_3000_steps(compiled, bits, limit, amsgrad)
             errors.append(float((param - exact).detach().norm() / exact.detach().norm()))
             lengths.append(float(param.detach().norm() / exact.detach().norm()))
     assert max(errors) < limit
-    assert sum(lengths) / len(lengths) == pytest.approx(1, abs=limit / 4)
+    assert sum(lengths) / len(lengths) == pytest.approx(1, abs=bias)
 
 
 def test_betas_that_leave_the_relative_code_widen_the_first_moment(compiled):

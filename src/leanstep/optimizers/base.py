@@ -61,9 +61,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "defaults" in state:  # a copy, which takes memory of its own at its next step
             self._placement = Placement(*(self.defaults[name] for name in _PLACE))
-        if (
-            "differentiable" not in self._settings.parsers
-        ):  # torch adds it, and the constructor would refuse it
+        # torch adds this default, and a constructor that is given `defaults` would refuse it.
+        if "differentiable" not in self._settings.parsers:
             del self.defaults["differentiable"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -214,16 +213,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             part_of, form = {param: part for part in own for param in part.params}, load.saved_form(theirs)
             for position, (key, param) in enumerate(zip(theirs["params"], ours["params"], strict=True)):
                 if (state := saved["state"].get(key, {})) != {}:
-                    label, schema_of = (
-                        part_of[param].label(position),
-                        partial(part_of[param].config.schema, param),
-                    )
-                    found[param] = load.read_state(
-                        state, param, label, form, schema_of, self._keeps_saved_width
-                    )
-        apportion(
-            parts, {param: x.extras | x.arrays for param, (x, _) in found.items() if x}, self._placement
-        )
+                    part, keep = part_of[param], self._keeps_saved_width
+                    schema_of = partial(part.config.schema, param)
+                    found[param] = load.read_state(state, param, part.label(position), form, schema_of, keep)
+        outlines = {param: read.extras | read.arrays for param, (read, _) in found.items() if read}
+        apportion(parts, outlines, self._placement)
         install(found, states, self._placement)
         return groups
 
@@ -254,15 +248,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 schema = group.config.schema(param, self.state.get(param, {}))
                 state = self.state.get(param) or next(Placement().allocate([(schema, param)]))
                 decoded = entry.decode(group.inspect(param, state), param, param.device)
-                return sharded.join(
-                    {
-                        name: x
-                        for name, x in decoded.items()
-                        if name in schema.layout.names or is_accumulator(name)
-                    },
-                    param,
-                    schema,
-                )
+                names = [name for name in decoded if name in schema.layout.names or is_accumulator(name)]
+                return sharded.join({name: decoded[name] for name in names}, param, schema)
         raise ValueError("This tensor is not among the optimizer's parameters. Pass the parameter itself.")
 
     def memory(self) -> Memory:
