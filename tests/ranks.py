@@ -138,6 +138,8 @@ def shards_match_one_process_and_resume_exactly(name):
     save(model, ours, label), save(model, ours, f"{label}-flat", flatten_optimizer_state_dict=True)
     full = get_optimizer_state_dict(model, ours, options=StateDictOptions(full_state_dict=True))
     full = through_file(full)
+    for state in full["state"].values():  # torch 2.11 scrambles strided tensors in its broadcast, AdamW's too
+        state.update({key: value.contiguous() for key, value in state.items()})
     expected = wholes(advance(ours, 3, 3))
     if dist.get_rank() == 0:
         torch.save((middle, expected), FOLDER / f"{label}.pt")
