@@ -54,7 +54,7 @@ def register(commands: Any) -> None:
         help=f"any of {', '.join(CONTENDERS)} (default: torch leanstep)",
     )
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
-    add("--steps", type=_option(options.count, 1, 10**7), default=400, metavar="N", help="default: 400")
+    add("--steps", type=_option(options.count, 1, 10**7), default=250, metavar="N", help="default: 250")
     add("--lr", type=_option(options.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
     add("--seed", type=_option(options.count, 0, 2**32), default=0, metavar="N", help="default: 0")
     add("--device", help="such as cpu or cuda:1 (default: the best one present)")
