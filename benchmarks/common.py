@@ -21,7 +21,19 @@ OPTIMIZERS = {
     "fairseq": Contender("leanstep.FairseqAdam"),
     "fairseq-original": Contender("funasr.optimizers.fairseq_adam.FairseqAdam"),
     "sm3-original": Contender("torch_optimizer.sm3.SM3"),
+    "leanstep-compensated": Contender("leanstep.AdamW", {"weight_rounding": "compensated"}),
 }
+
+EXACT = {}
+"""The fp32 form of each optimizer that is not AdamW."""
+
+for rule in ("Lion", "AdEMAMix", "SGD", "RMSprop", "Adagrad", "LAMB", "LARS"):
+    name, options = rule.lower(), {"momentum": 0.9} if rule in ("SGD", "LARS") else {}
+    options |= {"eps": 1e-8} if rule == "LAMB" else {}
+    OPTIMIZERS[name] = Contender(f"leanstep.{rule}", options)
+    OPTIMIZERS[f"{name}-32"] = Contender(f"leanstep.{rule}", {**options, "state_bits": 32})
+    OPTIMIZERS[f"{name}-bnb"] = Contender(f"bitsandbytes.optim.{rule}8bit", options)
+    EXACT[name] = EXACT[f"{name}-bnb"] = f"{name}-32"
 
 
 def make_parser(description: str | None, optimizers: Sequence[str]) -> argparse.ArgumentParser:

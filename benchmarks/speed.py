@@ -20,6 +20,7 @@ DEFAULT = [
     "torch",
     "leanstep",
     "leanstep-clip",
+    "leanstep-4",
     "leanstep-16",
     "leanstep-32",
     "bitsandbytes",
@@ -83,7 +84,9 @@ def measure(workload: str, names: list[str], device: torch.device, rounds: int) 
             ratio = statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
             cells += [f"{statistics.median(times[name]) * 1e3:.2f}", f"{ratio:.2f}"]
         state = state_bytes(optimizer)
-        share = (3 * size + 2 * state) / statistics.median(fixed[name]) / bandwidth
+        # A norm pass reads the gradients. LAMB's and LARS's read the weights too, and LAMB's the state.
+        norms = {"leanstep-clip": size, "lars": 2 * size, "lamb": 2 * size + state}.get(name, 0)
+        share = (3 * size + 2 * state + norms) / statistics.median(fixed[name]) / bandwidth
         print_row([name, *cells, f"{share:.0%}", f"{state / count:.3f}"])
     if "leanstep-host" in optimizers and device.type == "cuda":
         size = optimizers["leanstep-host"].memory()["places"]["host"]

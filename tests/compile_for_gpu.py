@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from catalog import ENTRIES
 from helpers import make_params, train
 from triton.backends.compiler import GPUTarget
 
@@ -61,6 +62,12 @@ report = {
         record(leanstep.bnb.optim.Adam8bit, torch.float32, skip_zeros=True, percentile_clipping=5),
         record(leanstep.FairseqAdam, torch.float16),
         record(leanstep.SM3, torch.float32, momentum=0.9, state_bits=8),
+        record(leanstep.SGD, torch.float16, weight_rounding="compensated"),
+        *(
+            record(x.build, torch.bfloat16, weight_rounding="compensated")
+            for x in ENTRIES.values()
+            if arch == "90"
+        ),
     ],
     "sm3": record(
         leanstep.SM3, torch.bfloat16, [(), (9,), (300, 512), (8, 4, 3, 3)] * 20, min_quantized_numel=0

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from catalog import ENTRIES
 from helpers import assert_identical, give_grads, make_params, params_of, through_file, travel_error
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -33,7 +34,7 @@ import leanstep.bnb as bnb
 
 SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
 OPTIMIZERS = {
-    "AdamW": functools.partial(leanstep.AdamW, lr=0.01),
+    **{name: functools.partial(x.cls, **x.options, **x.ours) for name, x in ENTRIES.items()},
     "amsgrad": functools.partial(leanstep.Adam, lr=0.01, amsgrad=True),
     "FairseqAdam": functools.partial(leanstep.FairseqAdam, lr=0.01),
     "AnalysisAdam": functools.partial(leanstep.AnalysisAdam, lr=0.01),
@@ -41,6 +42,8 @@ OPTIMIZERS = {
     "SM3 with momentum": functools.partial(leanstep.SM3, momentum=0.9, state_bits=8),
     "clipped": functools.partial(bnb.optim.AdamW8bit, lr=0.01, percentile_clipping=5),
 }
+LOOSER = {"AdamW 4-bit": 0.35, "Lion": 0.2}
+"""Other shards give other quads, and any rounding flips some of Lion's signs."""
 SUITES = {"two": {}, "three": {}, "four": {}}
 FOLDER = Path(sys.argv[-1])
 
@@ -121,7 +124,7 @@ def shards_match_one_process_and_resume_exactly(name):
     single, model = advance(build(bag(False).parameters()), 3), bag()
     ours = advance(build(model.parameters()), 3)
     middle = wholes(ours)
-    assert travel_error(middle, wholes(single), make_params(SHAPES)) < 0.03
+    assert travel_error(middle, wholes(single), make_params(SHAPES)) < LOOSER.get(name, 0.03)
     if name in ("SM3", "FairseqAdam"):
         assert_identical(middle, wholes(single))
         assert_identical(
@@ -165,7 +168,7 @@ def a_checkpoint_of_two_ranks_resumes_on_three_and_unsharded(name):
         model = bag(sharded, weights=middle)
         resumed = load(model, OPTIMIZERS[name](model.parameters(), checkpoint_form="decoded"), f"{name}-2")
         error = travel_error(wholes(advance(resumed, 3, 3)), expected, middle)
-        assert error == 0 if name in ("SM3", "FairseqAdam") else error < 0.05
+        assert error == 0 if name in ("SM3", "FairseqAdam") else error < LOOSER.get(name, 0.05)
 
 
 @scenario("two")
@@ -206,6 +209,30 @@ def norms_are_of_whole_tensors_and_collectives_are_few():
         assert all_reduce.call_count == 2 * mesh().ndim
 
 
+@scenario("two", "four")
+def trust_ratios_are_of_whole_tensors():
+    for cls in (leanstep.LAMB, leanstep.LARS, functools.partial(bnb.optim.LAMB, max_unorm=0.1)):
+        runs = [advance(cls(bag(sharded).parameters(), 0.1, state_bits=32), 3) for sharded in (True, False)]
+        torch.testing.assert_close(*map(wholes, runs))
+
+
+@scenario("two")
+def compensated_shards_load_full_weights_and_resume():
+    def build():
+        model = bag(dtype=torch.bfloat16)
+        return model, leanstep.AdamW(model.parameters(), weight_rounding="compensated")
+
+    (model, optimizer), (twin, resumed), masters = build(), build(), make_params(SHAPES, seed=1)
+    for param, master in zip(model, masters, strict=True):
+        optimizer.load_full_weights(param, master)
+        optimizer.load_full_weights(param, optimizer.full_weights(param))
+        torch.testing.assert_close(whole(optimizer.full_weights(param)), master, rtol=2**-16, atol=0)
+    save(model, advance(optimizer, 2), "compensated")
+    twin.load_state_dict(model.state_dict()), load(twin, resumed, "compensated")
+    runs = [advance(run, 2, 2) for run in (optimizer, resumed)]
+    assert_identical(*([whole(run.full_weights(param)) for param in params_of(run)] for run in runs))
+
+
 @scenario("two")
 def a_gradient_that_is_still_a_sum_is_summed():
     param = nn.Parameter(distribute_tensor(torch.zeros(5), mesh(), [Replicate()]))
@@ -220,6 +247,9 @@ def what_cannot_work_is_refused_on_every_rank():
         leanstep.AdamW(bag().parameters(), checkpoint_form="packed").state_dict()
     with pytest.raises(RuntimeError, match="block_wise=False"):
         advance(bnb.optim.Adam8bit(bag().parameters(), block_wise=False), 1)
+    for model in (nn.parallel.DistributedDataParallel(network()), fully_shard(network(), mesh=mesh())):
+        with pytest.raises(RuntimeError, match="before DDP or FSDP"):
+            leanstep.AdamW(model.parameters()).step_in_backward()
     packed = advance(leanstep.AdamW((plain := bag(False)).parameters()), 1)
     optimizer = leanstep.AdamW((model := bag()).parameters())
     with pytest.raises(ValueError, match='checkpoint_form="decoded"'):
@@ -312,7 +342,7 @@ def fsdp1_gathers_and_scatters_its_state():
     resumed.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(twin, resumed, saved))
     assert_identical(wholes(fit(twin, resumed, 3, 3)), wholes(fit(model, optimizer, 3, 3)))
     assert next(iter(resumed.state.values()))["exp_avg"].dtype == torch.int8
-    for pair in (build(max_grad_norm=1), build(leanstep.SM3)):
+    for pair in (build(max_grad_norm=1), build(leanstep.SM3), build(leanstep.LAMB)):
         with pytest.raises(RuntimeError, match="FSDP1"):
             fit(*pair, 1)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -52,13 +53,19 @@ def assert_within_one_code(optimizer, param, m, v):
 @pytest.mark.parametrize("name", CASES)
 def test_recorded_checkpoints_continue(name):
     case = CASES[name]
-    exact = leanstep.Adam(start_of(case, step=6), state_bits=32, weight_rounding="nearest")
+    family = case["class"].removeprefix("Paged").removesuffix("8bit").removesuffix("32bit")
+    cls = (
+        partial(getattr(bnb.optim, family), **case["kwargs"])
+        if family[:2] == "LA"
+        else getattr(leanstep, family)
+    )
+    exact = cls(start_of(case, step=6), state_bits=32, weight_rounding="nearest")
     exact.load_state_dict(case["mid_state_dict"])
     assert_matches_oracle(*replay(exact, case, [6]))
 
     optimizer = getattr(bnb.optim, case["class"])(params := start_of(case, step=6), **case["kwargs"])
     optimizer.load_state_dict(case["mid_state_dict"], move_to_device=True)
-    if widths(optimizer)[0] == 8:
+    if widths(optimizer)[0] == 8 and "Adam" in family:
         saved = case["mid_state_dict"]["state"][0][WRAPPER]
         assert_within_one_code(optimizer, params[0], decode(saved, 1), decode(saved, 2))
     assert travel_error(*replay(optimizer, case, range(6, 12)), start_of(case, step=6)) < 0.14
@@ -171,6 +178,43 @@ def test_the_real_bitsandbytes_steps_from_an_export_and_back(bits, limit):
     back.load_state_dict(through_file(theirs.state_dict()))
     assert travel_error(params_of(train(back, 1, 11)), params_of(train(theirs, 1, 11)), start) < limit
     assert_same_run(copy.deepcopy(back), back)
+
+
+@pytest.mark.parametrize("name", ["Lion", "AdEMAMix", "SGD", "RMSprop", "Adagrad"])
+def test_the_real_bitsandbytes_steps_from_an_export_of_each_family(name):
+    real, options = (
+        pytest.importorskip("bitsandbytes"),
+        {"lr": 0.01, **({"momentum": 0.8} if name == "SGD" else {})},
+    )
+    for library, width in ((leanstep, "state_bits"), (bnb.optim, "optim_bits")):
+        ours = train(getattr(library, name)(params := make_params(), **options, **{width: 8}), 10)
+        start, theirs = clone(params), getattr(real.optim, f"{name}8bit")(clone(params), **options)
+        theirs.load_state_dict(through_file(ours.export_state_dict("bitsandbytes")))
+        error = travel_error(params_of(train(theirs, 1, 10)), params_of(train(ours, 1, 10)), start)
+        assert error < (0.15 if name == "Lion" else 0.03)
+
+
+def test_ademamix_scales_that_cuda_shifted_are_put_back():
+    case, moments = CASES["AdEMAMix8bit"], []
+    for shifted in (False, True):
+        saved = copy.deepcopy(case["state_dict"])
+        scales = saved["state"][0][WRAPPER]["absmax1"]
+        scales[0, -1] = scales[1, 0]  # the two shared a place
+        if shifted:
+            scales[1] = torch.cat([scales[1, 1:], torch.zeros(1)])
+        optimizer = leanstep.AdEMAMix(params := start_of(case))
+        optimizer.load_state_dict(saved)
+        moments.append(optimizer.moments(params[0]))
+    torch.testing.assert_close(*moments, rtol=0, atol=0)
+
+
+def test_the_papers_lamb_and_lars_refuse_bitsandbytes():
+    for name in ("LAMB", "LARS"):
+        optimizer = getattr(leanstep, name)(start_of(CASES[f"{name}32bit"]))
+        with unchanged(optimizer), pytest.raises(ValueError, match="formulas differ"):
+            optimizer.load_state_dict(CASES[f"{name}32bit"]["state_dict"])
+        with pytest.raises(ValueError, match="no such optimizer"):
+            optimizer.export_state_dict("bitsandbytes")
 
 
 @pytest.mark.parametrize("option", [{"amsgrad": True}, {"maximize": True}, {"weight_decay": 0.1}], ids=str)

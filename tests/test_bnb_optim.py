@@ -6,6 +6,7 @@ import inspect
 import math
 import pickle
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -30,18 +31,19 @@ from helpers import (
 import leanstep
 import leanstep.bnb as bnb
 
-NAMES = [name for name in bnb.optim.__all__ if "Adam" in name]
+NAMES = [name for name in bnb.optim.__all__ if "Optim" not in name]
 CASES = {
     name: case
     for file in ("bnb_main", "bnb_family")
     for name, case in oracle(file)["cases"].items()
-    if case["class"] in NAMES
+    if case.get("status") != "bug"
 }
 MANAGER = bnb.optim.GlobalOptimManager.get_instance()
 
 
 def widths(optimizer):
-    return [8 * optimizer.state[param]["exp_avg"].itemsize for param in params_of(optimizer)]
+    states = (optimizer.state[param] for param in params_of(optimizer))
+    return [8 * next(x for key, x in state.items() if key != "step").itemsize for state in states]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -60,7 +62,84 @@ def test_recorded_runs(target, name):
         assert_matches_oracle(actual, expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "Adam" not in name])
+def test_the_signatures_of_the_other_families(name):
+    cls = getattr(bnb.optim, name)
+    ours, files = inspect.signature(cls).parameters, map(oracle, ("bnb_041_static", "bnb_050_static"))
+    for signature in (file["signatures"][name] for file in files if name in file["signatures"]):
+        assert {key: ours[key].default for key in signature["defaults"]} == signature["defaults"]
+        given = {**signature["defaults"], "lr": 0.5, "momentum": 0.9, "min_8bit_size": 8500, "is_paged": True}
+        given = {key: 0.25 if key == "max_unorm" else given[key] for key in signature["order"][1:]}
+        optimizer = train(cls(make_params(), *given.values()), 1)
+        assert optimizer.defaults == cls(make_params(), **given).defaults
+        assert widths(optimizer) == ([32, 8, 32] if "8" in name else [32] * 3)
+        assert_same_run(train(cls(make_params(), **optimizer.defaults), 1), optimizer)
+        assert_same_run(train(pickle.loads(pickle.dumps(optimizer)), 1), train(optimizer, 1))
+
+
+def test_a_positional_number_that_could_mean_two_things_is_refused():
+    with pytest.raises(TypeError, match="percentile_clipping or max_unorm"):
+        bnb.optim.LARS8bit(make_params(), 0.1, 0.9, 0, 0, False, None, 4096, 1)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        (bnb.optim.SGD, torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+        (bnb.optim.SGD, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+        (bnb.optim.RMSprop, torch.optim.RMSprop, {"momentum": 0.5, "centered": True}),
+        (bnb.optim.Adagrad, torch.optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 2}),
+        (partial(bnb.optim.LAMB, adam_w_mode=False, max_unorm=0), torch.optim.Adam, {"amsgrad": True}),
+        (partial(bnb.optim.PytorchLARS, max_unorm=1e9), torch.optim.SGD, {}),
+    ],
+)
+def test_options_that_bitsandbytes_ignores_act_as_in_torch(ours, theirs, options):
+    runs = [train(cls(make_params(), 0.01, weight_decay=0.1, **options), 4) for cls in (ours, theirs)]
+    torch.testing.assert_close(*map(params_of, runs))
+    adapter = ours(clone(params_of(runs[1])), 0.5)
+    adapter.load_state_dict(runs[1].state_dict())
+    back = theirs(clone(params_of(train(adapter, 1, 4))))
+    back.load_state_dict(adapter.export_state_dict("torch"))
+    torch.testing.assert_close(params_of(train(back, 1, 5)), params_of(train(runs[1], 2, 4)))
+
+
+def test_the_limit_on_a_step_acts_at_8_bits_and_spares_zero_weights():
+    for cls, options, length in (
+        (bnb.optim.LARS8bit, {"momentum": 0.9}, 0.01),
+        (bnb.optim.LAMB8bit, {"corrected_norm": True}, 0.01),
+        (bnb.optim.LAMB8bit, {}, 0.01 * math.sqrt(0.001) / 0.1),
+        (bnb.optim.LAMB8bit, {"bias_correction": False}, 0.01),
+    ):
+        params = make_params()
+        params[2].data.zero_()
+        start = clone(params)
+        train(cls(params, 1, max_unorm=0.01, **options), 1)
+        assert ((params[0] - start[0]).norm() / start[0].norm()).item() == pytest.approx(length, 1e-3)
+        assert params[2].norm() > 1
+
+
+def test_the_bases_take_every_algorithm_and_groups_may_name_the_momentum():
+    for cls, name, options in (
+        (bnb.optim.Lion, "Lion", {"betas": (0.9, 0.99)}),
+        (partial(bnb.optim.SGD, momentum=0.5), "momentum", {"betas": (0.5, 0)}),
+        (partial(bnb.optim.LARS, momentum=0.9), "lars", {"max_unorm": 0.02}),
+        (partial(bnb.optim.RMSprop, alpha=0.9), "rmsprop", {}),
+        (partial(bnb.optim.Adagrad, eps=1e-8), "adagrad", {}),
+        (bnb.optim.LAMB, "lamb", {"max_unorm": 1.0}),
+        (bnb.optim.LAMB, "adam", {"max_unorm": 1.0}),
+        (bnb.optim.AdEMAMix, "ademamix", {"betas": "(0.9, 0.999, 0.9999)", "alpha": 5, "weight_decay": 0.01}),
+    ):
+        base = bnb.optim.Optimizer2State if "am" in name else bnb.optim.Optimizer1State
+        assert_same_run(
+            train(base(name, make_params(), 0.1, **options), 2), train(cls(make_params(), 0.1), 2)
+        )
+    grouped = bnb.optim.SGD([{"params": make_params(), "momentum": 0.5}], 0.1, 0.9)
+    assert grouped.param_groups[0]["betas"] == (0.5, 0)
+    with pytest.raises(ValueError, match="max_unorm is for"):
+        bnb.optim.Optimizer1State("lion", make_params(), max_unorm=1.0)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "Adam" in name])
 def test_both_generations_of_signature(name):
     cls = getattr(bnb.optim, name)
     assert cls is getattr(bnb.optim.adamw if "W" in name else bnb.optim.adam, name)
@@ -121,7 +200,6 @@ def test_every_way_to_choose_the_width():
         {"optim_bits": 8},
         {"optim_bits": 4},
         {"percentile_clipping": 101},
-        {"max_unorm": 1.0},
         {"alpha": 5},
         {"args": 3},
     ],

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from catalog import ENTRIES
 from helpers import (
     DATA,
     DTYPES,
@@ -13,6 +14,7 @@ from helpers import (
     assert_same_run,
     clone,
     make_params,
+    oracle,
     params_of,
     run_python,
     through_file,
@@ -64,7 +66,7 @@ def test_a_file_opens_without_leanstep(tmp_path):
     code = """import sys, torch
 print(torch.load(sys.argv[1], weights_only=True)["param_groups"][0]["leanstep_format"])
 print("leanstep" in sys.modules)"""
-    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["1", "False"]
+    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["2", "False"]
 
 
 def test_the_saved_sample_of_format_1_opens_whole(target):
@@ -76,7 +78,7 @@ def test_the_saved_sample_of_format_1_opens_whole(target):
     for ours, saved in zip(
         optimizer.state_dict()["param_groups"], sample["state_dict"]["param_groups"], strict=True
     ):
-        assert saved.items() <= ours.items()
+        assert {**saved, "leanstep_format": 2}.items() <= ours.items()
     for param, grad in zip(params, sample["grads"], strict=True):
         param.grad = grad.to(target.device)
     optimizer.step()
@@ -95,6 +97,17 @@ def test_the_other_saved_samples_of_format_1_open_whole(name):
         param.grad = grad
     optimizer.step()
     torch.testing.assert_close(params, sample["next_weights"])
+
+
+@pytest.mark.parametrize("name", FORMAT_2 := oracle("format_2"))
+def test_the_saved_samples_of_format_2_open_whole(name):
+    sample = FORMAT_2[name]
+    optimizer = ENTRIES[name].cls([param := torch.nn.Parameter(sample["weights"].clone())])
+    optimizer.load_state_dict(sample["state_dict"])
+    assert_identical([optimizer.moments(param), optimizer.full_weights(param)], sample["decoded"])
+    param.grad = sample["grad"]
+    optimizer.step()
+    torch.testing.assert_close(optimizer.full_weights(param), sample["next"], rtol=1e-4, atol=1e-6)
 
 
 def test_a_dummy_step_changes_no_weight_and_a_load_replaces_its_state():
@@ -186,7 +199,7 @@ DAMAGE = {
     "its group says bfloat16": edit_group(state_bits=16),
     "saved decoded": edit_group(leanstep_form="decoded"),
     "unknown form": edit_group(leanstep_form="zipped"),
-    "format version 2": edit_group(leanstep_format=2),
+    "format version 3": edit_group(leanstep_format=3),
     "no 'leanstep_format'": lambda saved: saved["param_groups"][0].pop("leanstep_format"),
     "group 0 of the checkpoint, eps": edit_group(eps=-1),
     "2 parameters in the checkpoint and 3 here": edit_group(params=[0, 1]),

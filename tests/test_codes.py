@@ -40,13 +40,17 @@ def test_stored_values_are_bfloat16_numbers_and_encode_to_themselves():
             assert_identical(round_trip(RELATIVE, stored_m, step, stored_v), stored_m)
 
 
-def test_the_minifloat_is_exact_on_its_own_values_and_close_on_others():
+def test_the_minifloat_restores_its_own_values_and_is_close_on_others():
     m, _ = random_moments()
-    m[0], m[1] = m[0] * 1e-20, 3e38
-    stored = round_trip(MINIFLOAT, m)
+    m[0], m[1], m[2] = m[0] * 1e-20, 3e38, torch.randn(256)
+    codes, scales = MINIFLOAT.encode(m, noise(m), None)
+    stored = MINIFLOAT.decode(codes, scales, None)
     assert_identical(stored.bfloat16().float(), stored)
-    assert_identical(round_trip(MINIFLOAT, stored, step=5), stored)
-    assert ((stored - m).abs() <= m.abs() / 16 + m.abs().amax(1, keepdim=True) / 992)[2:].all()
+    assert_identical(MINIFLOAT.decode(*MINIFLOAT.restore(stored, noise(m, 5), None), None), stored)
+    width = 2 + (scales + 2) % 4
+    assert width[2] == 5 and width.unique().tolist() == [2, 3, 4, 5]
+    smallest = 2.0 ** (3 - (128 >> width)) * m.abs().amax(1, keepdim=True) + 2.0**-120
+    assert ((stored - m).abs() <= (m.abs() + smallest) / 2**width)[2:].all()
     pinned = torch.tensor([124, -1, 1 / 16, 0, 17.0]).repeat(52)[None, :256]
     codes, scales = MINIFLOAT.encode(pinned, noise(pinned), None)
     assert (codes[0, :5].tolist(), scales.view(torch.float32).item()) == ([127, -16, 1, 0, 81], 1)

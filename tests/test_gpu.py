@@ -23,8 +23,8 @@ import leanstep
 def test_kernels_compile_once_and_launch_once_for_a_batch(gpu):
     pytest.importorskip("triton")
     report = json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), *gpu.split()).stdout)
-    assert sorted(report["first"]["compiled"]) == ["advance", "step", "sum_squares"]
-    assert report["many"] == {"compiled": [], "launched": ["sum_squares", "advance", "step"]}
+    assert sorted(report["first"]["compiled"]) == ["add_up", "advance", "step", "sum_squares"]
+    assert report["many"] == {"compiled": [], "launched": ["sum_squares", "add_up", "advance", "step"]}
     assert all("step" in variant["launched"] for variant in report["variants"])
     assert report["sm3"]["launched"] == ["advance", "link", "step", "link"]
 

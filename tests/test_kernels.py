@@ -10,7 +10,7 @@ from test_codes import random_moments
 
 import leanstep
 from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.options import flag
+from leanstep.optimizers.options import flag, one_of
 from leanstep.optimizers.settings import Settings
 from leanstep.rules import Rule, Slot
 from leanstep.rules.vocabulary import sign, where
@@ -39,7 +39,7 @@ def toy_update(p, g, m, v, none, h, options):
 
 class Toy(FusedOptimizer):
     _rule = Rule(toy_slots, toy_coefficients, toy_update)
-    _settings = Settings({"wide": flag, "lone": flag})
+    _settings = Settings({"wide": flag, "lone": flag, "state_bits": one_of(32, 16, 8, 4)})
 
     def __init__(self, params, lr=0.0, wide=False, lone=False, **common):
         super().__init__(params, {"lr": lr, "wide": wide, "lone": lone}, common)
@@ -49,7 +49,7 @@ class Toy(FusedOptimizer):
 
 
 @pytest.mark.parametrize(
-    ("bits", "options"), [(8, {}), (8, {"wide": 1}), (8, {"lone": 1}), (16, {}), (32, {})], ids=str
+    ("bits", "options"), [(8, {}), (8, {"wide": 1}), (8, {"lone": 1}), (16, {}), (32, {}), (4, {})], ids=str
 )
 def test_encoders_agree_bit_for_bit(kernel, bits, options):
     m, v = (values.flatten()[:-77] for values in random_moments(80 if kernel.interpreted else 2000))
@@ -65,7 +65,7 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options):
     assert_same_run(*runs)
 
 
-@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest", "compensated"])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding):
     halves = torch.arange(-(2**15), 2**15, 7 if kernel.interpreted else 1).short().view(dtype)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from catalog import ENTRIES
 from conftest import HAS_GPU
 from helpers import (
     assert_same_run,
@@ -30,7 +31,8 @@ from leanstep.placement import regions
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 OPTIMIZERS = {
-    "AdamW": leanstep.AdamW,
+    **{name: entry.build for name, entry in ENTRIES.items()},
+    "compensated": lambda params, **options: leanstep.AdamW(params, weight_rounding="compensated", **options),
     "amsgrad": lambda params, **options: leanstep.Adam(params, amsgrad=True, max_grad_norm=1, **options),
     "FairseqAdam": leanstep.FairseqAdam,
     "SM3": lambda params, **options: leanstep.SM3(params, momentum=0.9, state_bits=8, **options),

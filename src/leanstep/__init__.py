@@ -7,10 +7,32 @@ The names in ``__all__`` are the public interface. So are those of ``leanstep.an
 from leanstep import analysis
 from leanstep.analysis.adam import AnalysisAdam
 from leanstep.groups import parameter_groups
+from leanstep.optimizers.adagrad import Adagrad
 from leanstep.optimizers.adam import Adam, AdamW
+from leanstep.optimizers.ademamix import AdEMAMix
 from leanstep.optimizers.fairseq import FairseqAdam
+from leanstep.optimizers.lamb import LAMB
+from leanstep.optimizers.lars import LARS
+from leanstep.optimizers.lion import Lion
+from leanstep.optimizers.rmsprop import RMSprop
+from leanstep.optimizers.sgd import SGD
 from leanstep.optimizers.sm3 import SM3
 
 __version__ = "0.1.0"
 
-__all__ = ["SM3", "Adam", "AdamW", "AnalysisAdam", "FairseqAdam", "analysis", "parameter_groups"]
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "SM3",
+    "AdEMAMix",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AnalysisAdam",
+    "FairseqAdam",
+    "Lion",
+    "RMSprop",
+    "analysis",
+    "parameter_groups",
+]

@@ -18,6 +18,7 @@ from leanstep.codes import Code, books
 from leanstep.codes.layout import spans, to_blocks
 from leanstep.optimizers import options
 from leanstep.optimizers.fairseq import FairseqAdam
+from leanstep.optimizers.group import Group
 from leanstep.optimizers.settings import CommonOptions, Settings
 from leanstep.schema import Array, as_stepped
 
@@ -78,7 +79,7 @@ class AnalysisAdam(FairseqAdam):
     ) -> None:
         self.analysis: Any = bnb_analysis
         self.savedir = savedir
-        self._check_analysis()
+        self._mode()
         if savedir:
             files.check_folder("savedir", savedir)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **common)
@@ -86,37 +87,32 @@ class AnalysisAdam(FairseqAdam):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "analysis": self.analysis, "savedir": self.savedir}
 
-    def _check_analysis(self) -> None:
+    def _mode(self) -> str | Coding:
+        """What `analysis`, which may be assigned at any time, stands for now."""
         if isinstance(self.analysis, str):
             if self.analysis == "my-quantization-routine":
                 raise ValueError(
                     "Pass the routine itself as bnb_analysis: an object with encode() and decode()."
                 )
             self.analysis = options.one_of(*_MODES)("bnb_analysis", self.analysis)
-        elif any(
-            code.dtype not in (torch.uint8, torch.int8)
-            for code in codings.from_user("bnb_analysis", self.analysis)
-        ):
+            return self.analysis
+        coding = codings.from_user("bnb_analysis", self.analysis)
+        if any(code.dtype not in (torch.uint8, torch.int8) for code in coding):
             raise ValueError("The tables have 256 rows, so the dtype of bnb_analysis must be uint8 or int8.")
+        return coding
 
-    def _update(self) -> None:
-        self._check_analysis()
-        super()._update()
-        mode = (
-            self.analysis
-            if isinstance(self.analysis, str)
-            else codings.from_user("bnb_analysis", self.analysis)
-        )
-        for number, group in enumerate(self.param_groups):
-            for position, param in enumerate(group["params"]):
+    def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
+        mode = self._mode()
+        super()._update(groups, bucket)
+        for group in bucket[1] if bucket else groups:
+            for param in group.params:
                 if param.grad is None or param.numel() not in _ANALYSED:
                     continue
-                self._tabulate(param, mode, float(group["eps"]))
+                self._tabulate(param, mode, float(group.source["eps"]))
                 state = self.state[param]
                 if self.savedir and files.is_writer() and int(state["step"]) % 100 == 0:
-                    stem = "_".join(
-                        map(str, [*([f"group{number}"] if number else []), position, *param.shape])
-                    )
+                    prefix = [f"group{group.number}"] if group.number else []
+                    stem = "_".join(map(str, [*prefix, group.position_of(param), *param.shape]))
                     for key, word in files.TABLES.items():
                         files.save(state[key].cpu(), Path(self.savedir).expanduser() / f"{stem}_{word}.pkl")
 
@@ -139,9 +135,8 @@ class AnalysisAdam(FairseqAdam):
             for key, added in zip(
                 files.TABLES, (error, error / (u.abs() + 1e-6), torch.ones_like(u)), strict=True
             ):
-                table = state[key].view(
-                    -1
-                )  # summed apart first, or small terms would be lost beside the total
+                # Summed apart first, or small terms would be lost beside the total.
+                table = state[key].view(-1)
                 table += torch.zeros_like(table).index_add_(
                     0, cells, added.view(-1)[:size].nan_to_num(0.0).to(table)
                 )

@@ -11,7 +11,8 @@ from leanstep import sharding
 from leanstep.analysis import codings, files
 from leanstep.analysis.sample import Sample, choose_blocks
 from leanstep.optimizers import options
-from leanstep.optimizers.adam import AdamFamily
+from leanstep.optimizers.base import FusedOptimizer
+from leanstep.rules.adam import ADAM
 
 EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
 _MOST_RECORDS = 400
@@ -62,7 +63,7 @@ class Observer:
     def _moment(self, param: Tensor, name: str) -> Tensor | None:
         if not self._optimizer.state.get(param):
             return None
-        ours = isinstance(self._optimizer, AdamFamily)
+        ours = isinstance(self._optimizer, FusedOptimizer)
         return sharding.local(
             (self._optimizer.moments(param) if ours else self._optimizer.state[param])[name]
         )
@@ -70,6 +71,10 @@ class Observer:
     @torch.no_grad()
     def _begin(self, *_: Any) -> None:
         """Take the sample just before the first step, by when the model has been moved and resumed."""
+        if (handle := getattr(self._optimizer, "_backward", None)) and handle.active:
+            raise RuntimeError(
+                "observe needs the gradients that step_in_backward() frees. Use one at a time."
+            )
         if self._samples:
             return
         by_device: dict[torch.device, list[Tensor]] = {}
@@ -81,10 +86,7 @@ class Observer:
             indices = [choose_blocks(size, self._blocks, seed) for seed, size in enumerate(sizes)]
             sample = Sample(indices, sizes, self._candidates, device)
             steps = [int(self._optimizer.state.get(param, {}).get("step", 0)) for param in params]
-            m, v = (
-                sample.take(self._moment(param, name) for param in params)
-                for name in ("exp_avg", "exp_avg_sq")
-            )
+            m, v = (sample.take(self._moment(p, name) for p in params) for name in ("exp_avg", "exp_avg_sq"))
             sample.start_from(m, v, torch.tensor(steps, device=device))
             self._samples.append((params, sample))
             self._step = self._recorded = max(self._step, *steps)
@@ -106,7 +108,7 @@ class Observer:
             g = sample.take(
                 None if p.grad is None else sharding.local_grad(p, p.grad).to_dense() for p in params
             )
-            if isinstance(self._optimizer, AdamFamily) and self._optimizer._stepper.clip is not None:
+            if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._stepper.clip is not None:
                 g = g * self._optimizer._stepper.clip.to(g)
             update = sample.step(sign * g + decay * weights, table[:, :4])
             if any(param.dtype in _HALVES for param in params):
@@ -177,7 +179,8 @@ def observe(
         blocks: How many blocks of 256 to sample from each tensor. By default 32 to 256, by its size.
     """
     inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it
-    if not isinstance(inner, AdamFamily | torch.optim.Adam):
+    ours = isinstance(inner, FusedOptimizer) and inner._rule.update is ADAM.update
+    if not (ours or isinstance(inner, torch.optim.Adam)):
         raise TypeError(f"observe follows torch's or leanstep's Adam and AdamW, not {type(inner).__name__}.")
     if any(group.get("amsgrad") for group in inner.param_groups):
         raise ValueError(

@@ -6,9 +6,9 @@ from typing import cast
 
 import torch
 
-from leanstep.backends.base import KERNEL_DTYPES, Backend, Recipe, Runner, Tensors
+from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, Recipe, Runner, Tensors
 
-__all__ = ["NAMES", "Recipe", "Runner", "Tensors", "get", "select"]
+__all__ = ["NAMES", "Inputs", "Recipe", "Runner", "Tensors", "get", "select"]
 
 NAMES = ("auto", "triton", "numba", "torch")
 

@@ -17,6 +17,9 @@ State = Mapping[str, Tensor]
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """The weights and gradients that the Triton and Numba kernels take."""
 
+RESIDUAL = 3
+"""The slot of the weights' residual."""
+
 
 class Recipe(NamedTuple):
     """Everything that a kernel is specialized for. Shapes, settings and step counts are not among it."""
@@ -31,11 +34,18 @@ class Recipe(NamedTuple):
     grads: torch.dtype
     dithered: bool
     """Whether the weights are half precision and rounded with dither."""
+    maximize: bool = False
+    skip_zeros: bool = False
+    """An element whose gradient is zero keeps its weight and state."""
+
+    @property
+    def compensated(self) -> bool:
+        return self.layout.codes[RESIDUAL] is not None
 
     def count_coefficients(self) -> int:
         """The length of the rule's `h`."""
         one = torch.ones((), device="cpu")
-        return len(self.rule.coefficients(one, (one,) * self.settings))
+        return len(self.rule.coefficients(one, (one,) * (self.settings + 2 * self.rule.measured)))
 
     def unknown_code(self, known: Container[str]) -> str | None:
         """The obstacle for a back end that has only the `known` codes."""
@@ -51,6 +61,16 @@ class Tensors(NamedTuple):
     states: Sequence[State]
 
 
+class Inputs(NamedTuple):
+    """The numbers that a batch is stepped with."""
+
+    settings: Sequence[float | Tensor]
+    clip: Tensor | None = None
+    """A factor for all gradients, or for each one."""
+    norms: Tensor | None = None
+    """For a measured rule, each tensor's two squared norms, over all of its shards."""
+
+
 class Runner(Protocol):
     """Steps one batch of contiguous, non-empty tensors.
 
@@ -61,10 +81,11 @@ class Runner(Protocol):
     def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
         """For each gradient, the sum of its finite squares, in float64."""
 
-    def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
-    ) -> None:
-        """Advance the counts, update, and add to `skipped`. `clip` scales all gradients, or each one."""
+    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
+        """For each tensor, such sums for its weights and for the next step's direction. Nothing changes."""
+
+    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
+        """Advance the counts, update, and add to `skipped`."""
 
 
 class Backend(Protocol):
@@ -88,8 +109,8 @@ def accumulators(state: State) -> list[Tensor]:
 
 
 # A kernel finds its tensors in a table of int64, with one row for each. These are the columns. CODES and
-# SCALES are the first of three, one for each slot. FIRST counts the pieces of work in the rows above.
-SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 7, 10
+# SCALES are the first of four, one for each slot. FIRST counts the pieces of work in the rows above.
+SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 8, 12
 
 
 def build_table(layout: Layout, tensors: Tensors, piece: int) -> tuple[list[list[int]], int]:

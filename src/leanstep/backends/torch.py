@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from leanstep.backends.base import Recipe, State, Tensors, accumulators
-from leanstep.codes import LIMIT, dither
+from leanstep.backends.base import RESIDUAL, Inputs, Recipe, State, Tensors, accumulators
+from leanstep.codes import LIMIT, dither, residual
 from leanstep.codes.layout import spans, to_blocks
 from leanstep.schema import as_stepped
 
@@ -49,16 +49,32 @@ class TorchRunner:
             sums.append(torch.stack([_finite_squares(flat[span]) for span in spans(flat)]).sum())
         return torch.stack(sums)
 
-    def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
-    ) -> None:
-        counters = [state["step"] for state in tensors.states]
-        device = counters[0].device
-        torch._foreach_add_(counters, 1)
-        steps = torch.stack(counters).double()
-        values = self.recipe.rule.coefficients(steps, tuple(_scalar(value, device) for value in settings))
-        factors = torch.ones_like(steps) if clip is None else clip.to(device).expand_as(steps)
-        table = torch.stack(torch.broadcast_tensors(factors, *values), 1).to(self.precision)
+    def _coefficients(self, states: Sequence[State], inputs: Inputs) -> Tensor:
+        """For each tensor's next step, a row of the clipping factor and the rule's `h`."""
+        steps = torch.stack([state["step"] for state in states]).double() + 1
+        settings = [_scalar(value, steps.device) for value in inputs.settings]
+        if self.recipe.rule.measured:
+            norms = steps.new_zeros(1, 2) if inputs.norms is None else inputs.norms.to(steps.device)
+            settings += norms.sqrt().unbind(1)
+        values = self.recipe.rule.coefficients(steps, tuple(settings))
+        factors = torch.ones_like(steps) if inputs.clip is None else inputs.clip.to(steps).expand_as(steps)
+        return torch.stack(torch.broadcast_tensors(factors, *values), 1).to(self.precision)
+
+    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
+        sums = []
+        for param, grad, state, row in zip(*tensors, self._coefficients(tensors.states, inputs), strict=True):
+            weights, grads, parts = as_stepped(param).view(-1), as_stepped(grad).view(-1), []
+            for span in spans(weights):
+                slots = self.recipe.layout.read(state, span, param.device)
+                old = [slot.view(-1)[: span.stop - span.start] for slot in slots]
+                p, g, (*_, direction) = self._evaluate(weights[span], grads[span], old, row.unbind())
+                parts.append(torch.stack([_finite_squares(x) for x in (p, direction * g.isfinite())]))
+            sums.append(torch.stack(parts).sum(0))
+        return torch.stack(sums)
+
+    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
+        table = self._coefficients(tensors.states, inputs)
+        torch._foreach_add_([state["step"] for state in tensors.states], 1)
         for param, grad, state, row in zip(*tensors, table, strict=True):
             self._step_tensor(param, grad, state, row.unbind(), skipped)
 
@@ -87,6 +103,16 @@ class TorchRunner:
 
         layout.write(state, chunks(True), chunks(False), state["step"])
 
+    def _evaluate(
+        self, weights: Tensor, grads: Tensor, old: list[Tensor], row: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        """The weights and gradients as the rule sees them, and what it returns."""
+        recipe, (clip, *h) = self.recipe, row
+        p = residual.join(weights, old[RESIDUAL]) if recipe.compensated else weights.to(self.precision)
+        g = grads.to(self.precision) * (-clip if recipe.maximize else clip)
+        slots = (slot.to(self.precision) for slot in old[:RESIDUAL])
+        return p, g, recipe.rule.update(p, g, *slots, tuple(h), recipe.options)
+
     def _apply(
         self,
         weights: Tensor,
@@ -97,18 +123,24 @@ class TorchRunner:
         step: Tensor,
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """The new weights and slots of the elements with these indices, and how many of them were skipped."""
-        recipe, (clip, *h) = self.recipe, row
-        g, old = grads.to(self.precision) * clip, [slot.to(self.precision) for slot in old]
-        p, *new = recipe.rule.update(weights.to(self.precision), g, *old, tuple(h), recipe.options)
+        recipe = self.recipe
+        _, g, (p, *new) = self._evaluate(weights, grads, old, row)
+        new, rest = new[:RESIDUAL], old[RESIDUAL]
 
         sound = g.isfinite() & (p.abs() <= torch.finfo(weights.dtype).max)
         narrow = any(code and code.dtype != torch.float64 for code in recipe.layout.codes)
         for slot in new:
             sound &= slot.abs() <= LIMIT if narrow or self.precision == torch.float32 else slot.isfinite()
+        moves = sound & (g != 0) if recipe.skip_zeros else sound
+        missed = ~sound & (g != 0) if recipe.skip_zeros else ~sound
         if recipe.dithered:
-            p = dither.round_dithered(p, dither.noise_at(index, step, dither.WEIGHT_WALK), weights.dtype)
-        kept = [torch.where(sound, *pair) for pair in zip(new, old, strict=True)]
-        return torch.where(sound, p.to(weights.dtype), weights), kept, sound.numel() - sound.sum()
+            noise = dither.noise_at(index, step, dither.WEIGHT_WALK)
+            if recipe.compensated:
+                p, rest = residual.split(p, noise, weights.dtype)
+            else:
+                p = dither.round_dithered(p, noise, weights.dtype)
+        kept = [torch.where(moves, *pair) for pair in zip((*new, rest), old, strict=True)]
+        return torch.where(moves, p.to(weights.dtype), weights), kept, missed.sum()
 
 
 class EmptyRunner(TorchRunner):
@@ -118,6 +150,9 @@ class EmptyRunner(TorchRunner):
         return torch.zeros(
             len(grads), dtype=torch.float64, device=grads[0].device if grads[0].is_cuda else "cpu"
         )
+
+    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
+        return self.squared_norms(tensors.grads)[:, None].repeat(1, 2)
 
     def _step_tensor(
         self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
@@ -143,8 +178,11 @@ class SparseRunner(TorchRunner):
         values = values.reshape(len(entry), -1)
         flat = entry[:, None] * values.shape[1] + torch.arange(values.shape[1], device=param.device)
         before, nothing = param[indices], accumulator.new_zeros(())
-        old = [nothing, accumulator[indices[0], None], nothing]
+        rest = state[residual.KEY][indices].reshape(values.shape) if self.recipe.compensated else nothing
+        old = [nothing, accumulator[indices[0], None], nothing, rest]
         after, new, missed = self._apply(before.reshape(values.shape), values, old, row, flat, state["step"])
         param[indices] = after.view(before.shape)
+        if self.recipe.compensated:
+            state[residual.KEY][indices] = new[RESIDUAL].view(before.shape)
         accumulator.scatter_reduce_(0, indices[0], new[1].amax(1), "amax")
         skipped.add_(missed)

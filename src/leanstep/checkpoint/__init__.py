@@ -4,7 +4,11 @@ FORMAT_KEY = "leanstep_format"
 """Each parameter group carries the format's version under this key: distributed checkpoints keep only
 the groups and the state."""
 
-FORMAT = 1
+FORMAT = 2
+"""Every earlier version is read too. Version 2 lets the minifloat's mantissa differ from block to block."""
 
 FORM_KEY = "leanstep_form"
 """Beside it, "packed" or "decoded": how the state was saved. A group without it is packed."""
+
+CODE_KEY = "leanstep_code"
+"""The name of the code, in a group with 4-bit state."""

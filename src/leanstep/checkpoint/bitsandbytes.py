@@ -1,4 +1,4 @@
-"""The state of bitsandbytes' Adam, of every generation: reading it, and writing it for release 0.50."""
+"""The state of bitsandbytes' optimizers, of every generation: reading it, and writing it for release 0.50."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep import sharding
+from leanstep.checkpoint.dialects import Dialect
 from leanstep.checkpoint.entry import Entry, StateError, decode, take_arrays, take_step, take_tensor
 from leanstep.codes import BLOCK, Code, Layout, books
 from leanstep.codes.floats import FLOAT32
@@ -15,114 +16,125 @@ from leanstep.schema import NORMS_KEY, Schema
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _OLD_BLOCK = 2048
-_MOMENTS = "exp_avg", "exp_avg_sq"
 _KEYS = {f"{stem}{k}" for stem in ("state", "qmap", "absmax", "max", "new_max") for k in (1, 2)}
-_GROUP_EXTRAS = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
 def recognizes(state: Any) -> bool:
     return isinstance(state, Mapping) and (_WRAPPER in state or "state1" in state or "state2" in state)
 
 
-def read_group(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved group in our terms. Weight decay is decoupled in bitsandbytes' Adam too."""
-    kept = {key: value for key, value in group.items() if key not in _GROUP_EXTRAS}
-    return {**kept, "decoupled_weight_decay": True}
-
-
-def _take_floats(state: Mapping[str, Any], key: str, lengths: list[int], what: str) -> Tensor:
-    length = state[key].numel() if isinstance(state.get(key), Tensor) else lengths[0]
-    value = take_tensor(state, key, (length if length in lengths else lengths[0],), f" ({what})")
+def _take_floats(
+    state: Mapping[str, Any], key: str, lengths: list[int], what: str, stack: tuple[int, ...] = ()
+) -> Tensor:
+    length = state[key].shape[-1] if isinstance(state.get(key), Tensor) and state[key].dim() else None
+    value = take_tensor(state, key, (*stack, length if length in lengths else lengths[0]), f" ({what})")
     if value.dtype != torch.float32:
         raise StateError(f"has {value.dtype} for {key!r}, where float32 is needed")
     return value
 
 
-def _read_moment(state: Mapping[str, Any], k: int, param: Tensor) -> tuple[Code, dict[str, Tensor]]:
-    name, values = _MOMENTS[k - 1], take_tensor(state, f"state{k}", param.shape)
+def _unshift(scales: Tensor, second: Any) -> Tensor:
+    """On CUDA, AdEMAMix's slow scales start one place early if the last block is short.
+
+    That leaves the last place zero. It is rightly zero only if the block had no gradients at all.
+    """
+    used = scales[0, -1] > 0 or (isinstance(second, Tensor) and second.numel() and second.ravel()[-1] != 0)
+    return torch.stack([scales[0], scales.view(-1).roll(1).view_as(scales)[1]]) if used else scales
+
+
+def _read_state(
+    state: Mapping[str, Any], k: int, names: tuple[str, ...], param: Tensor
+) -> tuple[Code, dict[str, Tensor]]:
+    """The code of "state1" or "state2", and the tensors of the slots that it holds."""
+    stack = (2,) if len(names) == 2 else ()
+    values = take_tensor(state, f"state{k}", (*stack, *param.shape))
+    tensors = dict(zip(names, values if stack else [values], strict=True))
     if values.dtype == torch.float32 and f"qmap{k}" not in state:
-        return FLOAT32, {name: values}
+        return FLOAT32, tensors
     if values.dtype != torch.uint8:
         raise StateError(f"has {values.dtype} for 'state{k}', not uint8 with a code book or float32 without")
     # Releases 0.36.0 to 0.41.0 built a book of 524 entries, and used the first 256.
     entries = _take_floats(state, f"qmap{k}", [256, 524], "a code book")[:256]
     per_tensor = f"max{k}" in state and f"absmax{k}" not in state
     if per_tensor:
-        scales = _take_floats(state, f"max{k}", [1], "one scale for the tensor")
+        scales = _take_floats(state, f"max{k}", [1], "one scale for the tensor", stack)
     else:
         counts = [-(-param.numel() // block) for block in (BLOCK, _OLD_BLOCK)]
-        scales = _take_floats(state, f"absmax{k}", counts, f"or {counts[1]}, for blocks of {_OLD_BLOCK}")
-        if len(scales) != counts[0]:
-            scales = scales.repeat_interleave(_OLD_BLOCK // BLOCK)
+        scales = _take_floats(
+            state, f"absmax{k}", counts, f"or {counts[1]}, for blocks of {_OLD_BLOCK}", stack
+        )
+        if scales.shape[-1] != counts[0]:
+            scales = scales.repeat_interleave(_OLD_BLOCK // BLOCK, -1)
+        elif stack and param.numel() % BLOCK and scales[1, -1] == 0:
+            scales = _unshift(scales, state.get("absmax2"))
     if (scales < 0).any():
         raise StateError(f"has negative scales for 'state{k}'")
-    return books.Book("bitsandbytes", entries, k == 1, per_tensor), {name: values, scale_key(name): scales}
+    tensors.update(zip(map(scale_key, names), scales if stack else [scales], strict=True))
+    return books.Book("bitsandbytes", entries, k == 1, per_tensor), tensors
 
 
-def read(saved: Mapping[str, Any], param: Tensor, schema: Schema) -> Entry:
+def read(saved: Mapping[str, Any], param: Tensor, schema: Schema, dialect: Dialect) -> Entry:
     """Check the structure of one parameter's state, flat or wrapped."""
-    inner = saved.get(_WRAPPER, {})
-    if schema.layout.names[:2] != _MOMENTS or param.is_complex() or not isinstance(inner, Mapping):
+    inner, used = saved.get(_WRAPPER, {}), {slot.name for slot in schema.slots if slot.kind != "unused"}
+    required = {slot.name for slot in schema.slots if slot.name in used and not slot.optional}
+    if not required <= set(dialect.names) <= used or param.is_complex() or not isinstance(inner, Mapping):
         raise StateError("comes from bitsandbytes, in a form that this optimizer cannot continue")
     if sharding.is_sharded(param):
         raise StateError(
             'comes from bitsandbytes: load it unsharded, and save it with checkpoint_form="decoded"'
         )
     state = {**saved, **inner}
-    (first, m), (second, v) = (_read_moment(state, k, param) for k in (1, 2))
-    if first.dtype != second.dtype:
-        raise StateError(f"has {first.dtype} for 'state1' but {second.dtype} for 'state2'")
+    if "state2" in state and not dialect.state2:
+        raise StateError("has 'state2', so it comes from another algorithm")
+    codes: dict[str, Code] = {}
+    tensors: dict[str, Tensor] = {}
+    for k, names in enumerate(filter(None, dialect[:2]), 1):
+        code, found = _read_state(state, k, names, param)
+        codes, tensors = codes | dict.fromkeys(names, code), tensors | found
+    if len(dtypes := [*{code.dtype: None for code in codes.values()}]) > 1:
+        raise StateError(f"has {dtypes[0]} for 'state1' but {dtypes[1]} for 'state2'")
     known = {*_KEYS, _WRAPPER, "step", NORMS_KEY, "unorm_vec"}
     extras = {key: value for key, value in state.items() if key not in known}
     # bitsandbytes records norms that are not finite. Zero marks a place as empty.
     arrays = {key: x.nan_to_num(0.0, 0.0, 0.0) for key, x in take_arrays(state, schema.arrays).items()}
-    return Entry(Layout(schema.layout.names, (first, second, None)), m | v, take_step(state), arrays, extras)
+    layout = Layout(schema.layout.names, tuple(map(codes.get, schema.layout.names)))
+    return Entry(layout, tensors, take_step(state), arrays, extras)
 
 
 def width(entry: Entry) -> int:
-    """8 if the state is stored in bytes, else 32."""
-    return 8 if any(code and code.dtype.itemsize == 1 for code in entry.layout.codes) else 32
+    """8 if the moments are stored in bytes, else 32."""
+    return 8 if any(code and code.scale_dtype for code in entry.layout.codes) else 32
 
 
-def write_group(group: Mapping[str, Any]) -> dict[str, Any]:
-    """One of our groups, as bitsandbytes takes it."""
-    if "betas" not in group:
-        raise ValueError('bitsandbytes has no such optimizer. Export to "torch".')
-    coupled = group["weight_decay"] != 0 and not group["decoupled_weight_decay"]
-    lacking = {
-        "amsgrad": group["amsgrad"],
-        "maximize": group["maximize"],
-        "decay that is not decoupled": coupled,
-    }
-    for what, needed in lacking.items():
-        if needed:
-            raise ValueError(f'bitsandbytes would go on without {what}. Turn that off, or export to "torch".')
-    return {**group, "lr": float(group["lr"]), "betas": tuple(map(float, group["betas"])), **_GROUP_EXTRAS}
-
-
-def write(entry: Entry, param: Tensor) -> dict[str, Any]:
+def write(entry: Entry, param: Tensor, schema: Schema, dialect: Dialect) -> dict[str, Any]:
     """One parameter's state on the CPU, in the flat form, which every release loads."""
     if param.is_complex() or sharding.is_sharded(param):
         raise ValueError('bitsandbytes cannot step complex or sharded parameters. Export to "torch".')
+    if missing := [name for name in dialect.names if name not in entry.tensors]:
+        raise ValueError(
+            f'bitsandbytes needs {missing[0]}, which these options do not keep. Export to "torch".'
+        )
     cpu = torch.device("cpu")
     state: dict[str, Any] = {
         "step": int(entry.step),
         **{key: x.to(cpu, copy=True) for key, x in entry.arrays.items()},
     }
+    # "state1" has the signed book even where it holds squares.
+    slots = (slot for slot in schema.slots if slot.name in dialect.names)
+    codes = {slot.name: books.dynamic(slot.name in dialect.state1, False, not slot.signed) for slot in slots}
     if width(entry) == 32:
-        moments = decode(entry, param, cpu)
-        return state | {f"state{k}": moments[name].float() for k, name in enumerate(_MOMENTS, 1)}
-    codes = books.dynamic(True, False), books.dynamic(False, False)
-    layout = Layout(entry.layout.names, (*codes, None))
-    made = {
-        key: torch.empty(shape, dtype=dtype, device=cpu)
-        for key, (shape, dtype) in layout.tensors(param.shape).items()
-    }
-    layout.write(made, entry.read(param), (), entry.step)
-    for k, (name, code) in enumerate(zip(_MOMENTS, codes, strict=True), 1):
-        state |= {
-            f"state{k}": made[name],
-            f"absmax{k}": made[scale_key(name)],
-            f"qmap{k}": code.entries.clone(),
+        made = {name: moment.float() for name, moment in decode(entry, param, cpu).items()}
+    else:
+        layout = Layout(entry.layout.names, tuple(map(codes.get, entry.layout.names)))
+        made = {
+            key: torch.empty(shape, dtype=dtype, device=cpu)
+            for key, (shape, dtype) in layout.tensors(param.shape).items()
         }
+        layout.write(made, entry.read(param), (), entry.step)
+    for k, names in enumerate(filter(None, dialect[:2]), 1):
+        join = torch.stack if len(names) == 2 else lambda parts: parts[0]
+        state[f"state{k}"] = join([made[name] for name in names])
+        if width(entry) == 8:
+            state[f"absmax{k}"] = join([made[scale_key(name)] for name in names])
+            state[f"qmap{k}"] = codes[names[0]].entries.clone()
     return state

@@ -9,10 +9,14 @@ from torch import Tensor
 
 from leanstep.codes import BLOCK, Code, Layout, choice
 from leanstep.codes.floats import FLOAT64
-from leanstep.codes.layout import count_scales, scale_key, spans
-from leanstep.codes.relative import RELATIVE
+from leanstep.codes.layout import code_shape, count_scales, scale_key, spans
+from leanstep.codes.relative import Relative
 from leanstep.rules import Slot
 from leanstep.schema import Array, Schema, as_stepped
+
+_MOMENTS = {"exp_avg", "exp_avg_sq", "exp_avg_slow", "momentum_buffer", "velocity", "sum", "accumulator_0"}
+_MOMENTS |= {"square_avg", "variance"}
+"""Where an optimizer has no such key, it shows that the state is another algorithm's."""
 
 
 class StateError(ValueError):
@@ -52,14 +56,14 @@ def has_memory(tensor: Tensor) -> bool:
     return not tensor.is_meta and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
-def take_tensor(state: Mapping[str, Any], key: str, shape: Sequence[int], why: str = "") -> Tensor:
-    """The contiguous tensor under `key`, which must have this shape."""
+def take_tensor(state: Mapping[str, Any], key: str, shape: Sequence[int] | None, why: str = "") -> Tensor:
+    """The contiguous tensor under `key`, which must have this shape if one is given."""
     if key not in state:
         raise StateError(f"lacks {key!r}; it holds {', '.join(map(repr, state))}")
     value = state[key]
     if not is_plain(value) or not has_memory(value):
         raise StateError(f"has a {type(value).__name__} for {key!r}, not a plain tensor with data")
-    if value.shape != tuple(shape):
+    if shape is not None and value.shape != tuple(shape):
         raise StateError(f"has shape {tuple(value.shape)} for {key!r}, where {tuple(shape)} is needed{why}")
     return value.detach().resolve_conj().resolve_neg().contiguous()
 
@@ -76,17 +80,18 @@ def take_step(state: Mapping[str, Any]) -> Tensor:
 
 def _take_slot(state: Mapping[str, Any], slot: Slot, param: Tensor) -> tuple[Code, dict[str, Tensor]]:
     name, key, real = slot.name, scale_key(slot.name), as_stepped(param)
-    complex_state = isinstance(state.get(name), Tensor) and state[name].is_complex() and param.is_complex()
-    values = as_stepped(take_tensor(state, name, real.shape[:-1] if complex_state else real.shape))
+    found = take_tensor(state, name, None)
+    values = as_stepped(found) if param.is_complex() else found
     dtype = torch.float32 if values.dtype == torch.float16 else values.dtype
-    codes = [code for code in choice.candidates(slot.signed) if code.dtype == dtype]
+    codes = [code for code in choice.candidates(slot.kind, slot.signed) if code.dtype == dtype]
     if not codes:
         raise StateError(f"has the unknown dtype {values.dtype} for {name!r}")
-    if codes[0].scale_dtype is None:
+    code = next((code for code in codes if code.scale_dtype == getattr(state.get(key), "dtype", 0)), codes[0])
+    take_tensor({name: values}, name, code_shape(code, real.shape))
+    if code.scale_dtype is None:
         if key in state:
             raise StateError(f"has block scales beside a {values.dtype} {name!r}, so its codes were cast")
-        return codes[0], {name: values}
-    code = next((code for code in codes if code.scale_dtype == getattr(state.get(key), "dtype", 0)), codes[0])
+        return code, {name: values}
     why = f" ({code.name} has {code.scale_dtype} scales, and blocks have {BLOCK} elements)"
     scales = take_tensor(state, key, (count_scales(code, real.numel()),), why)
     if scales.dtype != code.scale_dtype:
@@ -121,6 +126,8 @@ def identify(state: Mapping[str, Any], param: Tensor, schema: Schema, lenient: b
     names, arrays = schema.layout.names, take_arrays(state, schema.arrays)
     ours = {"step", *names, *map(scale_key, names), *arrays}
     extras = {key: value for key, value in state.items() if key not in ours}
+    if foreign := sorted(_MOMENTS & extras.keys()):
+        raise StateError(f"has {foreign[0]!r}, which this optimizer, with these options, does not keep")
     return Entry(Layout(names, tuple(codes)), tensors, take_step(state), arrays, extras)
 
 
@@ -161,7 +168,7 @@ def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
 
 def _consistent(entry: Entry, layout: Layout, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     for span, values in entry.read(param):
-        if layout.codes[0] is RELATIVE:
+        if isinstance(layout.codes[0], Relative):
             # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
             # block's momentum. Our own steps flush v only beside a far smaller m.
             m, v = values[:2]
@@ -176,7 +183,7 @@ def convert(entry: Entry, layout: Layout, param: Tensor, state: dict[str, Tensor
         state[key].copy_(value)
     if not same:
         chunks, rehearsal = (_consistent(entry, layout, param) for _ in range(2))
-        layout.write(state, chunks, rehearsal, state["step"])
+        layout.write(state, chunks, rehearsal, state["step"], loading=True)
     return {**state, **entry.extras}
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from leanstep import sharding
 from leanstep.checkpoint import bitsandbytes, entry, sharded
+from leanstep.checkpoint.dialects import Dialect
+from leanstep.codes import residual
 from leanstep.codes.books import Book
 from leanstep.schema import WIDTH_KEY, Schema
 
@@ -26,10 +28,11 @@ def decoded(found: entry.Entry, param: Tensor, schema: Schema) -> dict[str, Any]
     return {"step": found.step.clone(), **sharded.join(tensors, param, schema), **found.extras}
 
 
-def foreign(found: entry.Entry, param: Tensor, schema: Schema, library: str) -> dict[str, Any]:
-    """For "torch" or "bitsandbytes"."""
+def foreign(found: entry.Entry, param: Tensor, schema: Schema, dialect: Dialect | None) -> dict[str, Any]:
+    """For bitsandbytes in this dialect, or else for torch."""
     extras = {key: value for key, value in found.extras.items() if key != WIDTH_KEY}
-    if library == "bitsandbytes":
-        return bitsandbytes.write(found, param) | extras
+    if dialect:
+        return bitsandbytes.write(found, param, schema, dialect) | extras
     tensors = entry.decode(found, param, param.device if sharding.is_sharded(param) else CPU)
+    tensors.pop(residual.KEY, None)
     return {"step": found.step.float().cpu(), **sharded.join(tensors, param, schema), **extras}

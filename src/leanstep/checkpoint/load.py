@@ -1,18 +1,28 @@
 """Check a whole checkpoint, without changing the optimizer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import FORM_KEY, FORMAT, FORMAT_KEY, bitsandbytes, entry, sharded
-from leanstep.codes import Layout
+from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY, bitsandbytes, entry, sharded
+from leanstep.checkpoint.dialects import Dialect
+from leanstep.codes import Layout, quad
 from leanstep.schema import WIDTH_KEY, Schema
 
 SchemaOf = Callable[[Mapping[str, Any]], Schema]
 
 CURE = "Load a checkpoint that this kind of optimizer saved for this model. Nothing was changed."
+
+
+class Reader(NamedTuple):
+    """How an optimizer takes other libraries' state."""
+
+    from_torch: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+    dialect: Dialect | None
+    keeps_width: bool
+    """State from bitsandbytes stays as wide as it was saved, as it would there."""
 
 
 def _refuse(problem: str) -> ValueError:
@@ -39,10 +49,10 @@ def check_outline(saved: Any, groups: Sequence[Mapping[str, Any]]) -> None:
                 f"Group {index} has {len(keys)} parameters in the checkpoint and {len(ours['params'])} here"
             )
         version = theirs.get(FORMAT_KEY, FORMAT)
-        if type(version) is not int or version != FORMAT:
+        if type(version) is not int or not 1 <= version <= FORMAT:
             raise ValueError(
-                f"The checkpoint has format version {version!r}, and this release of leanstep reads version "
-                f"{FORMAT}. Upgrade leanstep. Nothing was changed."
+                f"The checkpoint has format version {version!r}, and this release of leanstep reads up to "
+                f"version {FORMAT}. Upgrade leanstep. Nothing was changed."
             )
         names, our_names = theirs.get("param_names", []), ours.get("param_names", [])
         if not isinstance(names, list | tuple) or len(names) not in (0, len(keys)):
@@ -79,16 +89,22 @@ def saved_form(group: Mapping[str, Any]) -> str | None:
     form = group.get(FORM_KEY, "packed") if FORMAT_KEY in group else None
     if FORMAT_KEY in group and not (isinstance(form, str) and form in ("packed", "decoded")):
         raise _refuse(f"The checkpoint has the unknown form {form!r:.60}")
+    if form == "packed" and not (
+        isinstance(code := group.get(CODE_KEY, quad.NAME), str) and code == quad.NAME
+    ):
+        raise ValueError(
+            f"The checkpoint has the 4-bit code {code!r:.60}, and this release reads {quad.NAME!r}. "
+            "Upgrade leanstep. Nothing was changed."
+        )
     return form
 
 
 def read_state(
-    saved: Any, param: Tensor, label: str, form: str | None, schema_of: SchemaOf, keep_width: bool
+    saved: Any, param: Tensor, label: str, form: str | None, schema_of: SchemaOf, reader: Reader
 ) -> tuple[entry.Entry, Schema]:
     """One parameter's saved state, checked, and what it is to become.
 
     `form` is its group's `saved_form`. `schema_of(state)` says what the state should become.
-    With `keep_width`, state from bitsandbytes stays as wide as it was saved, as it would there.
     """
     try:
         if not isinstance(saved, Mapping):
@@ -97,11 +113,14 @@ def read_state(
         saved = {key: value for key, value in saved.items() if not (isinstance(value, dict) and not value)}
         schema = schema_of(saved)
         if bitsandbytes.recognizes(saved):
-            found = bitsandbytes.read(saved, param, schema)
+            if reader.dialect is None:
+                raise entry.StateError("comes from bitsandbytes, whose formulas differ from this optimizer's")
+            found = bitsandbytes.read(saved, param, schema, reader.dialect)
             pin = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
-            if keep_width and schema_of(pin) != schema:
+            if reader.keeps_width and schema_of(pin) != schema:
                 found, schema = found._replace(extras={**found.extras, **pin}), schema_of(pin)
         else:
+            saved = reader.from_torch(saved) if form is None else saved
             found = entry.identify(sharded.split(saved, param, schema), param, schema, lenient=form is None)
             _check_form(found.layout, schema.layout, form)
         entry.check_values(found, param, schema.slots)

@@ -31,12 +31,14 @@ class Contender(NamedTuple):
 CONTENDERS = {
     "torch": Contender("torch.optim.AdamW", {"fused": True}),
     "leanstep": Contender("leanstep.AdamW"),
+    "leanstep-4": Contender("leanstep.AdamW", {"state_bits": 4}),
     "leanstep-16": Contender("leanstep.AdamW", {"state_bits": 16}),
     "leanstep-32": Contender("leanstep.AdamW", {"state_bits": 32}),
     "sm3": Contender("leanstep.SM3", lr=0.03),
     "sm3-momentum": Contender("leanstep.SM3", {"momentum": 0.9, "state_bits": 8}, lr=0.03),
     "bitsandbytes": Contender("bitsandbytes.optim.AdamW8bit"),
     "torchao": Contender("torchao.optim.AdamW8bit"),
+    "torchao-4": Contender("torchao.optim.AdamW4bit"),
     "flashoptim": Contender("flashoptim.FlashAdamW", {"master_weight_bits": None}),
 }
 

@@ -94,7 +94,8 @@ class Book:
     def encode_under(self, values: Tensor, scales: Tensor) -> Tensor:
         codes = nearest(normalize(flush(values), scales), self._on(values.device))
         # A second moment that became zero beside its first would give a huge step.
-        return codes if self.signed else torch.maximum(codes, (values > 0).to(torch.uint8))
+        least = 128 if self.entries[0] < 0 else 1  # the smallest positive entry
+        return codes if self.signed else torch.where(values > 0, codes.clamp(min=least), codes)
 
     def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
         assert scales is not None
@@ -102,8 +103,7 @@ class Book:
 
 
 @functools.cache
-def dynamic(signed: bool, per_tensor: bool) -> Book:
-    """The code of bitsandbytes' optimizers."""
-    return Book(
-        "dynamic8-per-tensor" if per_tensor else "dynamic8", create_dynamic_map(signed), signed, per_tensor
-    )
+def dynamic(signed: bool, per_tensor: bool, squares: bool = False) -> Book:
+    """The code of bitsandbytes' optimizers. `squares` says that a signed book holds no negative values."""
+    name = "dynamic8-per-tensor" if per_tensor else "dynamic8"
+    return Book(name, create_dynamic_map(signed), signed and not squares, per_tensor)

@@ -10,8 +10,8 @@ from torch import Tensor
 STRIDE = 0xC13FA9A9
 """Advance of the noise per element: 2³² over the plastic number."""
 
-SLOT_WALKS = (0x6A09E667, 0x9E3779B9, 0xA54FF53A)
-"""Advance per step for each slot: the fractions of √2, the golden ratio and √7."""
+SLOT_WALKS = (0x6A09E667, 0x9E3779B9, 0xA54FF53A, 0)
+"""Advance per step for each slot: the fractions of √2, the golden ratio and √7. A residual has none."""
 
 WEIGHT_WALK = 0xBB67AE85
 """Advance per step for the weight: the fraction of √3."""

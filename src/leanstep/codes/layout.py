@@ -10,6 +10,7 @@ from torch import Tensor
 from leanstep.codes import dither
 from leanstep.codes.base import BLOCK, Code, flush
 from leanstep.codes.books import Book
+from leanstep.codes.minifloat import Minifloat
 
 Chunks = Iterable[tuple[slice, Sequence[Tensor]]]
 """Spans of a tensor, each with the blocks of every slot."""
@@ -47,8 +48,23 @@ def count_scales(code: Code, size: int) -> int:
     return 1 if _per_tensor(code) else -(-size // BLOCK)
 
 
+def pitch(code: Code) -> int:
+    """How many codes a block has."""
+    return getattr(code, "pitch", BLOCK)
+
+
+def code_shape(code: Code, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the codes: the weights' own, unless several elements share a byte."""
+    return tuple(shape) if pitch(code) == BLOCK else (-(-math.prod(shape) // BLOCK), pitch(code))
+
+
+def _part(codes: Tensor, code: Code, span: slice) -> Tensor:
+    """A view of the codes of `span`."""
+    return codes.view(-1)[span] if pitch(code) == BLOCK else codes[_blocks_of(span)].view(-1)
+
+
 class Layout(NamedTuple):
-    """Each slot's name and code. An unused slot has the code None."""
+    """Each slot's name and code: a rule's three, and the weights' residual. An unused slot has no code."""
 
     names: tuple[str, ...]
     codes: tuple[Code | None, ...]
@@ -58,7 +74,7 @@ class Layout(NamedTuple):
         tensors = {}
         for name, code in zip(self.names, self.codes, strict=True):
             if code:
-                tensors[name] = tuple(shape), code.dtype
+                tensors[name] = code_shape(code, shape), code.dtype
                 if code.scale_dtype:
                     tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
         return tensors
@@ -72,19 +88,28 @@ class Layout(NamedTuple):
             if code is None:
                 values.append(zeros)
                 continue
-            codes = to_blocks(state[name].view(-1)[span].to(device))
+            codes = _part(state[name], code, span).to(device)
+            codes = to_blocks(codes) if pitch(code) == BLOCK else codes.view(-1, pitch(code))
             blocks = slice(1) if _per_tensor(code) else _blocks_of(span)
             scales = state[scale_key(name)][blocks, None].to(device) if code.scale_dtype else None
             values.append(code.decode(codes, scales, values[-1]))
-            if isinstance(code, Book):  # its code 0 need not mean zero
+            if isinstance(code, Book) or pitch(code) != BLOCK:  # padding need not decode to zero
                 values[-1].view(-1)[size:] = 0
         return values[:0:-1]
 
-    def write(self, state: Mapping[str, Tensor], chunks: Chunks, rehearsal: Chunks, step: Tensor) -> None:
+    def write(
+        self,
+        state: Mapping[str, Tensor],
+        chunks: Chunks,
+        rehearsal: Chunks,
+        step: Tensor,
+        loading: bool = False,
+    ) -> None:
         """Encode finite values into `state`, with the dither of `step`.
 
         `rehearsal` must give the same values as `chunks`. It is read, first, only to find a scale for a whole
-        tensor. Either may be reading `state` as it goes, so such a scale is stored last.
+        tensor. Either may be reading `state` as it goes, so such a scale is stored last. With `loading`,
+        values that these codes can hold are kept exactly.
         """
         whole = [index for index, code in enumerate(self.codes) if _per_tensor(code)]
         peaks: dict[int, Tensor] = {}
@@ -93,7 +118,7 @@ class Layout(NamedTuple):
                 peak = flush(values[index]).abs().max()
                 peaks[index] = torch.maximum(peaks.get(index, peak), peak)
         for span, values in chunks:
-            self._write_span(state, span, values, step, peaks)
+            self._write_span(state, span, values, step, peaks, loading)
         for index, peak in peaks.items():
             state[scale_key(self.names[index])].copy_(peak)
 
@@ -104,6 +129,7 @@ class Layout(NamedTuple):
         values: Sequence[Tensor],
         step: Tensor,
         peaks: dict[int, Tensor],
+        loading: bool,
     ) -> None:
         anchor = values[-1]
         for index in reversed(range(len(self.names))):
@@ -114,8 +140,10 @@ class Layout(NamedTuple):
                 codes = code.encode_under(values[index], peaks[index])
             else:
                 noise = dither.noise(values[index], span.start, step, dither.SLOT_WALKS[index])
-                codes, scales = code.encode(values[index], noise, anchor)
+                encode = code.restore if loading and isinstance(code, Minifloat) else code.encode
+                codes, scales = encode(values[index], noise, anchor)
                 anchor = code.decode(codes, scales, anchor)
                 if scales is not None:
                     state[scale_key(name)][_blocks_of(span)] = scales.view(-1)
-            state[name].view(-1)[span] = codes.view(-1)[: span.stop - span.start]
+            part = _part(state[name], code, span)
+            part.copy_(codes.view(-1)[: len(part)])

@@ -5,17 +5,31 @@ from torch import Tensor
 
 from leanstep.codes.base import LIMIT
 
-MIN_EXPONENT = 5
-"""Biased exponent of the smallest scale. A sixteenth of it, the smallest code, is still a normal float."""
-
 ONE = 127 << 23
+
+WIDEST = 5
+DEPTHS = 26, 56, 112
+"""A block gives up one mantissa bit for each of these that its mean logarithm lies below its peak, in
+eighths of a binade."""
+
+
+def _encode(values: Tensor, noise: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+    """Encode each block with `width` mantissa bits."""
+    peak, shift = values.abs().amax(1, keepdim=True).view(torch.int32), 23 - width
+    # The least power of two under which the peak has a code. The smallest code must be a normal float.
+    exponent = ((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2
+    scales = torch.maximum(exponent, width + 1) << 23
+    size = values.abs() / scales.view(torch.float32)
+    lifted = torch.maximum(size + 1, 2 * size).view(torch.int32)
+    codes = (lifted - ONE + (noise >> (32 - shift)).int()) >> shift
+    return torch.where(values < 0, -codes, codes).to(torch.int8), scales | (width & 3)
 
 
 class Minifloat:
-    """A sign, 3 exponent bits and 4 mantissa bits with subnormals, times a power of two for the block.
+    """A sign and 7 bits with subnormals, times a power of two. A block's mantissas take 2 to 5 of them.
 
-    Sizes run from 1/16 to 124 scales. The map y = max(size + 1, 2·size) lifts the subnormals into a binade
-    of their own, after which a code is just the upper bits of y. The scale is stored as its float32 bits.
+    The map y = max(size + 1, 2·size) lifts the subnormals into a binade of their own, after which a code is
+    just the upper bits of y. A scale is the float32 bits of the power, plus the mantissa's width modulo 4.
     """
 
     name = "minifloat8"
@@ -24,17 +38,25 @@ class Minifloat:
 
     def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
         values = values.clamp(-LIMIT, LIMIT).float()
-        peak = values.abs().amax(1, keepdim=True).view(torch.int32)
-        # The least power of two with peak / scale <= 124: the sum carries if the mantissa is past 124/64.
-        scales = (((peak + 0x7FFFF) >> 23) - 6).clamp(min=MIN_EXPONENT) << 23
-        size = values.abs() / scales.view(torch.float32)
-        codes = (torch.maximum(size + 1, 2 * size).view(torch.int32) - ONE + (noise >> 13).int()) >> 19
-        return torch.where(values < 0, -codes, codes).to(torch.int8), scales
+        bits = values.abs().view(torch.int32)
+        logarithms, count = bits >> 20, (bits > 0).sum(1, keepdim=True)
+        depth = count * logarithms.amax(1, keepdim=True) - logarithms.sum(1, keepdim=True)
+        fewer = torch.stack([depth > limit * count for limit in DEPTHS]).sum(0, dtype=torch.int32)
+        return _encode(values, noise, WIDEST - fewer)
+
+    def restore(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        """As `encode`, but exact for values that were decoded. Rounding may have moved their mean."""
+        codes, scales = self.encode(values, noise, anchor)
+        for width in range(WIDEST - len(DEPTHS), WIDEST + 1):
+            trial = _encode(values.clamp(-LIMIT, LIMIT).float(), noise, torch.full_like(scales, width))
+            exact = (self.decode(*trial, anchor) == values).all(1, keepdim=True)
+            codes, scales = torch.where(exact, trial[0], codes), torch.where(exact, trial[1], scales)
+        return codes, scales
 
     def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
         assert scales is not None
-        lifted = ((codes.int().abs() << 19) + ONE).view(torch.float32)
-        size = torch.minimum(lifted - 1, lifted / 2) * scales.view(torch.float32)
+        lifted = ((codes.int().abs() << (21 - ((scales + 2) & 3))) + ONE).view(torch.float32)
+        size = torch.minimum(lifted - 1, lifted / 2) * (scales & ~3).view(torch.float32)
         return torch.where(codes < 0, -size, size)
 
 

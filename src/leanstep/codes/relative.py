@@ -26,15 +26,18 @@ class Relative:
     name = "relative8"
     dtype = torch.int8
     scale_dtype = torch.float32
+    spare = 0
+    """The low bits of each code that are left zero."""
 
     def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
         ratio = (values.clamp(-LIMIT, LIMIT).float() / root(anchor)).clamp(-MAX_RATIO, MAX_RATIO)
         peak = ratio.abs().amax(1, keepdim=True).view(torch.int32)
         # The least power of two with peak / scale <= 127: the sum carries if the mantissa is past 127/64.
-        exponent = (((peak + 0x1FFFF) >> 23) - 6).clamp(min=MIN_EXPONENT)
+        exponent = (((peak + (0x20000 << self.spare) - 1) >> 23) - 6).clamp(min=MIN_EXPONENT)
         scales = (exponent << 23).view(torch.float32)
         fixed_point = (ratio / scales * 65536).int()
-        return ((fixed_point + (noise >> 16).int()) >> 16).to(torch.int8), scales
+        codes = (fixed_point + (noise >> (16 - self.spare)).int()) >> 16
+        return (codes & -(1 << self.spare)).to(torch.int8), scales
 
     def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
         assert scales is not None

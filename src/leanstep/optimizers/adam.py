@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from leanstep.checkpoint import dialects
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
 from leanstep.optimizers.settings import CommonOptions, Options, Settings
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 PARSERS = {
     "betas": options.fractions(2),
     "eps": options.non_negative,
-    "weight_decay": options.non_negative,
     "amsgrad": options.flag,
-    "maximize": options.flag,
     "decoupled_weight_decay": options.flag,
+    "state_bits": options.one_of(32, 16, 8, 4),
+    **options.SHARED,
 }
 
 
@@ -30,11 +31,17 @@ class AdamFamily(FusedOptimizer):
     """The optimizers whose groups hold the options in PARSERS."""
 
     _rule = adam.ADAM
+    _dialect = dialects.ADAM
 
-    def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], adam.Options]:
-        settings = group["lr"], *map(float, group["betas"]), group["eps"], group["weight_decay"]
-        flags = group["decoupled_weight_decay"], group["amsgrad"], group["maximize"]
-        return settings, adam.Options(*flags, group.get("skip_zeros", False))
+    @staticmethod
+    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], adam.Options]:
+        (beta1, beta2), coarse = map(float, group["betas"]), group["state_bits"] == 4
+        if coarse and (group["amsgrad"] or beta1**2 >= beta2 or not group.get("block_wise", True)):
+            raise ValueError(
+                "state_bits=4 has no code for amsgrad, block_wise=False, or betas with β₁² ≥ β₂. Use 8."
+            )
+        settings = group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
+        return settings, adam.Options(group["decoupled_weight_decay"], group["amsgrad"], coarse)
 
 
 class Adam(AdamFamily):
@@ -46,7 +53,7 @@ class Adam(AdamFamily):
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
     """
 
-    _settings = Settings({**PARSERS, **options.TORCH_HINTS})
+    _settings = Settings({**PARSERS, **options.torch_hints("foreach", "fused", "capturable")})
 
     def __init__(
         self,
@@ -91,9 +98,9 @@ class AdamW(Adam):
         maximize: Ascend the gradient.
         foreach, fused, capturable: Harmless hints. Every step is fused and capturable.
         differentiable: Must be False.
-        state_bits: 8, 16 or 32.
+        state_bits: 8, 16 or 32; or 4, for 1.03 bytes per parameter.
         min_quantized_numel: Tensors with fewer elements keep 32-bit state.
-        weight_rounding: "stochastic" or "nearest", for bfloat16 and float16 weights.
+        weight_rounding: "stochastic", "nearest" or "compensated", for bfloat16 and float16 weights.
         max_grad_norm: Clip the norm of all gradients to this, inside the step.
         checkpoint_form: "auto", "packed" or "decoded": what `state_dict()` holds.
         backend: "auto", "triton", "numba" or "torch".

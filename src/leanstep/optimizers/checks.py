@@ -10,6 +10,7 @@ from leanstep import sharding
 from leanstep.backends import Tensors
 from leanstep.checkpoint.entry import has_memory, is_plain
 from leanstep.optimizers.config import Config
+from leanstep.rules import Rule
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
@@ -20,14 +21,16 @@ def _holds_own_data(tensor: Tensor) -> bool:
     return is_plain(tensor) or (dispatch is Tensor.__torch_dispatch__ and tensor.layout == torch.strided)
 
 
-def problem(param: Tensor, grad: Tensor, factored: bool) -> str | None:
+def problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
     """Why `param` cannot be stepped with `grad`, and the cure. None if it can."""
-    if factored and param.is_complex():
+    if rule.factored and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
-    if factored and grad.layout not in (torch.strided, torch.sparse_coo):
+    if rule.sparse and grad.layout not in (torch.strided, torch.sparse_coo):
         return f"its gradient has the layout {grad.layout}. Make it dense or sparse COO"
-    if grad.layout != torch.strided and not factored:
-        return "its gradient is sparse. Build the layer with sparse=False, or step it with leanstep.SM3"
+    if grad.layout != torch.strided and not rule.sparse:
+        return (
+            "its gradient is sparse. Build the layer with sparse=False, or step it with SM3, Adagrad or SGD"
+        )
     for role, tensor in (("it", param), ("its gradient", grad._values() if grad.is_sparse else grad)):
         if tensor.is_nested or not _holds_own_data(tensor):
             return f"{role} is a {type(tensor).__name__}, not a plain dense tensor. Use torch.optim for it"
@@ -55,6 +58,8 @@ def sharding_problem(param: Any, config: Config, clipped: bool) -> str | None:
     if sharding.is_flat_shard(param):
         if config.rule.factored:
             return "FSDP1 has flattened it, which hides its rows and columns from SM3. Use fully_shard"
+        if config.rule.measured:
+            return "FSDP1 has flattened it, which hides the norm of each tensor. Use fully_shard"
         if clipped and torch.distributed.get_world_size() > 1:
             return (
                 "FSDP1 shows the optimizer only a slice of it, whose norm is not the model's. Clip with the "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep.backends import Recipe
 from leanstep.checkpoint.entry import StateError
-from leanstep.codes import Layout, choice
+from leanstep.codes import Layout, choice, residual
 from leanstep.rules import Rule, Slot
 from leanstep.schema import (
     NORMS,
@@ -21,6 +21,12 @@ from leanstep.schema import (
     accumulator_shape,
     as_stepped,
 )
+
+HALVES = torch.bfloat16, torch.float16
+
+_RESIDUALS = {
+    used: Slot(residual.KEY, "residual" if used else "unused", optional=True) for used in (True, False)
+}
 
 
 @functools.cache
@@ -55,6 +61,8 @@ class Config(NamedTuple):
     backend: str
     block_wise: bool = True
     percentile_clipping: int = NORMS
+    maximize: bool = False
+    skip_zeros: bool = False
     arrays: tuple[Array, ...] = ()
     pinned: bool = False
     """The width was chosen for these parameters alone, so their state must record it."""
@@ -64,9 +72,14 @@ class Config(NamedTuple):
         if self.pinned or WIDTH_KEY not in state:
             return self.state_bits if param.numel() >= self.min_quantized_numel else 32
         bits = state[WIDTH_KEY]
-        if not (isinstance(bits, Tensor) and bits.shape == () and bits.item() in (8, 16, 32)):
+        if not (
+            isinstance(bits, Tensor) and bits.shape == () and bits.item() in (8, 16, 32, self.state_bits)
+        ):
             raise StateError(f"has {bits!r:.60} for {WIDTH_KEY!r}, not a tensor that holds 8, 16 or 32")
         return int(bits)
+
+    def compensates(self, param: Tensor) -> bool:
+        return self.weight_rounding == "compensated" and param.dtype in HALVES
 
     def schema(self, param: Tensor, state: Mapping[str, Any], grad: Tensor | None = None) -> Schema:
         """What the state of `param` should be."""
@@ -81,12 +94,14 @@ class Config(NamedTuple):
                 slots, shapes = tuple(slot._replace(kind="unused") for slot in slots), [(shape[0],)]
             dtype = torch.float64 if double else torch.float32
             arrays += [Array(accumulator_key(axis), shape, dtype) for axis, shape in enumerate(shapes)]
+        slots += (_RESIDUALS[self.compensates(param)],)
         return Schema(slots, _layout(slots, self.width(param, state), double, self.block_wise), tuple(arrays))
 
     def recipe(self, param: Tensor, state: Mapping[str, Any], grad: Tensor) -> Recipe:
         """The kernel that `param` needs."""
-        dithered = self.weight_rounding == "stochastic" and param.dtype in (torch.bfloat16, torch.float16)
+        dithered = self.weight_rounding != "nearest" and param.dtype in HALVES
         layout, options = self.schema(param, state, grad).layout, self.options
         if self.rule.factored:
             options = options._replace(momentum=layout.codes[0] is not None)
-        return Recipe(self.rule, options, self.settings, layout, param.dtype, grad.dtype, dithered)
+        flags = dithered, self.maximize, self.skip_zeros
+        return Recipe(self.rule, options, self.settings, layout, param.dtype, grad.dtype, *flags)

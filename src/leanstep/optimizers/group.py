@@ -33,8 +33,11 @@ class Group(NamedTuple):
             f"parameter {repr(names[position]) if position < len(names) else position} of group {self.number}"
         )
 
+    def position_of(self, param: Tensor) -> int:
+        return next(k for k, listed in enumerate(self.source["params"]) if listed is param)
+
     def label_of(self, param: Tensor) -> str:
-        return self.label(next(k for k, listed in enumerate(self.source["params"]) if listed is param))
+        return self.label(self.position_of(param))
 
     @contextlib.contextmanager
     def _naming(self, param: Tensor) -> Iterator[None]:

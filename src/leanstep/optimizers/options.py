@@ -129,10 +129,19 @@ def unsupported(reason: str) -> Parser:
     return parse_unsupported
 
 
-TORCH_HINTS: dict[str, Parser] = {
-    "foreach": optional(flag),
-    "fused": optional(flag),
-    "capturable": flag,
-    "differentiable": unsupported("autograd cannot see through a fused step. Use torch.optim for that"),
-}
-"""torch's arguments that choose among its implementations."""
+SHARED: dict[str, Parser] = {"weight_decay": non_negative, "maximize": flag}
+"""The options that nearly every rule has."""
+
+
+def torch_hints(*names: str) -> dict[str, Parser]:
+    """These arguments, which choose among torch's implementations, and `differentiable`."""
+    hints: dict[str, Parser] = {"foreach": optional(flag), "fused": optional(flag), "capturable": flag}
+    reason = "autograd cannot see through a fused step. Use torch.optim for that"
+    return {name: hints[name] for name in names} | {"differentiable": unsupported(reason)}
+
+
+def wide_bits(name: str, value: Any) -> str | int:
+    """The width of state that has no 4-bit code."""
+    if str(value).strip().removesuffix(".0") == "4":
+        raise ValueError(f"{name} cannot be 4 here: only Adam and AdamW have a 4-bit code. Use 8.")
+    return one_of(32, 16, 8)(name, value)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from leanstep import backends, sharding
-from leanstep.backends import Recipe, Runner, Tensors
+from leanstep.backends import Inputs, Recipe, Runner, Tensors
 from leanstep.backends.torch import EmptyRunner, SparseRunner
 from leanstep.optimizers.config import Config, by_rows
 
@@ -105,12 +105,15 @@ class Batch:
         runner, tensors = self._ready(self.pick(group))
         return runner.squared_norms(tensors.grads)
 
-    def step(
-        self, group: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
-    ) -> None:
+    def measure(self, group: Tensors, inputs: Inputs) -> Tensor:
+        """For each of this batch's tensors, the squared norms that a measured rule needs."""
+        runner, tensors = self._ready(self.pick(group))
+        return runner.measure(tensors, inputs)
+
+    def step(self, group: Tensors, inputs: Inputs, skipped: Tensor) -> None:
         originals = self.pick(group)
         runner, tensors = self._ready(originals)
-        runner.step(tensors, settings, clip, skipped)
+        runner.step(tensors, inputs, skipped)
         if self.route == "staged":
             for param, copy in zip(originals.params, tensors.params, strict=True):
                 if copy is not param:
@@ -137,7 +140,7 @@ def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors) -> 
     for position, turn in sorted(_turns(tensors.params)):
         param, grad, state = tensors.params[position], tensors.grads[position], tensors.states[position]
         route: Route = "direct" if _is_direct(param) and _is_direct(grad) else "staged"
-        if grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
+        if config.rule.factored and grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
             route = "sparse"
         if param.numel() == 0:
             route = "empty"

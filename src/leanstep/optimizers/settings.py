@@ -7,13 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from leanstep import backends
-from leanstep.checkpoint import FORM_KEY, FORMAT, FORMAT_KEY
+from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY
+from leanstep.codes import quad
 from leanstep.optimizers import options
 
 Options = Mapping[str, Any]
 
 TAGS = {FORMAT_KEY: FORMAT, FORM_KEY: "packed"}
 """Live groups hold these too: a flattened distributed checkpoint keeps only the keys that they have."""
+
+
+def tags(state_bits: int) -> dict[str, Any]:
+    """Only 4-bit groups name their code: a distributed checkpoint must hold every key of a live group."""
+    return {**TAGS, CODE_KEY: quad.NAME} if state_bits == 4 else TAGS
 
 
 class CommonOptions(TypedDict, total=False):
@@ -46,9 +52,9 @@ AS_ORIGINAL: CommonOptions = {"state_bits": 32, "weight_rounding": "nearest"}
 
 GROUP_PARSERS: dict[str, options.Parser] = {
     "lr": options.rate,
-    "state_bits": options.one_of(32, 16, 8),
+    "state_bits": options.wide_bits,
     "min_quantized_numel": options.count,
-    "weight_rounding": options.one_of("stochastic", "nearest"),
+    "weight_rounding": options.one_of("stochastic", "nearest", "compensated"),
     "max_grad_norm": options.optional(options.positive),
 }
 MACHINE_PARSERS: dict[str, options.Parser] = {
@@ -109,12 +115,13 @@ class Settings:
                     f"{name} is {whole[name]!r} for the whole optimizer, and cannot be {group[name]!r} in "
                     "one group. Remove it from the group."
                 )
-        return {**group, **parsed, **TAGS}
+        return {**group, **parsed, **tags(parsed["state_bits"])}
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
         kept = {name: value for name, value in saved.items() if name not in (*MACHINE_PARSERS, *self.aliases)}
-        return {**kept, **self.parse({**present, **kept}, defaults), **TAGS}
+        parsed = self.parse({**present, **kept}, defaults)
+        return {**kept, **parsed, **tags(parsed["state_bits"])}
 
 
 def max_norm(groups: Sequence[Options]) -> float | None:

@@ -74,7 +74,8 @@ class SM3(FusedOptimizer):
         rule = dict(lr=lr, momentum=momentum, beta=beta, eps=eps, weight_decay=weight_decay)
         super().__init__(params, {**AS_ORIGINAL, **rule}, common)
 
-    def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], sm3.Options]:
+    @staticmethod
+    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], sm3.Options]:
         settings = tuple(group[name] for name in ("lr", "momentum", "beta", "eps", "weight_decay"))
         return settings, sm3.Options(momentum=group["momentum"] > 0)
 

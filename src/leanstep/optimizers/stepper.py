@@ -1,5 +1,6 @@
 """One step, from gathered tensors to updated weights."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.backends import Tensors
-from leanstep.optimizers import checks, clipping, collectives, plan
+from leanstep.backends import Inputs, Tensors
+from leanstep.optimizers import checks, clipping, collectives, interrupts, plan
 from leanstep.optimizers.config import Config
 from leanstep.optimizers.group import Group, Misfits, States, apportion
 from leanstep.placement import Placement
@@ -26,7 +27,8 @@ class _Plan(NamedTuple):
 class _Work:
     """A group's share of this step."""
 
-    index: int
+    key: tuple[int, int]
+    """The bucket, which is 0 outside backward, and the group's place among all groups."""
     group: Group
     clipped: bool
     params: Sequence[Tensor]
@@ -44,7 +46,8 @@ class Stepper:
     """What an optimizer remembers between steps apart from its state: plans, and the count of skips."""
 
     def __init__(self) -> None:
-        self._plans: dict[int, _Plan] = {}
+        self._plans: dict[tuple[int, int], _Plan] = {}
+        self._lock = threading.RLock()
         self._partition = collectives.enclosing_partition()
         self.skipped: dict[torch.device, Tensor] = {}
         self.clip: Tensor | None = None
@@ -54,39 +57,63 @@ class Stepper:
         total = torch.tensor(sum(map(int, self.skipped.values())), device="cpu")
         return {"_plans": {}, "_partition": None, "clip": None, "skipped": {total.device: total}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
     def backends(self) -> set[str]:
         """The back ends of the latest step."""
         return {batch.backend for known in self._plans.values() for batch in known.batches if batch.elements}
 
     def step(
-        self, groups: Sequence[Group], states: States, placement: Placement, max_norm: float | None
+        self,
+        groups: Sequence[Group],
+        states: States,
+        placement: Placement,
+        max_norm: float | None,
+        bucket: tuple[int, Sequence[Group]] | None = None,
     ) -> None:
-        """Check every group, and only then change anything."""
+        """Check every group, and only then change anything. A `bucket` is a number and parts of groups."""
+        number, parts = bucket or (0, groups)
         works, capturing = [], _capturing()
-        for index, group in enumerate(groups):
-            clipped = max_norm is not None or group.config.percentile_clipping < NORMS
-            works.append(_Work(index, group, clipped, *plan.gather(group.params, states)))
-        # A graph must own the tables that it reads, so a capture neither uses nor leaves a plan.
-        if stale := [work for work in works if capturing or not self._reuse(work)]:
-            apportion(groups, states, placement)
-            for work in stale:
-                self._check(work, states, placement, capturing)
-            for work in stale:
-                self._set_up(work, states, placement, capturing)
+        with self._lock:
+            for index, group in enumerate(parts):
+                clipped = max_norm is not None or group.config.percentile_clipping < NORMS
+                works.append(_Work((number, index), group, clipped, *plan.gather(group.params, states)))
+            # A graph must own the tables that it reads, so a capture neither uses nor leaves a plan.
+            if stale := [work for work in works if capturing or not self._reuse(work)]:
+                apportion(groups, states, placement)
+                for work in stale:
+                    self._check(work, states, placement, capturing)
+            with interrupts.deferred():
+                for work in stale:
+                    self._set_up(work, states, placement, capturing)
+                self._run(works, states, max_norm)
+
+    def _run(self, works: list[_Work], states: States, max_norm: float | None) -> None:
         factors = self._clip_factors(works, max_norm)
+        measured = [
+            (work, batch) for work in works if work.group.config.rule.measured for batch in work.batches
+        ]
+        squares = [
+            batch.measure(w.tensors, Inputs(w.group.settings, factors.get(batch))) for w, batch in measured
+        ]
+        norms = {
+            batch: whole for (_, batch), whole in zip(measured, _of_wholes(measured, squares), strict=True)
+        }
         for work in works:
+            for batch in work.batches:
+                inputs = Inputs(work.group.settings, factors.get(batch), norms.get(batch))
+                batch.step(work.tensors, inputs, self.skipped[batch.device])
             # Kernels write behind autograd's back, and it must still refuse a graph built on old weights.
             torch.autograd.graph.increment_version(
                 [*work.params, *(work.tensors.params if work.sharded else ())]
             )
-            for batch in work.batches:
-                batch.step(work.tensors, work.group.settings, factors.get(batch), self.skipped[batch.device])
         factored = (work for work in works if work.sharded and work.group.config.rule.factored)
         collectives.share_accumulators((param, states[param]) for work in factored for param in work.params)
 
     def _reuse(self, work: _Work) -> bool:
         """Take the batches of the last step, if nothing that they rely on has changed."""
-        known, config = self._plans.get(work.index), work.group.config
+        known, config = self._plans.get(work.key), work.group.config
         if (
             known is None
             or known.fingerprint is None
@@ -100,7 +127,7 @@ class Stepper:
         group, (weights, grads, _) = work.group, work.tensors
         for param, local, grad in zip(work.params, weights, grads, strict=True):
             problem = checks.sharding_problem(param, group.config, work.clipped)
-            if problem := problem or checks.problem(local, grad, group.config.rule.factored):
+            if problem := problem or checks.problem(local, grad, group.config.rule):
                 raise RuntimeError(f"Cannot step {group.label_of(param)}: {problem}.")
         work.misfits = group.misfits(zip(work.params, grads, strict=True), states, placement)
         if capturing:
@@ -117,15 +144,12 @@ class Stepper:
                 self.skipped[batch.device] = torch.zeros((), dtype=torch.int64, device=batch.device)
         if not capturing:
             fingerprint = plan.fingerprint(work.group.config, work.tensors)
-            self._plans[work.index] = _Plan(work.group.config, work.clipped, fingerprint, work.batches)
+            self._plans[work.key] = _Plan(work.group.config, work.clipped, fingerprint, work.batches)
 
     def _clip_factors(self, works: list[_Work], max_norm: float | None) -> dict[plan.Batch, Tensor]:
         """What each batch's gradients are multiplied by: one factor, or one for each tensor."""
         batches = [(work, batch) for work in works if work.clipped for batch in work.batches]
-        squares = [batch.squared_norms(work.tensors) for work, batch in batches]
-        if any(work.sharded for work, _ in batches):
-            places = [((work.index, k), work.params[k]) for work, batch in batches for k in batch.positions]
-            squares = collectives.sum_over_shards(squares, places)
+        squares = _of_wholes(batches, [batch.squared_norms(work.tensors) for work, batch in batches])
         shared = None
         if max_norm is not None:
             total = clipping.total(squares)
@@ -139,6 +163,14 @@ class Stepper:
                 states = batch.pick(work.tensors).states
                 factors[batch] = factor * clipping.percentile_factors(square * factor**2, states, percentile)
         return factors
+
+
+def _of_wholes(batches: list[tuple[_Work, plan.Batch]], squares: list[Tensor]) -> list[Tensor]:
+    """Each batch's squared norms, summed over the ranks where they are those of shards."""
+    if not any(work.sharded for work, _ in batches):
+        return squares
+    places = [((work.key, k), work.params[k]) for work, batch in batches for k in batch.positions]
+    return collectives.sum_over_shards(squares, places)
 
 
 def _capturing() -> bool:

@@ -12,19 +12,27 @@ class Slot(NamedTuple):
     name: str
     """Its key in the state, as torch spells it."""
 
-    kind: Literal["square", "bounded", "momentum", "delicate", "unused"]
+    kind: Literal["square", "bounded", "momentum", "delicate", "residual", "unused"]
     """What a code may assume of it.
 
     square: never negative, and tolerates a few percent of noise.
     bounded: at most a small multiple of the square root of the next slot.
     momentum: signed, and tolerates a few percent of noise.
     delicate: needs at least 16 bits.
+    residual: what a weight lost to rounding. It follows a rule's own three slots.
     unused: not stored under these options. The rule passes it through.
     """
 
     signed: bool = True
     optional: bool = False
     """An option may switch it on in mid-run, and it then starts from zero."""
+
+
+UNUSED = Slot("", "unused")
+
+
+class NoOptions(NamedTuple):
+    """For a rule with only one kernel."""
 
 
 class Rule(NamedTuple):
@@ -43,8 +51,15 @@ class Rule(NamedTuple):
     """(step, settings) -> h. Runs in float64, once for each tensor, with that tensor's own step count."""
 
     update: Callable[..., Reals]
-    """(p, g, s0, s1, s2, h, options) -> p, s0, s1, s2."""
+    """(p, g, s0, s1, s2, h, options) -> p, s0, s1, s2, and for a measured rule the direction."""
 
     factored: bool = False
     """s1 is kept as one accumulator for each axis. It reads as the least of an element's accumulators, and
     writing it raises each of them to the largest value along its axis. Slot 1 is then declared unused."""
+
+    measured: bool = False
+    """The step depends on two norms of each tensor: of its weights, and of the direction that `update`
+    returns. A first pass finds them, and they reach `coefficients` as two more settings."""
+
+    sparse: bool = False
+    """It takes sparse gradients. Unless it is factored, they are made dense."""

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from leanstep.rules.base import Rule, Slot
+from leanstep.rules.base import UNUSED, Rule, Slot
 from leanstep.rules.vocabulary import Real, Reals, divide, sqrt, where
 
 
@@ -12,7 +12,7 @@ class Options(NamedTuple):
 
 def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot]:
     buffer = Slot("momentum_buffer", "momentum" if options.momentum else "unused", optional=True)
-    return buffer, Slot("", "unused"), Slot("", "unused")
+    return buffer, UNUSED, UNUSED
 
 
 def coefficients(step: Real, settings: Reals) -> Reals:
@@ -30,4 +30,4 @@ def update(p: Real, g: Real, m: Real, square: Real, unused: Real, h: Reals, opti
     return p * shrink - lr * u, m, square, unused
 
 
-SM3 = Rule(slots, coefficients, update, factored=True)
+SM3 = Rule(slots, coefficients, update, factored=True, sparse=True)

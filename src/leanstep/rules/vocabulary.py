@@ -16,6 +16,9 @@ Reals = tuple[Real, ...]
 
 sqrt = torch.sqrt
 power = torch.pow
+exp = torch.exp
+log = torch.log
+minimum = torch.minimum
 maximum = torch.maximum
 sign = torch.sign
 where = torch.where

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from leanstep.backends import factors
-from leanstep.backends.base import FIRST, Recipe, Tensors, build_table
+from leanstep.backends.base import FIRST, Inputs, Recipe, Tensors, build_table
 from leanstep.backends.numba import factored, job, kernels, threads
 from leanstep.backends.numba.codes import CODERS
 from leanstep.backends.numba.jit import CONVERTS_FLOAT16, LANES, compile_kernel
 from leanstep.codes import Layout
+from leanstep.codes.residual import RESIDUAL
 
 _compile = functools.cache(compile_kernel)
 
@@ -23,18 +24,20 @@ def obstacle(recipe: Recipe, device: torch.device) -> str | None:
         return f"it runs on the CPU, and they are on {device}"
     if torch.float16 in (recipe.weights, recipe.grads) and not CONVERTS_FLOAT16:
         return "this CPU has no instructions for float16"
-    return recipe.unknown_code(CODERS)
+    return recipe.unknown_code({*CODERS, RESIDUAL.name})
 
 
 def _general(recipe: Recipe) -> Recipe:
     """Kernels that touch neither weights nor slots serve many recipes."""
-    return recipe._replace(layout=Layout((), ()), weights=torch.float32, dithered=False)
+    return recipe._replace(layout=Layout((), ()), weights=torch.float32, dithered=False, options=None)
 
 
 @functools.cache
-def load(recipe: Recipe, device: torch.device) -> list[Any]:
+def load(recipe: Recipe, device: torch.device) -> dict[Any, Any]:
     serial = [kernels.advance, *([factored.gather, factored.scatter] if recipe.rule.factored else [])]
-    return [_compile(kernels.step, recipe), *(_compile(kernel, _general(recipe)) for kernel in serial)]
+    whole = [kernels.step, *([kernels.measure] if recipe.rule.measured else [])]
+    kinds = (whole, recipe), (serial, _general(recipe))
+    return {kernel: _compile(kernel, kind) for own, kind in kinds for kernel in own}
 
 
 def prepare(recipe: Recipe, tensors: Tensors) -> "NumbaRunner":
@@ -46,7 +49,7 @@ class NumbaRunner:
 
     def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
         self.general = _general(recipe)
-        self.update, self.advance, *self.edge_kernels = load(recipe, tensors.params[0].device)
+        self.kernels = load(recipe, tensors.params[0].device)
         piece = kernels.piece_size(recipe)
         rows, pieces = build_table(recipe.layout, tensors, piece)
         self.useful_threads = -(-sum(param.numel() for param in tensors.params) // piece)
@@ -58,7 +61,8 @@ class NumbaRunner:
         self._attach(job.GRADS, np.zeros(len(rows), np.int64))
         self._attach(job.SETTINGS, np.zeros(recipe.settings, np.float64))
         self._attach(job.COEFFICIENTS, np.zeros((len(rows), 1 + recipe.count_coefficients()), np.float32))
-        self._attach(job.SUMS, np.zeros(pieces, np.float64))
+        self._attach(job.NORMS, np.zeros((len(rows), 2), np.float64))
+        self._attach(job.SUMS, np.zeros((pieces, 2), np.float64))
 
     def _attach(self, field: int, array: np.ndarray) -> None:
         self.arrays[field], self.job[field] = array, array.ctypes.data
@@ -68,22 +72,33 @@ class NumbaRunner:
         self.job[job.CLAIMED : job.SKIPPED + 1] = 0
         threads.run(kernel, self.address, team if self.useful_threads > 1 else 1)
 
-    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        self._run(_compile(kernels.sum_squares, self.general), grads, torch.get_num_threads())
+    def _sums(self, kernel: Any, grads: Sequence[Tensor]) -> Tensor:
+        self._run(kernel, grads, torch.get_num_threads())
         return torch.from_numpy(np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST]))
 
-    def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
-    ) -> None:
-        self.arrays[job.SETTINGS][:] = list(map(float, settings))
-        self.arrays[job.COEFFICIENTS][:, 0] = 1 if clip is None else clip.cpu().numpy()
-        self.advance.ctypes(self.address)
+    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
+        return self._sums(_compile(kernels.sum_squares, self.general), grads)[:, 0]
+
+    def _advance(self, inputs: Inputs, commit: bool) -> None:
+        self.job[job.COMMIT] = commit
+        self.arrays[job.SETTINGS][:] = list(map(float, inputs.settings))
+        self.arrays[job.COEFFICIENTS][:, 0] = 1 if inputs.clip is None else inputs.clip.cpu().numpy()
+        if inputs.norms is not None:
+            self.arrays[job.NORMS][:] = np.sqrt(inputs.norms.cpu().numpy())
+        self.kernels[kernels.advance].ctypes(self.address)
+
+    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
+        self._advance(inputs, False)
+        return self._sums(self.kernels[kernels.measure], tensors.grads)
+
+    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
+        self._advance(inputs, True)
         self._update(tensors.grads, torch.get_num_threads())
         if count := int(self.job[job.SKIPPED]):
             skipped += count
 
     def _update(self, grads: Sequence[Tensor], team: int) -> None:
-        self._run(self.update, grads, team)
+        self._run(self.kernels[kernels.step], grads, team)
 
 
 class FactoredRunner(NumbaRunner):
@@ -104,7 +119,7 @@ class FactoredRunner(NumbaRunner):
         )
 
     def _update(self, grads: Sequence[Tensor], team: int) -> None:
-        gather, scatter = self.edge_kernels
+        gather, scatter = self.kernels[factored.gather], self.kernels[factored.scatter]
         if len(self.arrays[job.SCRATCH]) < team:
             self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
         self.arrays[job.OLD_EDGES].fill(np.inf)

@@ -1,17 +1,16 @@
-"""The state codes and the rounding of weights as vector code. `leanstep.codes` defines the arithmetic."""
+"""The state codes as vector code. `leanstep.codes` defines the arithmetic."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from leanstep.backends.numba.jit import LANES
 from leanstep.backends.numba.vectors import (
-    F16,
     F32,
     I8,
-    I16,
     I32,
     Array,
     Value,
@@ -21,57 +20,26 @@ from leanstep.backends.numba.vectors import (
     loop,
     maximum,
     minimum,
-    vector,
+    when,
     where,
 )
+from leanstep.backends.numba.weights import Noise, narrow, widen
 from leanstep.codes import minifloat
 from leanstep.codes.base import BLOCK, TINY
-from leanstep.codes.dither import HALF_TINY, STRIDE
+from leanstep.codes.quad import QUADS
 from leanstep.codes.relative import MIN_EXPONENT
 from leanstep.codes.window import COARSEST, FINEST
 
-ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16, torch.int8: I8, torch.uint8: I8}
-"""How each dtype lies in memory."""
-
 _TINY_BITS = 1 << 23
-
-
-def widen(stored: Value) -> Value:
-    """Floats as they lie in memory, as float32."""
-    if stored.element == I16:
-        return (stored.convert("zext", I32) << 16).view(F32)
-    return stored.convert("fpext", F32)
-
-
-def narrow(values: Value, dtype: torch.dtype, noise: Value | None) -> Value:
-    """float32 as it lies in memory in `dtype`: dithered by `noise`, or rounded to nearest without it."""
-    bits = values.view(I32)
-    if dtype == torch.bfloat16:
-        nudge = ((bits >> 16) & 1) + 0x7FFF if noise is None else noise.unsigned_shift(16)
-        return (bits + nudge).unsigned_shift(16).convert("trunc", I16)
-    if dtype == torch.float16 and noise is not None:
-        lift = where(abs(values) < HALF_TINY, HALF_TINY, 0.0)
-        size = (((abs(values) + lift).view(I32) + noise.unsigned_shift(19)) & -(1 << 13)).view(F32) - lift
-        values = call("copysign", size, values)
-    return values.convert("fptrunc", ELEMENTS[dtype])
 
 
 def _flush(values: Value) -> Value:
     return where(abs(values) < TINY, 0.0, values)
 
 
-class Noise:
-    """The dither of one block, for one pass over it."""
-
-    def __init__(self, first: Value, step: Value, walk: int) -> None:
-        start = (first * STRIDE + step * walk).convert("trunc", I32)
-        self._next = Variable(start + vector([lane * STRIDE for lane in range(LANES)], I32))
-
-    def draw(self) -> Value:
-        """The noise of the next LANES elements."""
-        noise = self._next.value
-        self._next.value = noise + LANES * STRIDE
-        return noise
+def _running(start: int) -> Variable:
+    """A statistic of a block, in each lane."""
+    return Variable(constant(start, I32).spread(LANES))
 
 
 class Coder:
@@ -79,10 +47,12 @@ class Coder:
 
     A first pass calls `unpack` for each vector, and a second `get` and `put`. A code with a scale can
     encode only once it has seen the whole block, so it stashes values and makes a last pass in `finish`.
+    Only the first `length` elements are not padding.
     """
 
-    def __init__(self, codes: Array, scale: Array, noise: Noise) -> None:
-        self.codes, self.scale, self.noise = codes, scale, noise
+    def __init__(self, codes: Array, scale: Array, dither: Callable[..., Noise], length: Value) -> None:
+        self.codes, self.scale, self.dither, self.length = codes, scale, dither, length
+        self.noise = dither()
         self.on_stored: Callable[[Value, Value], None] = lambda i, stored: None
         self.begin()
 
@@ -123,25 +93,42 @@ def _unsigned_minimum(a: Value, b: Value) -> Value:
     return call("umin", a, b)
 
 
-class Window(Coder):
+class Stashing(Coder):
+    """A code with a scale."""
+
     def begin(self) -> None:
-        scale = self.scale.load(0)
-        self.shift, self.base = scale & 31, scale & ~31
-        self.stash = Array.on_stack(I32, BLOCK)
-        self.top = Variable(constant(0, I32).spread(LANES))
-        self.low = Variable(constant(-1, I32).spread(LANES))
+        self.stash = Array.on_stack(F32, BLOCK)
+
+    def decode(self, i: Value, anchor: Value) -> Value:
+        raise NotImplementedError
 
     def unpack(self, i: Value, anchor: Value) -> Value:
-        codes = self.codes.load(i, LANES).convert("zext", I32)
-        self.stash.store(i, where(codes == 0, 0, (codes << self.shift) + self.base))
-        return self.get(i)
+        self.stash.store(i, values := self.decode(i, anchor))
+        return values
 
     def get(self, i: Value) -> Value:
-        return self.stash.load(i, LANES).view(F32)
+        return self.stash.load(i, LANES)
 
     def put(self, i: Value, values: Value) -> None:
+        self.stash.store(i, values)
+
+
+class Window(Stashing):
+    size = BLOCK
+
+    def begin(self) -> None:
+        super().begin()
+        scale = self.scale.load(0)
+        self.shift, self.base = scale & 31, scale & ~31
+        self.top, self.low = _running(0), _running(-1)
+
+    def decode(self, i: Value, anchor: Value) -> Value:
+        codes = self.codes.load(i, LANES).convert("zext", I32)
+        return where(codes == 0, 0, (codes << self.shift) + self.base).view(F32)
+
+    def put(self, i: Value, values: Value) -> None:
+        super().put(i, values)
         bits = values.view(I32)
-        self.stash.store(i, bits)
         self.top.value = maximum(self.top.value, bits)
         # Zero and denormals wrap around, out of the way.
         self.low.value = _unsigned_minimum(self.low.value, bits - _TINY_BITS)
@@ -157,8 +144,8 @@ class Window(Coder):
         shift = minimum(shift + too_fine.convert("zext", I32), COARSEST)
         base = maximum(-(-top >> shift) - 255, 0) << shift
         self.scale.store(0, base | shift)
-        with loop(0, BLOCK, LANES) as i:
-            bits = self.stash.load(i, LANES)
+        with loop(0, self.size, LANES) as i:
+            bits = self.get(i).view(I32)
             rounded = maximum(bits + self.noise.draw().unsigned_shift(32 - shift), base + (1 << shift))
             rounded &= (bits >= _TINY_BITS).convert("sext", I32)
             self.codes.store(i, _to_bytes((rounded - base) >> shift, 0, 255))
@@ -175,67 +162,119 @@ def _half_exponent(square: Value) -> Value:
     return square.view(I32).unsigned_shift(24) << 23
 
 
-class Relative(Coder):
+class Relative(Stashing):
+    spare = 0
+
     def begin(self) -> None:
+        super().begin()
         # Fresh state has the scale zero, whose exponent would wrap around.
         self.unit = maximum(self.scale.load(0), MIN_EXPONENT << 23) - (63 << 23)
-        self.stash = Array.on_stack(F32, BLOCK)
-        self.peak = Variable(constant(0, I32).spread(LANES))
+        self.peak = _running(0)
 
-    def unpack(self, i: Value, anchor: Value) -> Value:
+    def decode(self, i: Value, anchor: Value) -> Value:
         codes = self.codes.load(i, LANES).convert("sext", I32).convert("sitofp", F32)
-        self.stash.store(i, codes * (_half_exponent(anchor) + self.unit).view(F32))
-        return self.get(i)
-
-    def get(self, i: Value) -> Value:
-        return self.stash.load(i, LANES)
-
-    def put(self, i: Value, values: Value) -> None:
-        self.stash.store(i, values)
+        return codes * (_half_exponent(anchor) + self.unit).view(F32)
 
     def anchor(self, i: Value, stored: Value) -> None:
-        ratio = self.stash.load(i, LANES) * ((190 << 23) - _half_exponent(stored)).view(F32)
-        self.stash.store(i, ratio)
+        ratio = self.get(i) * ((190 << 23) - _half_exponent(stored)).view(F32)
+        self.put(i, ratio)
         self.peak.value = maximum(self.peak.value, abs(ratio).view(I32))
 
     def finish(self) -> None:
-        exponent = maximum(((self.peak.value.reduce(maximum) + 0x1FFFF) >> 23) - 6, MIN_EXPONENT)
+        peak = self.peak.value.reduce(maximum)
+        exponent = maximum(((peak + ((0x20000 << self.spare) - 1)) >> 23) - 6, MIN_EXPONENT)
         self.scale.store(0, exponent << 23)
         to_fixed_point = ((270 - exponent) << 23).view(F32)  # 65536 / scale
         with loop(0, BLOCK, LANES) as i:
-            fixed_point = (self.stash.load(i, LANES) * to_fixed_point).convert("fptosi", I32)
-            codes = (fixed_point + self.noise.draw().unsigned_shift(16)) >> 16
+            fixed_point = (self.get(i) * to_fixed_point).convert("fptosi", I32)
+            codes = (fixed_point + self.noise.draw().unsigned_shift(16 - self.spare)) >> 16
             self.codes.store(i, _to_bytes(codes, -128, 127))
 
 
-class Minifloat(Coder):
+class Minifloat(Stashing):
     def begin(self) -> None:
-        self.unit = self.scale.load(0).view(F32)
-        self.stash = Array.on_stack(F32, BLOCK)
-        self.peak = Variable(constant(0, I32).spread(LANES))
+        super().begin()
+        scale = self.scale.load(0)
+        self.unit, self.shift = (scale & ~3).view(F32), 21 - ((scale + 2) & 3)
+        self.peak, self.total = _running(0), _running(0)
 
-    def unpack(self, i: Value, anchor: Value) -> Value:
+    def decode(self, i: Value, anchor: Value) -> Value:
         codes = self.codes.load(i, LANES).convert("sext", I32)
-        lifted = ((maximum(codes, -codes) << 19) + minifloat.ONE).view(F32)
-        self.stash.store(i, call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32)))
-        return self.get(i)
-
-    def get(self, i: Value) -> Value:
-        return self.stash.load(i, LANES)
+        lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
+        return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
     def put(self, i: Value, values: Value) -> None:
-        self.stash.store(i, values)
-        self.peak.value = maximum(self.peak.value, abs(values).view(I32))
+        super().put(i, values)
+        bits = abs(values).view(I32)
+        self.peak.value = maximum(self.peak.value, bits)
+        # One sum has the count of values that are not zero, above the sum of their logarithms.
+        self.total.value += where(bits > 0, (bits >> 20) + (1 << 20), 0)
 
     def finish(self) -> None:
-        scale = maximum(((self.peak.value.reduce(maximum) + 0x7FFFF) >> 23) - 6, minifloat.MIN_EXPONENT) << 23
-        self.scale.store(0, scale)
+        peak, total = self.peak.value.reduce(maximum), self.total.value.reduce(Value.__add__)
+        count = total >> 20
+        depth = count * (peak >> 20) - (total & 0xFFFFF)
+        width = minifloat.WIDEST - sum((depth > k * count).convert("zext", I32) for k in minifloat.DEPTHS)
+        shift = 23 - width
+        scale = maximum(((peak + (1 << shift) - 1) >> 23) - (1 << (7 - width)) + 2, width + 1) << 23
+        self.scale.store(0, scale | (width & 3))
         with loop(0, BLOCK, LANES) as i:
-            values = self.stash.load(i, LANES)
-            size = abs(values) * (2 * minifloat.ONE - scale).view(F32)
+            size = abs(values := self.get(i)) * (2 * minifloat.ONE - scale).view(F32)
             lifted = maximum(size + 1, size + size).view(I32)
-            codes = (lifted - minifloat.ONE + self.noise.draw().unsigned_shift(13)) >> 19
+            codes = (lifted - minifloat.ONE + self.noise.draw().unsigned_shift(32 - shift)) >> shift
             self.codes.store(i, _to_bytes(where(values < 0, -codes, codes), -128, 127))
+
+
+def _merge(values: Value) -> Value:
+    a, b = (values.pick(range(first, values.lanes, 2)) for first in (0, 1))
+    return (a + b) * where(minimum(a, b) < TINY, 1.0, 0.5)
+
+
+class QuadWindow(Stashing):
+    def begin(self) -> None:
+        super().begin()
+        self.shared = Window(self.codes, self.scale, partial(self.dither, 4), self.length)
+        self.shared.size, self.shared.on_stored = QUADS, lambda i, x: self._spread(i, x, self.on_stored)
+        with loop(0, QUADS, LANES) as i:
+            self._spread(i, self.shared.decode(i, i), self.put)
+        with when(self.length < BLOCK), loop(self.length, BLOCK) as i:
+            self.stash.store(i, constant(0, F32))
+
+    @staticmethod
+    def _spread(i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
+        for first in range(0, 4 * LANES, LANES):
+            take(4 * i + first, shared.pick((first + lane) // 4 for lane in range(LANES)))
+
+    def unpack(self, i: Value, anchor: Value) -> Value:
+        return self.get(i)
+
+    def finish(self) -> None:
+        with loop(0, QUADS, LANES) as i:
+            self.shared.put(i, _merge(_merge(self.stash.load(4 * i, 4 * LANES))))
+        self.shared.finish()
+
+
+class QuadRelative(Relative):
+    """Unpacks its planes to whole bytes, with a word for each quad, and packs them again."""
+
+    spare = 2
+
+    def begin(self) -> None:
+        super().begin()
+        self.planes, self.words = self.codes, Array.on_stack(I32, QUADS)
+        self.codes = Array(self.words.address, I8)
+        with loop(0, QUADS, LANES) as i:
+            a, b, c = (self.planes.load(i + k * QUADS, LANES).convert("zext", I32) for k in range(3))
+            last = (a << 30) | ((b & 3) << 28) | ((c & 3) << 26)
+            self.words.store(i, ((a | (b << 8) | (c << 16)) & 0xFCFCFC) | last)
+
+    def finish(self) -> None:
+        super().finish()
+        with loop(0, QUADS, LANES) as i:
+            words = self.words.load(i, LANES)
+            for k in range(3):
+                plane = ((words >> 8 * k) & 0xFC) | ((words >> (30 - 2 * k)) & 3)
+                self.planes.store(i + k * QUADS, plane.convert("trunc", I8))
 
 
 CODERS: dict[str, type[Coder]] = {
@@ -244,4 +283,6 @@ CODERS: dict[str, type[Coder]] = {
     "window8": Window,
     "relative8": Relative,
     "minifloat8": Minifloat,
+    "window8-quad": QuadWindow,
+    "relative6": QuadRelative,
 }

@@ -45,12 +45,15 @@ def _digest(recipe: Recipe) -> str:
     facts = (
         text,
         rule.factored,
+        rule.measured,
         codes,
         recipe.options,
         recipe.settings,
         recipe.weights,
         recipe.grads,
         recipe.dithered,
+        recipe.maximize,
+        recipe.skip_zeros,
         LANES,
     )
     return hashlib.sha256(_sources() + repr(facts).encode()).hexdigest()[:24]

@@ -1,17 +1,16 @@
 """The CPU kernels, for any rule. Each takes a job."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
+from typing import NamedTuple
 
-import torch
-
-from leanstep.backends.base import CODES, COLUMNS, FIRST, SCALES, SIZE, STEP, WEIGHTS, Recipe
+from leanstep.backends.base import CODES, COLUMNS, FIRST, RESIDUAL, SCALES, SIZE, STEP, WEIGHTS, Recipe
 from leanstep.backends.numba import factored
 from leanstep.backends.numba import job as fields
-from leanstep.backends.numba.codes import CODERS, ELEMENTS, Coder, Noise, narrow, widen
+from leanstep.backends.numba.block import VOCABULARY, Block, finite_squares
+from leanstep.backends.numba.codes import CODERS
 from leanstep.backends.numba.jit import LANES
 from leanstep.backends.numba.vectors import (
     F32,
@@ -21,27 +20,26 @@ from leanstep.backends.numba.vectors import (
     Array,
     Value,
     Variable,
-    call,
     constant,
     loop,
-    maximum,
     minimum,
     repeat_while,
     when,
     where,
 )
-from leanstep.codes import BLOCK, LIMIT
+from leanstep.backends.numba.weights import ELEMENTS, Noise, widen
+from leanstep.codes import BLOCK
 from leanstep.codes.dither import SLOT_WALKS, WEIGHT_WALK
+from leanstep.codes.layout import pitch
 from leanstep.rules.vocabulary import rebind
 
-_VOCABULARY = {
-    "sqrt": partial(call, "sqrt"),
-    "power": partial(call, "pow"),
-    "maximum": maximum,
-    "sign": lambda x: where(x > 0, 1.0, where(x < 0, -1.0, 0.0)),
-    "where": where,
-    "divide": Value.__truediv__,
-}
+
+class _Piece(NamedTuple):
+    number: Value
+    tensor: Value
+    row: Array
+    start: Value
+    stop: Value
 
 
 def piece_size(recipe: Recipe) -> int:
@@ -50,14 +48,17 @@ def piece_size(recipe: Recipe) -> int:
 
 
 def advance(recipe: Recipe, job: Array) -> None:
-    """Count a step for each tensor and write its coefficients, after the clipping factor. One thread."""
+    """Write each tensor's next coefficients, after the clipping factor, and count the step. One thread."""
     settings = Array(job.load(fields.SETTINGS), F64)
     values = [settings.load(k) for k in range(recipe.settings)]
     with loop(0, job.load(fields.TENSORS)) as tensor:
         counter = Array(Array(job.load(fields.TABLE), I64).load(tensor * COLUMNS + STEP), I64)
         step = counter.load(0) + 1
-        counter.store(0, step)
-        h = rebind(recipe.rule.coefficients, _VOCABULARY)(step.convert("sitofp", F64), tuple(values))
+        counter.store(0, step - 1 + job.load(fields.COMMIT))
+        norms = [
+            Array(job.load(fields.NORMS), F64).load(2 * tensor + k) for k in range(2 * recipe.rule.measured)
+        ]
+        h = rebind(recipe.rule.coefficients, VOCABULARY)(step.convert("sitofp", F64), (*values, *norms))
         for k, value in enumerate(h, 1):
             Array(job.load(fields.COEFFICIENTS), F32).store(
                 tensor * (1 + len(h)) + k, value.convert("fptrunc", F32)
@@ -65,8 +66,8 @@ def advance(recipe: Recipe, job: Array) -> None:
 
 
 @contextmanager
-def _claimed_pieces(recipe: Recipe, job: Array) -> Iterator[tuple[Value, Value, Array, Value, Value]]:
-    """Loop over the pieces that this thread wins: each one's number, tensor, table row and elements."""
+def _claimed_pieces(recipe: Recipe, job: Array) -> Iterator[_Piece]:
+    """Loop over the pieces that this thread wins."""
     table, one = Array(job.load(fields.TABLE), I64), constant(1, I64)
     tensor, piece = Variable(constant(0, I64)), Variable(job.atomic("add", fields.CLAIMED, one))
 
@@ -77,7 +78,9 @@ def _claimed_pieces(recipe: Recipe, job: Array) -> Iterator[tuple[Value, Value, 
         with repeat_while(lambda: start() >= table.load(tensor.value * COLUMNS + SIZE)):
             tensor.value += 1
         row = table + tensor.value * COLUMNS
-        yield piece.value, tensor.value, row, start(), minimum(start() + piece_size(recipe), row.load(SIZE))
+        yield _Piece(
+            piece.value, tensor.value, row, start(), minimum(start() + piece_size(recipe), row.load(SIZE))
+        )
         piece.value = job.atomic("add", fields.CLAIMED, one)
 
 
@@ -117,94 +120,66 @@ def sum_squares(recipe: Recipe, job: Array) -> None:
                 g = widen(grads.load(i, LANES))
                 quick.value += g * g
             block = Variable(quick.value.convert("fpext", F64))
-            with when((~(quick.value < math.inf)).any()):  # float64 cannot overflow, but is half as wide
+            with when((~(quick.value < math.inf)).any()):
                 block.value = constant(0, F64).spread(LANES)
                 with loop(0, BLOCK, LANES) as i:
-                    g = widen(grads.load(i, LANES))
-                    finite = where(abs(g) < math.inf, g, 0.0).convert("fpext", F64)
-                    block.value += finite * finite
+                    block.value += finite_squares(widen(grads.load(i, LANES)))
             total.value += block.value
-        Array(job.load(fields.SUMS), F64).store(piece, total.value.reduce(Value.__add__))
+        Array(job.load(fields.SUMS), F64).store(2 * piece, total.value.reduce(Value.__add__))
+
+
+@contextmanager
+def _blocks(recipe: Recipe, job: Array, piece: _Piece) -> Iterator[tuple[Value, Block, Noise]]:
+    """Loop over a piece's blocks: each one's first index, the block, and the dither of its weights."""
+    _, tensor, row, start, stop = piece
+    width, count = 1 + recipe.count_coefficients(), Array(row.load(STEP), I64).load(0)
+    coefficients = Array(job.load(fields.COEFFICIENTS), F32) + tensor * width
+    h = [coefficients.load(k).spread(LANES) for k in range(width)]
+    grads, weights = _gradient(recipe, job, tensor), Array(row.load(WEIGHTS), ELEMENTS[recipe.weights])
+    codes = {k: code for k, code in enumerate(recipe.layout.codes) if code}
+    arrays = {k: Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in codes.items()}
+    ragged = [k for k, code in codes.items() if pitch(code) == BLOCK]  # the others hold whole blocks
+    with loop(start, stop, BLOCK) as first:
+        number = first >> (BLOCK.bit_length() - 1)
+        state = {k: arrays[k] + number * pitch(code) for k, code in codes.items()}
+        written = [weights + first, *(state[k] for k in ragged)]
+        with _whole_block(grads + first, written, stop - first) as (g, p, *whole):
+            state.update(zip(ragged, whole, strict=True))
+            coders = {
+                k: CODERS[code.name](
+                    state[k],
+                    Array(row.load(SCALES + k), I32) + number,
+                    partial(Noise, first, count, SLOT_WALKS[k]),
+                    stop - first,
+                )
+                for k, code in codes.items()
+                if k != RESIDUAL
+            }
+            own = [p, state[RESIDUAL]] if recipe.compensated else [p]
+            yield first, Block(recipe, g, own, coders, h), Noise(first, count, WEIGHT_WALK)
+
+
+def measure(recipe: Recipe, job: Array) -> None:
+    """Sum each piece's finite squares, of its weights and of its direction."""
+    with _claimed_pieces(recipe, job) as piece:
+        totals = [Variable(constant(0, F64).spread(LANES)) for _ in range(2)]
+        with _blocks(recipe, job, piece) as (_, block, _):
+            block.measure(*totals)
+        for k, total in enumerate(totals):
+            Array(job.load(fields.SUMS), F64).store(2 * piece.number + k, total.value.reduce(Value.__add__))
 
 
 def step(recipe: Recipe, job: Array) -> None:
     """Update weights and state, a block at a time."""
-    width = 1 + recipe.count_coefficients()
-    slots = {k: code for k, code in enumerate(recipe.layout.codes) if code}
     scratch = factored.claim_scratch(job) if recipe.rule.factored else None
-    with _claimed_pieces(recipe, job) as (_, tensor, row, start, stop):
-        piece = factored.Piece(job, scratch, tensor, start, stop) if scratch else None
-        coefficients = Array(job.load(fields.COEFFICIENTS), F32) + tensor * width
-        h = [coefficients.load(k).spread(LANES) for k in range(width)]
-        count = Array(row.load(STEP), I64).load(0)
-        grads = _gradient(recipe, job, tensor)
-        written = [Array(row.load(WEIGHTS), ELEMENTS[recipe.weights])]
-        written += [Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in slots.items()]
-        skipped = Variable(-(-stop & (BLOCK - 1)))  # less the padding
-        with (
-            loop(start, stop, BLOCK) as first,
-            _whole_block(grads + first, [array + first for array in written], stop - first) as (g, p, *state),
-        ):
-            coders = {
-                k: CODERS[code.name](
-                    codes,
-                    Array(row.load(SCALES + k), I32) + first / BLOCK,
-                    Noise(first, count, SLOT_WALKS[k]),
-                )
-                for (k, code), codes in zip(slots.items(), state, strict=True)
-            }
-            if piece:
-                coders[1] = factored.Factored(piece, first)
-            _step_block(recipe, p, g, coders, h, Noise(first, count, WEIGHT_WALK), skipped)
-        if piece:
-            piece.merge()
+    with _claimed_pieces(recipe, job) as piece:
+        edges = factored.Piece(job, scratch, piece.tensor, piece.start, piece.stop) if scratch else None
+        skipped = Variable(-(-piece.stop & (BLOCK - 1)))  # less the padding
+        with _blocks(recipe, job, piece) as (first, block, noise):
+            if edges:
+                block.coders[1] = factored.Factored(edges, first)
+            block.step(noise, skipped)
+        if edges:
+            edges.merge()
         with when(skipped.value > 0):
             job.atomic("add", fields.SKIPPED, skipped.value)
-
-
-def _step_block(
-    recipe: Recipe,
-    weights: Array,
-    grads: Array,
-    coders: dict[int, Coder],
-    coefficients: list[Value],
-    noise: Noise,
-    skipped: Variable,
-) -> None:
-    """Several short loops beat one long one, whose chain of dependent instructions would stall the core."""
-    clip, *h = coefficients
-    zero = constant(0, F32).spread(LANES)
-    largest = torch.finfo(recipe.weights).max
-    update = rebind(recipe.rule.update, _VOCABULARY)
-    for coder, following in itertools.pairwise(coders.values()):
-        following.on_stored = coder.anchor
-
-    with loop(0, BLOCK, LANES) as i:
-        anchor = zero
-        for coder in reversed(coders.values()):
-            anchor = coder.unpack(i, anchor)
-
-    with loop(0, BLOCK, LANES) as i:
-        before, g = weights.load(i, LANES), widen(grads.load(i, LANES)) * clip
-        old = [coders[k].get(i) if k in coders else zero for k in range(3)]
-        p, *new = update(widen(before), g, *old, tuple(h), recipe.options)
-        after = Variable(narrow(p, recipe.weights, noise.draw() if recipe.dithered else None))
-        kept = {k: Variable(new[k]) for k in coders}
-
-        # A square overflows well before its value passes a limit, so one cheap test clears most vectors.
-        watched = g, *(new[k] for k in coders), p * 2.0**49 if recipe.weights == torch.float16 else p
-        with when((~(reduce(Value.__add__, (x * x for x in watched)) < math.inf)).any()):
-            sound = (abs(g) < math.inf) & (abs(p) <= largest)
-            for k in coders:
-                sound &= abs(new[k]) <= LIMIT
-            skipped.value += (~sound).convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
-            after.value = where(sound, after.value, before)
-            for k in coders:
-                kept[k].value = where(sound, new[k], old[k])
-
-        weights.store(i, after.value)
-        for k, coder in coders.items():
-            coder.put(i, kept[k].value)
-
-    for coder in reversed(coders.values()):
-        coder.finish()

@@ -6,7 +6,7 @@ widen int32 to int64 and float32 to float64, and leave it to chance whether a lo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -117,14 +117,17 @@ class Value:
     def __invert__(self) -> Value:
         return Value(builder.get().not_(self.raw))
 
+    def pick(self, lanes: Iterable[int]) -> Value:
+        """A vector of these lanes."""
+        return Value(builder.get().shuffle_vector(self.raw, self.raw, vector(list(lanes), I32).raw))
+
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes into a scalar, in a fixed order."""
-        b, value = builder.get(), self
+        value = self
         while value.lanes > 1:
             half = value.lanes // 2
-            masks = (vector(list(range(first, first + half)), I32).raw for first in (0, half))
-            value = combine(*(Value(b.shuffle_vector(value.raw, value.raw, mask)) for mask in masks))
-        return Value(b.extract_element(value.raw, I32(0)))
+            value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
+        return Value(builder.get().extract_element(value.raw, I32(0)))
 
 
 def call(intrinsic: str, *operands: Value | float) -> Value:

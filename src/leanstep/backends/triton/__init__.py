@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ import triton
 from torch import Tensor
 
 from leanstep.backends import factors
-from leanstep.backends.base import FIRST, SIZE, Recipe, Runner, Tensors, build_table
+from leanstep.backends.base import FIRST, SIZE, Inputs, Recipe, Runner, Tensors, build_table
 from leanstep.backends.torch import TorchRunner
 from leanstep.backends.triton import factored, kernels, streaming
 from leanstep.backends.triton.codes import NAMES
-from leanstep.backends.triton.span import TILE
 from leanstep.backends.triton.specialize import specialize
+from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.triton.upload import Upload, upload
 from leanstep.codes import BLOCK
 
@@ -42,7 +42,9 @@ def load(recipe: Recipe, device: torch.device) -> None:
     i32, i64, f32, f64 = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
     constants = specialize(recipe)
     with _on(device):  # a launch of no programs compiles and loads a kernel
-        kernels.advance[(0,)](i64, f64, f32, 0, **constants.advance)
+        kernels.advance[(0,)](i64, f64, f64, f32, 0, 0, **constants.advance)
+        if recipe.rule.measured:
+            kernels.measure[(0,)](i64, i32, i64, f32, f64, **constants.step)
         if recipe.rule.factored:
             factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.step)
             for gather in (True, False):
@@ -86,41 +88,59 @@ class TritonRunner:
     def owners(self) -> Tensor:
         return _owners(self.table[:, FIRST], self.tiles)
 
-    @functools.cached_property
-    def bounds(self) -> Tensor:
-        return torch.nn.functional.pad(self.table[:, FIRST], (0, 1), value=self.tiles)
+    def _add_up(self, sums: Tensor) -> Tensor:
+        """Rows of a sum for each tile, as columns of a sum for each tensor."""
+        totals = sums.new_empty(self.tensors, len(sums))
+        kernels.add_up[totals.shape](self.table, sums, totals, self.tiles)
+        return totals
 
     def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        addresses = self.grads.of(list(map(Tensor.data_ptr, grads)))
-        sums = torch.empty(self.tiles, dtype=torch.float64, device=self.device)
+        sums = torch.empty(1, self.tiles, dtype=torch.float64, device=self.device)
         with _on(self.device):
             kernels.sum_squares[(self.tiles,)](
-                self.table, self.owners, addresses, sums, **self.constants.sum_squares
+                self.table, self.owners, self._addresses(grads), sums, **self.constants.sum_squares
             )
-        return torch.segment_reduce(sums, "sum", offsets=self.bounds, unsafe=True)  # a check would wait
+            return self._add_up(sums).view(-1)
 
-    def step(
-        self, tensors: Tensors, settings: Sequence[float | Tensor], clip: Tensor | None, skipped: Tensor
-    ) -> None:
-        addresses = self.grads.of(list(map(Tensor.data_ptr, tensors.grads)))
+    def _addresses(self, grads: Sequence[Tensor]) -> Tensor:
+        return self.grads.of(list(map(Tensor.data_ptr, grads)))
+
+    def _advance(self, inputs: Inputs, commit: bool) -> None:
+        settings = inputs.settings
         remote = {k: x for k, x in enumerate(settings) if isinstance(x, Tensor) and not x.is_cpu}
         # Infinity, which no setting can be, holds the places of those that are copied on the device.
         values = self.settings.of([math.inf if k in remote else float(x) for k, x in enumerate(settings)])
         for k, value in remote.items():
             values[k] = value.reshape(())
-        programs = triton.cdiv(self.tensors, kernels.COUNTERS.value)
-        with _on(self.device):
-            kernels.advance[(programs,)](
-                self.table, values, self.coefficients, self.tensors, **self.constants.advance
-            )
-            if clip is not None:
-                self.coefficients[:, 0].copy_(clip)
-            self._update(tensors, addresses, skipped)
-
-    def _update(self, tensors: Tensors, grads: Tensor, skipped: Tensor) -> None:
-        kernels.step[(self.tiles,)](
-            self.table, self.owners, grads, self.coefficients, skipped, **self.constants.step
+        # A copy, because Triton would compile again for an argument that is not aligned.
+        norms = values if inputs.norms is None else inputs.norms.to(self.device, copy=True)
+        kernels.advance[(triton.cdiv(self.tensors, kernels.COUNTERS.value),)](
+            self.table, values, norms, self.coefficients, self.tensors, int(commit), **self.constants.advance
         )
+        if inputs.clip is not None:
+            self.coefficients[:, 0].copy_(inputs.clip)
+
+    def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+        """How many tiles each launch covers, and the tables that a kernel takes for them."""
+        yield self.tiles, (self.table, self.owners, self._addresses(tensors.grads), self.coefficients)
+
+    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
+        parts = []
+        with _on(self.device):
+            self._advance(inputs, False)
+            for tiles, tables in self._launches(tensors):
+                parts.append(torch.empty(2, tiles, dtype=torch.float64, device=self.device))
+                kernels.measure[(tiles,)](*tables, parts[-1], **self.constants.step)
+            return self._add_up(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
+
+    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
+        with _on(self.device):
+            self._advance(inputs, True)
+            self._update(tensors, skipped)
+
+    def _update(self, tensors: Tensors, skipped: Tensor) -> None:
+        for tiles, tables in self._launches(tensors):
+            kernels.step[(tiles,)](*tables, skipped, **self.constants.step)
 
 
 class StreamingRunner(TritonRunner):
@@ -132,16 +152,14 @@ class StreamingRunner(TritonRunner):
         self.rows, _ = build_table(recipe.layout, tensors, TILE.value)
         self.only = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
 
-    def _update(self, tensors: Tensors, grads: Tensor, skipped: Tensor) -> None:
+    def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+        grads = self._addresses(tensors.grads)
         for k, (row, state) in enumerate(zip(self.rows, tensors.states, strict=True)):
-            # Copies, because Triton would compile again for arguments that are not aligned.
-            own = grads[k : k + 1].clone(), self.coefficients[k].clone(), skipped
+            own = grads[k : k + 1].clone(), self.coefficients[k].clone()  # aligned copies
             for first in range(0, row[SIZE], streaming.CHUNK):
                 tiles = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), TILE.value)
                 with streaming.chunk(row, state, self.layout, first, self.device) as moved:
-                    kernels.step[(tiles,)](
-                        _upload_table([moved], self.device), self.only, *own, **self.constants.step
-                    )
+                    yield tiles, (_upload_table([moved], self.device), self.only, *own)
 
 
 class FactoredRunner(TritonRunner):
@@ -163,14 +181,14 @@ class FactoredRunner(TritonRunner):
         self.linkers = _owners(self.matrices[:, factored.FIRST_EDGES.value], linkers)
         self.edges = [torch.empty(edges, dtype=torch.int32, device=self.device) for _ in ("old", "new")]
 
-    def _update(self, tensors: Tensors, grads: Tensor, skipped: Tensor) -> None:
+    def _update(self, tensors: Tensors, skipped: Tensor) -> None:
         link, step = factored.link[(len(self.linkers),)], factored.step[(len(self.steppers),)]
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
         step(
             self.table,
             self.matrices,
             self.steppers,
-            grads,
+            self._addresses(tensors.grads),
             self.coefficients,
             *self.edges,
             skipped,

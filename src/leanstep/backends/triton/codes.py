@@ -6,13 +6,17 @@ Values are tiles of shape (blocks, BLOCK), and scales are int32 bit patterns of 
 import triton
 import triton.language as tl
 
-from leanstep.codes import base, dither, minifloat, relative, window
+from leanstep.codes import base, dither, minifloat, relative, residual, window
 
-NAMES = "float32", "bfloat16", "window8", "relative8", "minifloat8"
+NAMES = "float32", "bfloat16", "window8", "relative8", "minifloat8", "window8-quad", "relative6", "residual8"
 
 ONE = tl.constexpr(minifloat.ONE)
-MIN_MINIFLOAT_EXPONENT = tl.constexpr(minifloat.MIN_EXPONENT)
+WIDEST = tl.constexpr(minifloat.WIDEST)
+SHALLOW, DEEP, DEEPEST = map(tl.constexpr, minifloat.DEPTHS)
+REBIAS = tl.constexpr(residual.REBIAS)
 TINY = tl.constexpr(base.TINY)
+SIGN = tl.constexpr(-(1 << 31))
+INFINITY = tl.constexpr(float("inf"))
 TINY_BITS = tl.constexpr(1 << 23)
 HALF_TINY = tl.constexpr(dither.HALF_TINY)
 MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
@@ -53,6 +57,35 @@ def narrow(values: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr, DITHERED:
 
 
 @triton.jit
+def join(weights: tl.tensor, rest: tl.tensor) -> tl.tensor:
+    """Compensated weights as float32."""
+    plain = widen(weights)
+    if weights.dtype == tl.int16:  # a weight that someone has zeroed may wrap around to NaN
+        values = _real(_bits(plain) + rest.to(tl.int32) * 256)
+    else:
+        pattern = weights.to(tl.int16, bitcast=True).to(tl.int32)
+        fine = tl.maximum((pattern & 0x7FFF) * 256 + rest.to(tl.int32), 0)
+        size = _real((fine + REBIAS) << 5)
+        size = tl.where(size < HALF_TINY, 2 * size - HALF_TINY, size)
+        values = _real(_bits(size) | (pattern & SIGN))
+    return tl.where(tl.abs(values - plain) < INFINITY, values, plain)
+
+
+@triton.jit
+def split(values: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr) -> tuple:
+    """float32 as compensated weights and their residuals."""
+    if tl.int16 == ELEMENT:
+        fine = (_bits(values) + _bits(noise >> 24)) >> 8
+        weights = ((fine + 128) >> 8).to(tl.int16)
+    else:
+        size = tl.abs(values)
+        lifted = tl.where(size < HALF_TINY, (size + HALF_TINY) * 0.5, size)
+        fine = ((_bits(lifted) + _bits(noise >> 27)) >> 5) - REBIAS
+        weights = (((fine + 128) >> 8) | (_bits(values) >> 31 << 15)).to(tl.int16).to(ELEMENT, bitcast=True)
+    return weights, fine.to(tl.int8)
+
+
+@triton.jit
 def _flush(values: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(values) < TINY, 0.0, values)
 
@@ -81,21 +114,31 @@ def _encode_window(values: tl.tensor, noise: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor) -> tuple:
+def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, SPARE: tl.constexpr) -> tuple:
     ratio = values * _real((190 << 23) - _half_exponent(anchor) * (1 << 23))
     peak = _bits(tl.max(tl.abs(ratio), 1, keep_dims=True))
-    exponent = tl.maximum(((peak + 0x1FFFF) >> 23) - 6, MIN_EXPONENT)
+    exponent = tl.maximum(((peak + ((0x20000 << SPARE) - 1)) >> 23) - 6, MIN_EXPONENT)
     fixed_point = (ratio * _real((270 - exponent) << 23)).to(tl.int32)  # times 65536 / scale
-    return ((fixed_point + _bits(noise >> 16)) >> 16).to(tl.int8), exponent << 23
+    return ((fixed_point + _bits(noise >> (16 - SPARE))) >> 16).to(tl.int8), exponent << 23
 
 
 @triton.jit
 def _encode_minifloat(values: tl.tensor, noise: tl.tensor) -> tuple:
-    peak = _bits(tl.max(tl.abs(values), 1, keep_dims=True))
-    scales = tl.maximum(((peak + 0x7FFFF) >> 23) - 6, MIN_MINIFLOAT_EXPONENT) << 23
+    bits = _bits(tl.abs(values))
+    peak = tl.max(bits, 1, keep_dims=True)
+    # One sum has the count of values that are not zero, above the sum of their logarithms.
+    total = tl.sum(tl.where(bits > 0, (bits >> 20) + (1 << 20), 0), 1, keep_dims=True)
+    count = total >> 20
+    depth = count * (peak >> 20) - (total & 0xFFFFF)
+    width = WIDEST - (depth > SHALLOW * count).to(tl.int32)
+    width -= (depth > DEEP * count).to(tl.int32) + (depth > DEEPEST * count).to(tl.int32)
+    shift = 23 - width
+    scales = tl.maximum(((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2, width + 1) << 23
     size = tl.abs(values) * _real(-scales + 2 * ONE)
-    codes = (_bits(tl.maximum(size + 1, 2 * size)) - ONE + _bits(noise >> 13)) >> 19
-    return tl.where(values < 0, -codes, codes).to(tl.int8), scales
+    codes = (
+        _bits(tl.maximum(size + 1, 2 * size)) - ONE + _bits(noise >> (32 - shift).to(tl.uint32))
+    ) >> shift
+    return tl.where(values < 0, -codes, codes).to(tl.int8), scales | (width & 3)
 
 
 @triton.jit
@@ -108,9 +151,10 @@ def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.cons
         unit = tl.maximum(scales, MIN_EXPONENT << 23) - (63 << 23)
         values = codes.to(tl.float32) * _real(_half_exponent(anchor) * (1 << 23) + unit)
     elif CODE == "minifloat8":
-        lifted = _real((tl.abs(codes.to(tl.int32)) << 19) + ONE)
-        size = tl.minimum(lifted - 1, lifted * 0.5) * _real(scales)
-        values = tl.where(codes < 0, -size, size)
+        wide = codes.to(tl.int32)
+        lifted = _real(tl.abs(wide) * (0x200000 >> ((scales + 2) & 3)) + ONE)
+        size = tl.minimum(lifted - 1, lifted * 0.5) * _real(scales & -4)
+        values = _real(_bits(size) | (wide & SIGN))
     else:
         values = widen(codes)
     return values
@@ -122,8 +166,8 @@ def encode(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, CODE: tl.cons
     scales = 0
     if CODE == "window8":
         codes, scales, anchor = _encode_window(values, noise)
-    elif CODE == "relative8":
-        codes, scales = _encode_relative(values, noise, anchor)
+    elif CODE == "relative8" or CODE == "relative6":
+        codes, scales = _encode_relative(values, noise, anchor, 2 if CODE == "relative6" else 0)
     elif CODE == "minifloat8":
         codes, scales = _encode_minifloat(values, noise)
     elif CODE == "bfloat16":

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from leanstep.backends import factors
-from leanstep.backends.triton.span import BLOCK, COLUMNS, PART, SIZE, TILE, aligned, block_numbers, step_span
+from leanstep.backends.triton.span import step_span
+from leanstep.backends.triton.tiles import BLOCK, COLUMNS, PART, SIZE, TILE, aligned, block_numbers
 
 HEIGHT, WIDTH, EDGE, FIRST_AXIS, LAST_AXIS = map(
     tl.constexpr, (factors.HEIGHT, factors.WIDTH, factors.EDGE, factors.FIRST_AXIS, factors.LAST_AXIS)

@@ -9,9 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from leanstep.backends.base import Recipe
+from leanstep.backends.base import RESIDUAL, Recipe
 from leanstep.codes import Code
 from leanstep.codes.dither import SLOT_WALKS
+from leanstep.codes.layout import pitch
 from leanstep.rules.vocabulary import rebind
 
 ELEMENTS = {
@@ -32,6 +33,21 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.exp(exponent * tl.log(base))
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    return tl.log(x)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b)
 
 
 @triton.jit
@@ -57,7 +73,7 @@ def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
 
 @functools.cache
 def _jit(function: Callable[..., Any]) -> Any:
-    vocabulary = dict(sqrt=sqrt, power=power, maximum=maximum, sign=sign, where=where, divide=divide)
+    vocabulary = {f.fn.__name__: f for f in (sqrt, power, exp, log, minimum, maximum, sign, where, divide)}
     # Triton looks up the names in annotations, and allows only its own kinds of global.
     annotations = dict.fromkeys(("Real", "Reals"), tl.constexpr(0))
     return triton.jit(rebind(function, {**vocabulary, **annotations, "tl": tl}))
@@ -84,6 +100,7 @@ def slot(index: int, code: Code | None) -> Any:
         code=code.name if code else "",
         element=ELEMENTS[code.dtype if code else torch.float32],
         scaled=bool(code and code.scale_dtype),
+        pitch=pitch(code) if code else 0,
         walk=SLOT_WALKS[index],
     )
 
@@ -107,11 +124,15 @@ def specialize(recipe: Recipe) -> Constants:
         largest=torch.finfo(recipe.weights).max,
         alarm_gain=2.0**49 if recipe.weights == torch.float16 else 1.0,
         dithered=recipe.dithered,
+        compensated=recipe.compensated,
+        maximize=recipe.maximize,
+        skip_zeros=recipe.skip_zeros,
         grads=ELEMENTS[recipe.grads],
-        **{f"slot{index}": slot(index, code) for index, code in enumerate(recipe.layout.codes)},
+        **{f"slot{index}": slot(index, code) for index, code in enumerate(recipe.layout.codes[:RESIDUAL])},
     )
+    counts = {"SETTINGS": recipe.settings, "NORMS": 2 * recipe.rule.measured}
     return Constants(
-        {"RULE": _jit(recipe.rule.coefficients), "SETTINGS": recipe.settings, "WIDTH": width, "num_warps": 1},
+        {"RULE": _jit(recipe.rule.coefficients), **counts, "WIDTH": width, "num_warps": 1},
         {"RULE": _jit(recipe.rule.update), "KERNEL": kernel, "num_warps": 4},
         {"ELEMENT": ELEMENTS[recipe.grads], "num_warps": 4},
     )

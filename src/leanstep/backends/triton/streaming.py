@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from leanstep.backends.base import CODES, FIRST, SCALES, State
-from leanstep.backends.triton.span import TILE
+from leanstep.backends.triton.tiles import TILE
 from leanstep.codes import BLOCK, Layout
-from leanstep.codes.layout import scale_key
+from leanstep.codes.layout import pitch, scale_key
 
 CHUNK = 1 << 23
 """Elements of state that are on the GPU at a time. A multiple of the tile."""
@@ -67,12 +67,14 @@ def chunk(
     """
     row, pairs = row.copy(), []
     row[FIRST] = -(first // TILE.value)
-    for slot, name in enumerate(layout.names):
-        for column, key, unit in ((CODES + slot, name, 1), (SCALES + slot, scale_key(name), BLOCK)):
+    for slot, (name, code) in enumerate(zip(*layout, strict=True)):
+        parts = ((CODES + slot, name, pitch(code)), (SCALES + slot, scale_key(name), 1)) if code else ()
+        for column, key, per_block in parts:
             if key in state:
-                part = state[key].view(-1)[first // unit : (first + CHUNK) // unit]
+                start = first // BLOCK * per_block
+                part = state[key].view(-1)[start : start + CHUNK // BLOCK * per_block]
                 pairs.append((part, part.to(device, non_blocking=True, copy=True)))
-                row[column] = pairs[-1][1].data_ptr() - first // unit * part.itemsize
+                row[column] = pairs[-1][1].data_ptr() - start * part.itemsize
     yield row
     for part, copy in pairs:
         part.copy_(copy, non_blocking=True)

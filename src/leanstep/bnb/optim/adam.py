@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep.analysis.adam import AnalysisAdam
 from leanstep.bnb.optim.optimizer import Optimizer2State
+from leanstep.bnb.optim.signatures import positional
 
 __all__ = ["Adam", "Adam8bit", "Adam32bit", "AnalysisAdam", "PagedAdam", "PagedAdam8bit", "PagedAdam32bit"]
 
@@ -17,6 +18,7 @@ class Adam(Optimizer2State):
     `Optimizer2State` describes the arguments.
     """
 
+    @positional
     def __init__(
         self,
         params: ParamsT,
@@ -33,23 +35,9 @@ class Adam(Optimizer2State):
         is_paged: bool = False,
         **options: Any,
     ) -> None:
-        shifted = isinstance(percentile_clipping, bool)  # release 0.50 has is_paged in this position
-        super().__init__(
-            "adam",
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            optim_bits,
-            args,
-            min_8bit_size,
-            100 if shifted else percentile_clipping,
-            block_wise,
-            is_paged=bool(percentile_clipping) if shifted else is_paged,
-            amsgrad=amsgrad,
-            **options,
-        )
+        options.update(optim_bits=optim_bits, args=args, min_8bit_size=min_8bit_size, is_paged=is_paged)
+        options.update(percentile_clipping=percentile_clipping, block_wise=block_wise, amsgrad=amsgrad)
+        super().__init__("adam", params, lr, betas, eps, weight_decay, **options)
 
 
 class Adam8Bit(Adam):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from leanstep.bnb.optim.settings import parse_override
+from leanstep.bnb.optim.algorithms import parse_override
 
 _by_tensor = WeakIdKeyDictionary()
 _by_module: weakref.WeakKeyDictionary[nn.Module, dict[str, dict[str, Any]]] = weakref.WeakKeyDictionary()

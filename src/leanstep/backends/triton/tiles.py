@@ -1,0 +1,80 @@
+"""A program's view of memory: tiles of shape (blocks, BLOCK), and the table that says where they are.
+
+A `span` is a tile's first index, how many elements follow it, and the blocks from one row to the next.
+FAST means a whole tile of aligned tensors. Without it, a tile is smaller and every access is masked.
+"""
+
+import triton
+import triton.language as tl
+
+from leanstep import codes
+from leanstep.backends import base
+from leanstep.codes import dither
+
+BLOCK = tl.constexpr(codes.BLOCK)
+INFINITY = tl.constexpr(float("inf"))
+STRIDE = tl.constexpr(dither.STRIDE)
+SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = map(
+    tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.CODES, base.SCALES, base.COLUMNS)
+)
+
+TILE = tl.constexpr(8 * codes.BLOCK)
+"""Elements that one program steps."""
+
+PART = tl.constexpr(2 * codes.BLOCK)
+"""Elements that the careful path takes at a time. More would set the register count for the fast path too."""
+
+
+@triton.jit
+def block_numbers(FAST: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, (TILE if FAST else PART) // BLOCK)[:, None]
+
+
+@triton.jit
+def offsets(span: tl.tuple, FAST: tl.constexpr) -> tl.tensor:
+    return block_numbers(FAST) * span[2] * BLOCK + tl.arange(0, BLOCK)[None, :]
+
+
+@triton.jit
+def load(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    start = address.to(tl.pointer_type(ELEMENT)) + span[0]
+    if FAST:
+        values = tl.load(tl.multiple_of(start, 16) + offsets(span, FAST))
+    else:
+        values = tl.load(start + offsets(span, FAST), mask=offsets(span, FAST) < span[1], other=0)
+    return values
+
+
+@triton.jit
+def store(address: tl.tensor, span: tl.tuple, values: tl.tensor, FAST: tl.constexpr) -> None:
+    start = address.to(tl.pointer_type(values.dtype)) + span[0]
+    if FAST:
+        tl.store(tl.multiple_of(start, 16) + offsets(span, FAST), values)
+    else:
+        tl.store(start + offsets(span, FAST), values, mask=offsets(span, FAST) < span[1])
+
+
+@triton.jit
+def by_block(
+    address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, PITCH: tl.constexpr, FAST: tl.constexpr
+) -> tuple:
+    """Pointers to the first of each block's PITCH elements, and which blocks exist."""
+    start = address.to(tl.pointer_type(ELEMENT)) + span[0] // BLOCK * PITCH
+    if FAST and PITCH > 1:
+        start = tl.multiple_of(start, 16)
+    blocks = block_numbers(FAST) * span[2]
+    return start + blocks * PITCH, (blocks * BLOCK < span[1]) | FAST
+
+
+@triton.jit
+def noise(span: tl.tuple, count: tl.tensor, WALK: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    return offsets(span, FAST).to(tl.uint32) * STRIDE + (span[0].to(tl.uint32) * STRIDE + count * WALK)
+
+
+@triton.jit
+def aligned(row: tl.tensor, grad: tl.tensor) -> tl.tensor:
+    """Whether a tensor's weights, gradient and codes all allow 16-byte loads."""
+    addresses = grad | tl.load(row + WEIGHTS)
+    for k in tl.static_range(SCALES - CODES):
+        addresses |= tl.load(row + CODES + k)
+    return addresses & 15 == 0

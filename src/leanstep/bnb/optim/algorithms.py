@@ -1,0 +1,130 @@
+"""bitsandbytes' algorithms and options, in leanstep's terms."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from leanstep.checkpoint.dialects import Dialect
+from leanstep.optimizers import options
+from leanstep.optimizers.adagrad import Adagrad
+from leanstep.optimizers.adam import PARSERS, AdamFamily
+from leanstep.optimizers.ademamix import AdEMAMix
+from leanstep.optimizers.lion import Lion
+from leanstep.optimizers.rmsprop import RMSprop
+from leanstep.optimizers.settings import GROUP_PARSERS, Options, Settings
+from leanstep.optimizers.sgd import SGD
+from leanstep.rules import Rule, bitsandbytes
+from leanstep.schema import NORMS
+
+
+def _percentile(name: str, value: Any) -> int:
+    if (number := options.count(name, value)) > NORMS:
+        raise ValueError(f"{name} must be from 0 to 100, where 100 turns it off, not {value!r}.")
+    return number
+
+
+_PARSERS = {
+    **options.SHARED,
+    "betas": options.fractions(2),
+    "eps": options.non_negative,
+    "percentile_clipping": _percentile,
+    "block_wise": options.flag,
+    "skip_zeros": options.flag,
+    "max_unorm": options.non_negative,
+}
+_ALIASES = {"optim_bits": "state_bits", "min_8bit_size": "min_quantized_numel"}
+
+
+class Algorithm(NamedTuple):
+    native: Any
+    """The leanstep class with the same formulas."""
+    settings: Settings
+    extras: Options
+    """The defaults of the options that bitsandbytes' base classes do not take."""
+    limited: Rule | None = None
+    """The rule for a `max_unorm` above 0."""
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.native._dialect
+
+    def rule(self, group: Options) -> Rule:
+        return self.limited if self.limited and self._limits(group) else self.native._rule
+
+    def _limits(self, group: Options) -> bool:
+        return group["max_unorm"] > 0 or not group.get("bias_correction", True)
+
+    def arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
+        settings, flags = self.native._arguments(self.dialect.unpack(group))
+        if not self._limits(group):
+            return settings, flags
+        if self.limited is None:
+            raise ValueError("max_unorm is for Adam, LAMB, SGD and LARS. Leave it at 0.")
+        if self.limited is bitsandbytes.LAMB:
+            settings += group.get("bias_correction", True), group.get("corrected_norm", False)
+        return (*settings, group["max_unorm"]), flags
+
+
+def _algorithm(native: Any, limited: Rule | None = None, **extras: Any) -> Algorithm:
+    own = {name: native._settings.parsers[name] for name in extras}
+    return Algorithm(native, Settings({**_PARSERS, **own}, aliases=_ALIASES), extras, limited)
+
+
+_LAMB = {"bias_correction": True, "corrected_norm": False, "decoupled_weight_decay": True, "amsgrad": False}
+_SGD = _algorithm(SGD, bitsandbytes.LARS, nesterov=False)
+
+TWO_STATE = {
+    "adam": Algorithm(
+        AdamFamily,
+        Settings({**_PARSERS, **PARSERS}, {"decoupled_weight_decay": True}, _ALIASES),
+        {"amsgrad": False},
+        bitsandbytes.LAMB,
+    ),
+    "lamb": Algorithm(
+        AdamFamily,
+        Settings({**_PARSERS, **dict.fromkeys(_LAMB, options.flag)}, aliases=_ALIASES),
+        _LAMB,
+        bitsandbytes.LAMB,
+    ),
+    "ademamix": Algorithm(
+        AdEMAMix, Settings({**_PARSERS, **AdEMAMix._settings.parsers}, aliases=_ALIASES), {}
+    ),
+}
+ONE_STATE = {
+    "momentum": _SGD,
+    "lars": _SGD,
+    "lion": _algorithm(Lion),
+    "rmsprop": _algorithm(RMSprop, centered=False),
+    "adagrad": _algorithm(Adagrad, lr_decay=0, initial_accumulator_value=0),
+}
+
+
+def _betas(name: str, value: Any) -> Any:
+    three = (
+        value.count(",") == 2
+        if isinstance(value, str)
+        else isinstance(value, list | tuple) and len(value) == 3
+    )
+    return options.fractions(3 if three else 2)(name, value)
+
+
+_OVERRIDABLE = {
+    **{name: parse for name, parse in GROUP_PARSERS.items() if name != "max_grad_norm"},
+    **_PARSERS,
+    "state_bits": options.one_of(32, 16, 8),
+    "amsgrad": options.flag,
+    "betas": _betas,
+}
+
+
+def parse_override(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for single parameters, checked and under our names."""
+    parsed = {}
+    for given, (name, value) in zip(config, _SGD.settings.renamed(config).items(), strict=True):
+        if name not in _OVERRIDABLE:
+            names = ", ".join([*_ALIASES, *_OVERRIDABLE])
+            raise ValueError(f"{name!r} cannot be overridden for a parameter. These can: {names}.")
+        parsed[name] = _OVERRIDABLE[name](given, value)
+    options.non_negative("lr", parsed.get("lr", 0))
+    return parsed

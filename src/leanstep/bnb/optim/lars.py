@@ -1,0 +1,82 @@
+"""bitsandbytes' LARS, which is not the paper's."""
+
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from leanstep.bnb.optim.optimizer import Optimizer1State
+from leanstep.bnb.optim.signatures import positional
+from leanstep.optimizers import options as parsers
+from leanstep.optimizers import sgd
+from leanstep.optimizers.settings import AS_ORIGINAL, Options, Settings
+from leanstep.rules import bitsandbytes
+
+__all__ = ["LARS", "LARS8bit", "LARS32bit", "PytorchLARS"]
+
+
+class LARS(Optimizer1State):
+    """`SGD` whose step is shortened to at most lr·max_unorm·‖p‖. For the paper's, use `leanstep.LARS`.
+
+    `Optimizer1State` describes the other arguments.
+    """
+
+    @positional
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        max_unorm: float = 0.02,
+        **options: Any,
+    ) -> None:
+        options.update(optim_bits=optim_bits, args=args, min_8bit_size=min_8bit_size)
+        options.update(percentile_clipping=percentile_clipping, max_unorm=max_unorm, nesterov=nesterov)
+        options = {"betas": (momentum, dampening), "eps": 0.0, **options}
+        super().__init__("lars", params, lr, weight_decay=weight_decay, **options)
+
+
+class LARS8bit(LARS):
+    """`LARS` with 8-bit state."""
+
+    _bits = 8
+    __init__ = positional(LARS.__init__, without="optim_bits")
+
+
+class LARS32bit(LARS):
+    """`LARS` with 32-bit state."""
+
+    _bits = 32
+    __init__ = positional(LARS.__init__, without="optim_bits")
+
+
+class PytorchLARS(sgd.SGD):
+    """`LARS32bit` with the groups and state of torch's SGD."""
+
+    _rule = bitsandbytes.LARS
+    _settings = Settings({**sgd.SGD._settings.parsers, "max_unorm": parsers.non_negative})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        max_unorm: float = 0.02,
+        **options: Any,
+    ) -> None:
+        options = {**AS_ORIGINAL, **options, "max_unorm": max_unorm}
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)
+
+    @staticmethod
+    def _arguments(group: Options) -> tuple[tuple[Any, ...], Any]:
+        settings, flags = sgd.SGD._arguments(group)
+        return (*settings, group["max_unorm"]), flags

@@ -1,0 +1,70 @@
+"""The quad code: Adam's two moments in one byte for each element, four elements at a time.
+
+Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment. Giving
+each moment 4 bits of its own has nearly twice the error, and that error is noise, which costs more loss.
+Both tensors hold whole blocks, and their dtypes differ from those of the 8-bit codes.
+"""
+
+import torch
+from torch import Tensor
+
+from leanstep.codes.base import BLOCK, LIMIT, TINY
+from leanstep.codes.relative import Relative
+from leanstep.codes.window import WINDOW
+
+NAME = "quad4"
+"""What a checkpoint calls this pair of codes."""
+
+QUADS = BLOCK // 4
+
+
+def _merge(values: Tensor) -> Tensor:
+    """The mean of each pair. A zero, such as the padding, does not count."""
+    a, b = values[:, ::2], values[:, 1::2]
+    return torch.where(torch.minimum(a, b) < TINY, a + b, (a + b) / 2)
+
+
+class QuadWindow:
+    """The window code of each quad's mean, with the dither of its first element."""
+
+    name = "window8-quad"
+    dtype = torch.int8
+    scale_dtype = torch.int32
+    pitch = QUADS
+
+    def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = WINDOW.encode(_merge(_merge(values.clamp(max=LIMIT).float())), noise[:, ::4], anchor)
+        return codes.view(torch.int8), scales
+
+    def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
+        return WINDOW.decode(codes.view(torch.uint8), scales, anchor).repeat_interleave(4, 1)
+
+
+class QuadRelative(Relative):
+    """The relative code without its two lowest bits.
+
+    A block has three planes with a byte for each quad. Plane k holds the quad's k-th code, and in the spare
+    bits the k-th pair of bits, from the top, of its last code.
+    """
+
+    name = "relative6"
+    dtype = torch.uint8
+    scale_dtype = torch.int32
+    pitch = 3 * QUADS
+    spare = 2
+
+    def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = super().encode(values, noise, anchor)
+        *first, last = codes.view(torch.uint8).view(-1, QUADS, 4).unbind(2)
+        planes = [code | ((last >> (6 - 2 * k)) & 3) for k, code in enumerate(first)]
+        return torch.cat(planes, 1), scales.view(torch.int32)
+
+    def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
+        assert scales is not None
+        a, b, c = codes.split(QUADS, 1)
+        last = (a << 6) | ((b & 3) << 4) | ((c & 3) << 2)
+        whole = (torch.stack([a, b, c, last], 2) & 0xFC).view(-1, BLOCK)
+        return super().decode(whole.view(torch.int8), scales.view(torch.float32), anchor)
+
+
+QUAD_WINDOW, QUAD_RELATIVE = QuadWindow(), QuadRelative()

@@ -1,0 +1,77 @@
+"""Adagrad, with torch.optim's arguments."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from leanstep.checkpoint import dialects
+from leanstep.optimizers import options
+from leanstep.optimizers.base import FusedOptimizer
+from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.rules import adagrad
+from leanstep.rules.base import NoOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Adagrad(FusedOptimizer):
+    """torch.optim.Adagrad with 1.02 bytes of state per parameter.
+
+    At a parameter's step t, with g the gradient plus weight_decay·p::
+
+        s ← s + g²                              (from initial_accumulator_value)
+        p ← p − lr/(1 + (t − 1)·lr_decay) · g / (√s + eps)
+
+    A sparse gradient is made dense. The other options are those of `AdamW`.
+
+    Example:
+        >>> import torch, leanstep
+        >>> weight = torch.nn.Parameter(torch.zeros(()))
+        >>> weight.grad = torch.tensor(3.0)
+        >>> leanstep.Adagrad([weight], lr=1, initial_accumulator_value=7).step()
+        >>> weight.item()
+        -0.75
+
+    Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization", 2011.
+    """
+
+    _rule = adagrad.ADAGRAD
+    _dialect = dialects.ADAGRAD
+    _settings = Settings(
+        {
+            **dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps"), options.non_negative),
+            **options.SHARED,
+            **options.torch_hints("foreach", "fused"),
+        }
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        rule = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps, maximize=maximize)
+        hints = dict(foreach=foreach, differentiable=differentiable, fused=fused)
+        super().__init__(
+            params, dict(rule, initial_accumulator_value=initial_accumulator_value, **hints), common
+        )
+
+    @staticmethod
+    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], NoOptions]:
+        names = "lr", "lr_decay", "initial_accumulator_value", "eps", "weight_decay"
+        return tuple(group[name] for name in names), NoOptions()

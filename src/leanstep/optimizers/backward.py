@@ -1,0 +1,139 @@
+"""Step parameters as their gradients arrive, and refuse the loops in which that would be silently wrong."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad
+from torch.utils.weak import WeakIdKeyDictionary
+
+from leanstep import sharding
+
+_hooked = WeakIdKeyDictionary()
+"""The parameters that some optimizer steps in backward."""
+
+_clip_with_norm = clip_grad._clip_grads_with_norm_
+
+
+def refusal(problem: str) -> RuntimeError:
+    return RuntimeError(f"step_in_backward() {problem}, or call remove() on its handle and step as usual.")
+
+
+def _guarded_clip(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Replaces the last part of torch's clip_grad_norm_, which would find no gradients and say nothing."""
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if any(param in _hooked for param in params):
+        raise refusal("has used and freed the gradients before clip_grad_norm_ can see them. Do not clip")
+    return _clip_with_norm(params, *arguments, **keywords)
+
+
+def check(params: Sequence[Tensor], max_norm: float | None) -> None:
+    """Refuse what needs all the gradients, or all the ranks' gradients, before any step."""
+    if max_norm is not None:
+        raise refusal("cannot follow max_grad_norm, which needs every gradient at once. Set that to None")
+    ranks = torch.distributed.get_world_size() if _distributed() else 1
+    if ranks > 1 or any(sharding.is_sharded(param) or sharding.is_flat_shard(param) for param in params):
+        raise refusal("would step before DDP or FSDP has averaged the ranks' gradients. Train in one process")
+
+
+def _distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+class BackwardHandle:
+    """What `step_in_backward` returns. As a context manager, it calls `remove` on exit."""
+
+    def __init__(
+        self, params: Sequence[Tensor], bucket_bytes: int, update: Callable[[Sequence[Tensor], int], None]
+    ) -> None:
+        """`update(params, number)` steps one bucket, the buckets of each step being numbered from 1."""
+        if any(param in _hooked for param in params):
+            raise refusal("is already on for these parameters. Call it once")
+        self._bucket_bytes, self._update = bucket_bytes, update
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._hooks: dict[Tensor, Any] = {}
+        self._bucket: dict[Tensor, None] = {}
+        self._stepped: set[Tensor] = set()
+        self._bytes = self._buckets = 0
+        self._accumulating = self._repeated = False
+        self.active = True
+        self._watch(params)
+        clip_grad._clip_grads_with_norm_ = _guarded_clip
+
+    def __enter__(self) -> BackwardHandle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        """Go back to ordinary steps."""
+        for param, hook in self._hooks.items():
+            hook.remove()
+            del _hooked[param]
+        self._hooks, self._bucket, self._stepped, self.active = {}, {}, set(), False
+        if not _hooked:
+            clip_grad._clip_grads_with_norm_ = _clip_with_norm
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Backward passes in this context only add to the gradients. Run a step's last one outside it."""
+        before, self._accumulating = self._accumulating, True
+        try:
+            yield
+        finally:
+            self._accumulating = before
+
+    def _watch(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            if param.requires_grad and param not in self._hooks and param not in _hooked:
+                self._hooks[param] = param.register_post_accumulate_grad_hook(self._arrive)
+                _hooked[param] = None
+
+    def _arrive(self, param: Tensor) -> None:
+        if self._accumulating or param.grad is None:
+            return
+        with self._lock:
+            # It is hard to know which pass a callback was queued for, if one failed, so each arrival queues.
+            torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
+            self._bucket[param] = None
+            self._bytes += param.numel() * param.grad.element_size()
+            if self._bytes >= self._bucket_bytes:
+                self._flush()
+
+    def _flush_rest(self) -> None:
+        with self._lock:
+            self._flush()
+
+    def _flush(self) -> None:
+        params, self._bucket, self._bytes = list(self._bucket), {}, 0
+        if not params:
+            return
+        if not self._stepped.isdisjoint(params):  # a loop without step() has begun its next round
+            self._repeated, self._stepped, self._buckets = True, set(), 0
+        self._buckets += 1
+        self._update(params, self._buckets)
+        self._stepped.update(params)
+        for param in params:
+            param.grad = None
+
+    def _end_round(self, params: Sequence[Tensor]) -> None:
+        """The loop's own step(). It updates only the parameters that backward has not."""
+        stepped, repeated = self._stepped, self._repeated
+        self._stepped, self._repeated, self._buckets, self._bucket, self._bytes = set(), False, 0, {}, 0
+        rest = [param for param in params if param.grad is not None]
+        if repeated or not stepped.isdisjoint(rest):
+            raise refusal(
+                "got gradients for a parameter after it had stepped it, and before step(). Run all but the "
+                "last backward pass of a step under handle.accumulate(), without DDP or reentrant checkpoints"
+            )
+        self._watch(params)
+        if rest:
+            self._update(rest, 0)
+        for param in rest:
+            param.grad = None

@@ -1,0 +1,106 @@
+"""RMSprop, with torch.optim's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from leanstep.checkpoint import dialects
+from leanstep.checkpoint.entry import StateError
+from leanstep.optimizers import options
+from leanstep.optimizers.base import FusedOptimizer
+from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.rules import rmsprop
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def _add_square(total: Tensor, mean: Tensor, sign: int) -> Tensor:
+    """total ± mean², at least zero. torch's optimizers treat a complex number as two reals."""
+    if mean.is_complex():
+        return torch.view_as_complex(_add_square(torch.view_as_real(total), torch.view_as_real(mean), sign))
+    wide = torch.promote_types(total.dtype, torch.float32)
+    return (total.to(wide) + sign * mean.to(wide).square()).clamp(min=0)
+
+
+class RMSprop(FusedOptimizer):
+    """torch.optim.RMSprop with 1.02 bytes of state per parameter, and as much for each of its two options.
+
+    With g the gradient plus weight_decay·p::
+
+        v ← alpha·v + (1 − alpha)·g²
+        b ← momentum·b + g / (√v + eps)
+        p ← p − lr·b
+
+    With `centered`, v is the running variance of g. The other options are those of `AdamW`.
+
+    Example:
+        >>> import torch, leanstep
+        >>> weight = torch.nn.Parameter(torch.zeros(()))
+        >>> weight.grad = torch.tensor(3.0)
+        >>> leanstep.RMSprop([weight], lr=1, alpha=0.75).step()
+        >>> weight.item()
+        -2.0
+
+    Graves, "Generating Sequences With Recurrent Neural Networks", 2013, after a lecture by Hinton.
+    """
+
+    _rule = rmsprop.RMSPROP
+    _dialect = dialects.RMSPROP
+    _settings = Settings(
+        {
+            "alpha": options.fraction,
+            "eps": options.non_negative,
+            "momentum": options.non_negative,
+            "centered": options.flag,
+            **options.SHARED,
+            **options.torch_hints("foreach", "capturable"),
+        }
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        rule = dict(
+            lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered
+        )
+        hints = dict(foreach=foreach, differentiable=differentiable, capturable=capturable)
+        super().__init__(params, dict(rule, maximize=maximize, **hints), common)
+
+    @staticmethod
+    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], rmsprop.Options]:
+        settings = tuple(group[name] for name in ("lr", "alpha", "momentum", "eps", "weight_decay"))
+        return settings, rmsprop.Options(group["momentum"] > 0, group["centered"])
+
+    @staticmethod
+    def _from_torch(state: Mapping[str, Any], group: Options) -> Mapping[str, Any]:
+        square, mean = (state.get(key) for key in ("square_avg", "grad_avg"))
+        if not (group["centered"] and isinstance(square, Tensor) and isinstance(mean, Tensor)):
+            return state
+        if not (square.dtype == mean.dtype and square.shape == mean.shape and square.layout == mean.layout):
+            raise StateError("has a 'grad_avg' that is unlike its 'square_avg'")
+        rest = {key: value for key, value in state.items() if key != "square_avg"}
+        return {**rest, "variance": _add_square(square, mean, -1)}
+
+    @staticmethod
+    def _to_torch(state: dict[str, Any]) -> dict[str, Any]:
+        if "variance" in state:
+            state["square_avg"] = _add_square(state.pop("variance"), state["grad_avg"], 1)
+        return state

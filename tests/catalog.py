@@ -1,0 +1,101 @@
+"""Every optimizer, for the suites that all of them must pass. A new one joins with a line in ENTRIES."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+import leanstep
+
+
+class Paper(torch.optim.Optimizer):
+    """A paper's algorithm in plain torch. `update(p, g, state, t, **options)` returns the new weights."""
+
+    def __init__(self, update, params, **options):
+        super().__init__(params, options)
+        self.update = update
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            state = self.state[p]
+            state["t"] = state.get("t", 0) + 1
+            options = {**self.defaults}
+            g = -p.grad if options.pop("maximize", False) else p.grad
+            p.copy_(self.update(p, g, state, state["t"], **options))
+
+
+def average(state, key, value, beta):
+    state[key] = beta * state.get(key, 0) + (1 - beta) * value
+    return state[key]
+
+
+def lion(p, g, state, t, lr, weight_decay):
+    c = 0.9 * state.get("m", 0) + 0.1 * g
+    average(state, "m", g, 0.99)
+    return p - lr * (c.sign() + weight_decay * p)
+
+
+def ademamix(p, g, state, t, lr, weight_decay, t_alpha=1, t_beta3=1):
+    first, last, share = math.log(0.9), math.log(0.9999), min(t / t_beta3, 1)
+    slow = average(state, "s", g, math.exp(first * last / ((1 - share) * last + share * first)))
+    m, v = average(state, "m", g, 0.9) / (1 - 0.9**t), average(state, "v", g * g, 0.999) / (1 - 0.999**t)
+    return p - lr * ((m + min(5 * t / t_alpha, 5) * slow) / (v.sqrt() + 1e-8) + weight_decay * p)
+
+
+def lamb(p, g, state, t, lr, weight_decay):
+    m, v = average(state, "m", g, 0.9) / (1 - 0.9**t), average(state, "v", g * g, 0.999) / (1 - 0.999**t)
+    u = m / (v.sqrt() + 1e-6) + weight_decay * p
+    return p - lr * (p.norm() / u.norm() if p.any() and u.any() else 1) * u
+
+
+def lars(p, g, state, t, lr, weight_decay):
+    local = 0.001 * p.norm() / (g.norm() + weight_decay * p.norm()) if p.any() and g.any() else 1
+    state["v"] = 0.9 * state.get("v", 0) + lr * local * (g + weight_decay * p)
+    return p - state["v"]
+
+
+class Entry(NamedTuple):
+    cls: type
+    options: dict
+    reference: object
+    """A torch class, or a paper's update."""
+    size: float
+    """Bytes of state per parameter."""
+    error: float
+    """The most update error that the default width may have, on gradients of many sizes."""
+    ours: dict = {}  # noqa: RUF012
+    """Options that the reference does not take."""
+
+    def build(self, params, **options):
+        return self.cls(params, **{**self.options, **self.ours, **options})
+
+    def build_reference(self, params, **options):
+        options = {**self.options, **options}
+        is_class = isinstance(self.reference, type)
+        return self.reference(params, **options) if is_class else Paper(self.reference, params, **options)
+
+
+DECAYED = {"lr": 0.01, "weight_decay": 0.1}
+ENTRIES = {
+    "AdamW": Entry(leanstep.AdamW, DECAYED, torch.optim.AdamW, 2.04, 0.07),
+    "AdamW 4-bit": Entry(leanstep.AdamW, DECAYED, torch.optim.AdamW, 1.04, 0.35, {"state_bits": 4}),
+    "Lion": Entry(leanstep.Lion, DECAYED, lion, 1.02, 0.22),
+    "AdEMAMix": Entry(leanstep.AdEMAMix, {**DECAYED, "t_alpha": 8, "t_beta3": 5}, ademamix, 4.04, 0.07),
+    "SGD": Entry(leanstep.SGD, {**DECAYED, "momentum": 0.9, "dampening": 0.3}, torch.optim.SGD, 1.02, 0.04),
+    "RMSprop": Entry(leanstep.RMSprop, DECAYED, torch.optim.RMSprop, 1.02, 0.04),
+    "RMSprop centered": Entry(
+        leanstep.RMSprop, {**DECAYED, "momentum": 0.8, "centered": True}, torch.optim.RMSprop, 3.05, 0.05
+    ),
+    "Adagrad": Entry(
+        leanstep.Adagrad,
+        {**DECAYED, "lr_decay": 0.001, "initial_accumulator_value": 1e-4},
+        torch.optim.Adagrad,
+        1.02,
+        0.08,
+    ),
+    "LAMB": Entry(leanstep.LAMB, DECAYED, lamb, 2.04, 0.07),
+    "LARS": Entry(leanstep.LARS, {"lr": 2.0, "weight_decay": 0.1}, lars, 1.02, 0.04),
+}
+RULES = [name for name, entry in ENTRIES.items() if not entry.ours]
+"""Those that differ in their rule, and not only in how they are stored."""
