@@ -68,7 +68,9 @@ def travel_error(actual, expected, start):
 
 
 @contextmanager
-def unchanged(optimizer):
+def unchanged(optimizer, only_on=None):
+    """Nothing changes in this context, or with `only_on`, nothing if it raises that."""
+
     def snapshot():
         options = [
             {k: repr(v) for k, v in group.items() if k != "params"} for group in optimizer.param_groups
@@ -76,11 +78,27 @@ def unchanged(optimizer):
         params = params_of(optimizer)
         return options, clone(params), copy.deepcopy([optimizer.state.get(p, {}) for p in params])
 
+    def check():
+        after = snapshot()
+        assert after[0] == before[0]
+        assert_identical(after[1:], before[1:])
+
     before = snapshot()
-    yield
-    after = snapshot()
-    assert after[0] == before[0]
-    assert_identical(after[1:], before[1:])
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, only_on or ()):
+            check()
+        raise
+    if only_on is None:
+        check()
+
+
+def guarded(tensor, offset, guards):
+    """A copy of `tensor` inside a larger buffer, whose margins go into `guards`."""
+    buffer = torch.full((tensor.numel() + offset + 300,), 77, dtype=tensor.dtype, device=tensor.device)
+    guards += [buffer[:offset], buffer[offset + tensor.numel() :]]
+    return buffer[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 def run_python(*arguments, **environment):

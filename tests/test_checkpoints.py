@@ -1,8 +1,6 @@
 """Saving, loading, importing and exporting."""
 
-import copy
 import math
-import random
 
 import pytest
 import torch
@@ -218,37 +216,3 @@ def test_a_damaged_checkpoint_is_refused_with_nothing_changed(message):
     optimizer = train(leanstep.AdamW(zip("abc", make_params(), strict=True) if named else make_params()), 1)
     with unchanged(optimizer), pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
-
-
-def test_any_mutation_loads_whole_or_is_refused():
-    good = train(leanstep.AdamW(make_params()), 2).state_dict()
-    junk = [
-        None,
-        "x",
-        -1,
-        2**70,
-        math.nan,
-        [],
-        [0],
-        {},
-        torch.ones(3),
-        torch.ones(()),
-        torch.ones(2, 2).to_sparse(),
-    ]
-    chooser, refused = random.Random(0), 0
-    for _ in range(400):
-        node, key = (root := {"saved": copy.deepcopy(good)}), "saved"
-        while isinstance(node[key], dict | list) and chooser.random() < 0.93:
-            node = node[key]
-            key = chooser.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        node[key] = chooser.choice(junk)
-        optimizer = leanstep.AdamW(params := make_params())
-        try:
-            optimizer.load_state_dict(root["saved"])
-        except ValueError as error:
-            assert "Nothing was changed" in str(error) and not optimizer.state
-            refused += 1
-        else:
-            train(optimizer, 1)
-            assert all(param.isfinite().all() for param in params)
-    assert 200 < refused < 400

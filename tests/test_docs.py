@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["AdamW", "FairseqAdam", "SM3", "parameter_groups"])
+@pytest.mark.parametrize("name", sorted(set(leanstep.__all__) - {"Adam", "AnalysisAdam", "analysis"}))
 def test_docstrings(name):
     test = doctest.DocTestParser().get_doctest(getattr(leanstep, name).__doc__, {}, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(test)

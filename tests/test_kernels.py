@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads, make_params, train
+from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads, guarded, make_params, train
 from test_codes import random_moments
 
 import leanstep
@@ -80,13 +80,6 @@ def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding):
             runs[-1].step()
     assert_same_run(*runs)
     assert runs[0].skipped() == runs[1].skipped() > 0
-
-
-def guarded(tensor, offset, guards):
-    """A copy of `tensor` inside a larger buffer, whose margins go into `guards`."""
-    buffer = torch.full((tensor.numel() + offset + 300,), 77, dtype=tensor.dtype, device=tensor.device)
-    guards += [buffer[:offset], buffer[offset + tensor.numel() :]]
-    return buffer[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 @pytest.mark.parametrize("case", range(18))

@@ -1,6 +1,7 @@
 """Awkward tensors, and tensors that change between steps."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -17,6 +18,14 @@ from helpers import (
 )
 
 import leanstep
+from leanstep.backends import Tensors, glancer
+
+
+@pytest.fixture(params=["fingerprint", "glance"])
+def either_check(request, monkeypatch):
+    """Both ways in which a step notices a change."""
+    monkeypatch.setattr("leanstep.optimizers.stepper._MANY", 0 if request.param == "glance" else 10**9)
+
 
 VIEWS = {
     "transposed": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
@@ -135,7 +144,7 @@ def change_width(optimizer, param):
 @pytest.mark.parametrize(
     "swap", [swap_data, swap_dtype, swap_entry, swap_state, swap_state_in_place, stride_state, change_width]
 )
-def test_nothing_is_cached_between_steps(target, swap):
+def test_nothing_is_cached_between_steps(target, swap, either_check):
     optimizer = train(
         leanstep.AdamW(make_params([(64, 64)], device=target.device), backend=target.backend), 2
     )
@@ -145,6 +154,24 @@ def test_nothing_is_cached_between_steps(target, swap):
     (state,) = optimizer.state.values()
     fresh.state[params_of(fresh)[0]] = {key: torch.as_tensor(value).clone() for key, value in state.items()}
     assert_same_run(train(optimizer, 1, 2), train(fresh, 1, 2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the glance may be missing")
+def test_a_glance_sees_every_change_but_a_gradients_move():
+    params = params_of(optimizer := train(leanstep.AdamW(make_params([(64, 64)])), 1))
+    (param,), (state,), grad = params, optimizer.state.values(), params[0].grad
+
+    def glance(param=param, grad=grad, **changes):
+        return glancer()(Tensors([param], [grad], [{**state, **changes}]))
+
+    assert glance() == glance(grad=grad.clone()) is not None
+    changed = [
+        glance(param=x) for x in (param.clone(), param.t(), param.view(32, 128), param.view(torch.int32))
+    ]
+    changed += [glance(grad=x) for x in (grad.t(), grad[:9], grad.half(), grad.to("meta"))]
+    changed += [glance(exp_avg=x) for x in (state["exp_avg"].clone(), state["exp_avg"][:9])]
+    assert len({glance(), None, glance(more=grad), *changed}) == 3 + len(changed)
+    assert {glance(more=5), glance(grad=grad.to_sparse()), glance(grad=grad._neg_view())} == {None}
 
 
 def test_replaced_tensors_are_freed():
@@ -175,7 +202,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damaged_live_state_is_refused(damage):
+def test_damaged_live_state_is_refused(damage, either_check):
     params = make_params()
     optimizer = train(leanstep.AdamW([{"params": params[:1]}, {"params": params[1:]}]), 2)
     DAMAGE[damage](optimizer.state[params[1]])
@@ -194,7 +221,7 @@ SPOIL = {
 
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 @pytest.mark.parametrize("message", SPOIL)
-def test_unusable_tensors_are_refused_by_name(message, earlier_steps):
+def test_unusable_tensors_are_refused_by_name(message, earlier_steps, either_check):
     params = make_params()
     groups = [{"params": [("a", params[0])]}, {"params": [("b", params[1])]}]
     optimizer = train(leanstep.AdamW(groups), earlier_steps)
@@ -204,7 +231,7 @@ def test_unusable_tensors_are_refused_by_name(message, earlier_steps):
         optimizer.step()
 
 
-def test_weights_without_memory_are_refused():
+def test_weights_without_memory_are_refused(either_check):
     optimizer = train(leanstep.AdamW(params := make_params()), 2)
     params[0].untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="it has no memory"):

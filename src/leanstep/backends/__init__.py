@@ -1,14 +1,16 @@
 """Back ends run a rule over a batch of tensors. The fast ones are imported when first needed."""
 
+import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from typing import cast
 
 import torch
 
 from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, Recipe, Runner, Tensors
 
-__all__ = ["NAMES", "Inputs", "Recipe", "Runner", "Tensors", "get", "select"]
+__all__ = ["NAMES", "Inputs", "Recipe", "Runner", "Tensors", "get", "glancer", "select"]
 
 NAMES = ("auto", "triton", "numba", "torch")
 
@@ -20,6 +22,18 @@ _failed: set[tuple[Recipe, torch.device]] = set()
 def get(name: str) -> Backend:
     """The back end of this name."""
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+
+
+@functools.cache
+def glancer() -> Callable[[Tensors], bytes | None]:
+    """A quick way to describe many tensors. It may always answer None, and does if Numba cannot load."""
+    try:
+        from leanstep.backends.numba.glance import glance
+
+        glance(Tensors([], [], []))
+    except Exception:  # imports and compilers fail with any type of exception
+        return lambda tensors: None
+    return glance
 
 
 def _load(name: str, recipe: Recipe, device: torch.device) -> str | None:

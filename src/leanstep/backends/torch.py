@@ -27,7 +27,7 @@ def prepare(recipe: Recipe, tensors: Tensors) -> "TorchRunner":
 def _scalar(value: float | Tensor, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(device).double().reshape(())
-    return torch.full((), value, dtype=torch.float64, device=device)
+    return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
 def _finite_squares(values: Tensor) -> Tensor:

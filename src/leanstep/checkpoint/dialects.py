@@ -32,7 +32,8 @@ class Dialect(NamedTuple):
         self, group: Mapping[str, Any], present: Mapping[str, Any], theirs: bool
     ) -> dict[str, Any]:
         """A saved group in the terms of the `present` one. `theirs` says that bitsandbytes saved it."""
-        if theirs and group.get("eps") and not (self.has_eps or present.get("eps")):
+        eps_set = isinstance(group.get("eps"), float) and group["eps"] > 0
+        if theirs and eps_set and not (self.has_eps or present.get("eps")):
             raise ValueError(
                 "eps is set, so it is another algorithm's. Load it into the class that saved it."
             )

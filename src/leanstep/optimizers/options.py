@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Parser = Callable[[str, Any], Any]
@@ -58,7 +59,7 @@ def rate(name: str, value: Any) -> float | Tensor:
     """
     if not isinstance(value, Tensor):
         return finite(name, value)
-    if value.numel() != 1 or value.is_complex():
+    if value.numel() != 1 or value.is_complex() or value.is_meta or value.layout != torch.strided:
         raise _refuse(name, value, "a number, or a real tensor with one element")
     return value
 

@@ -45,7 +45,7 @@ def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> tuple[Seque
 def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
     """Everything that a plan relies on, or None if something is too odd to describe.
 
-    With hundreds of small tensors on a GPU this is most of a step, hence `map` in place of loops.
+    With many small tensors this is most of a step, hence `map` in place of loops.
     """
     params, grads, states = tensors
     try:

@@ -94,7 +94,7 @@ class RMSprop(FusedOptimizer):
         square, mean = (state.get(key) for key in ("square_avg", "grad_avg"))
         if not (group["centered"] and isinstance(square, Tensor) and isinstance(mean, Tensor)):
             return state
-        if not (square.dtype == mean.dtype and square.shape == mean.shape and square.layout == mean.layout):
+        if len({(type(x), x.dtype, x.shape, x.layout, x.device) for x in (square, mean)}) > 1:
             raise StateError("has a 'grad_avg' that is unlike its 'square_avg'")
         rest = {key: value for key, value in state.items() if key != "square_avg"}
         return {**rest, "variance": _add_square(square, mean, -1)}

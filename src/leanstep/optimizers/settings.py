@@ -121,6 +121,7 @@ class Settings:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
         kept = {name: value for name, value in saved.items() if name not in (*MACHINE_PARSERS, *self.aliases)}
         parsed = self.parse({**present, **kept}, defaults)
+        options.finite("lr", parsed["lr"])
         return {**kept, **parsed, **tags(parsed["state_bits"])}
 
 

@@ -3,24 +3,30 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep.backends import Inputs, Tensors
+from leanstep.backends import Inputs, Tensors, glancer
 from leanstep.optimizers import checks, clipping, collectives, interrupts, plan
 from leanstep.optimizers.config import Config
 from leanstep.optimizers.group import Group, Misfits, States, apportion
 from leanstep.placement import Placement
 from leanstep.schema import NORMS
 
+_MANY = 32
+"""From so many tensors on, a native glance at them repays loading it."""
 
-class _Plan(NamedTuple):
+
+@dataclass
+class _Plan:
     config: Config
     clipped: bool
     fingerprint: list[Any] | None
     batches: list[plan.Batch]
+    glance: bytes | None = None
+    """A digest of tensors that had this fingerprint."""
 
 
 @dataclass
@@ -121,7 +127,12 @@ class Stepper:
         ):
             return False
         work.batches = known.batches
-        return known.fingerprint == plan.fingerprint(config, work.tensors)
+        glance = glancer()(work.tensors) if len(work.params) >= _MANY else None
+        if glance is None or glance != known.glance:
+            if known.fingerprint != plan.fingerprint(config, work.tensors):
+                return False
+            known.glance = glance
+        return True
 
     def _check(self, work: _Work, states: States, placement: Placement, capturing: bool) -> None:
         group, (weights, grads, _) = work.group, work.tensors

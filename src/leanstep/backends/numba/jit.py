@@ -37,43 +37,35 @@ def _sources() -> bytes:
     return b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
 
 
-def _digest(recipe: Recipe) -> str:
-    """Numba's cache tells functions apart by name, so the name must hold all that shapes the code."""
-    rule = recipe.rule
-    text = inspect.getsource(rule.update) + inspect.getsource(rule.coefficients)
-    codes = [code and code.name for code in recipe.layout.codes]
-    facts = (
-        text,
-        rule.factored,
-        rule.measured,
-        codes,
-        recipe.options,
-        recipe.settings,
-        recipe.weights,
-        recipe.grads,
-        recipe.dithered,
-        recipe.maximize,
-        recipe.skip_zeros,
-        LANES,
-    )
-    return hashlib.sha256(_sources() + repr(facts).encode()).hexdigest()[:24]
-
-
 def compile_kernel(emit: Callable[[Recipe, Array], None], recipe: Recipe) -> Any:
-    """A C function `void(int64 *job)` whose body is what `emit` emits."""
+    """Compile one of the kernels for a recipe."""
+    rule = recipe.rule
+    facts = recipe._replace(rule=None, layout=None), rule.factored, rule.measured  # type: ignore[arg-type]
+    codes = [code and code.name for code in recipe.layout.codes]
+    text = inspect.getsource(rule.update) + inspect.getsource(rule.coefficients)
+    return compile_function(functools.partial(emit, recipe), emit.__name__, (facts, codes, text))
+
+
+def compile_function(emit: Callable[[Array], None], name: str, facts: Any = None) -> Any:
+    """A C function `void(int64 *job)` whose body is what `emit` emits.
+
+    Numba's cache tells functions apart by name, so `facts` must hold all that shapes the code.
+    """
 
     def generate(context: Any, ir_builder: Any, signature: Any, arguments: Any) -> Any:
         # LLVM splits 512-bit vectors unless asked not to, and llvmlite has no name for these attributes.
         for attribute in ("prefer-vector-width", "min-legal-vector-width"):
             set.add(ir_builder.function.attributes, f'"{attribute}"="512"')
         builder.set(ir_builder)
-        emit(recipe, Array(Value(arguments[0]), I64))
+        emit(Array(Value(arguments[0]), I64))
         return context.get_dummy_value()
 
     signature = numba.void(numba.int64)
     entry = rebind(_entry, {"_body": intrinsic(lambda typing, job: (signature, generate))})
-    entry.__qualname__ = f"{emit.__name__}_{_digest(recipe)}"
+    entry.__qualname__ = (
+        f"{name}_{hashlib.sha256(_sources() + repr((facts, LANES)).encode()).hexdigest()[:24]}"
+    )
     try:
         return numba.cfunc(signature, cache=True)(entry)
-    except (RuntimeError, OSError):  # Numba found no folder that it can write its cache to
+    except Exception:  # there is no folder for the cache, or a file in it is damaged in any way
         return numba.cfunc(signature)(entry)

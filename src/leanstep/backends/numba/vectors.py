@@ -79,7 +79,7 @@ class Value:
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("sdiv", "fdiv"), _arithmetic("sdiv", "fdiv", reflected=True)
-    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__, unsigned_shift = _arithmetic("shl"), _arithmetic("ashr"), _arithmetic("lshr")
     __rlshift__ = _arithmetic("shl", reflected=True)
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
@@ -139,6 +139,12 @@ def call(intrinsic: str, *operands: Value | float) -> Value:
     return Value(
         b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.{intrinsic}.{suffix}"), raws)
     )
+
+
+def call_address(address: Value, result: ir.Type, *arguments: Value) -> Value:
+    """Call the C function at `address`."""
+    b, signature = builder.get(), ir.FunctionType(result, [argument.raw.type for argument in arguments])
+    return Value(b.call(b.inttoptr(address.raw, signature.as_pointer()), [x.raw for x in arguments]))
 
 
 def where(condition: Value, yes: Value | float, no: Value | float) -> Value:

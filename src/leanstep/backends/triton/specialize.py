@@ -81,7 +81,7 @@ def _jit(function: Callable[..., Any]) -> Any:
 
 @functools.cache
 def _record_type(fields: tuple[str, ...]) -> type:
-    return dataclasses.make_dataclass("Record", fields, frozen=True)
+    return dataclasses.make_dataclass("Record", fields, frozen=True, eq=False)  # each launch hashes it
 
 
 def record(**fields: Any) -> Any:
