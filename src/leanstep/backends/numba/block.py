@@ -11,7 +11,7 @@ import torch
 
 from leanstep.backends.base import RESIDUAL, Recipe
 from leanstep.backends.numba.codes import Coder
-from leanstep.backends.numba.jit import LANES
+from leanstep.backends.numba.jit import LANES, WIDE
 from leanstep.backends.numba.vectors import (
     F32,
     F64,
@@ -22,10 +22,10 @@ from leanstep.backends.numba.vectors import (
     Variable,
     call,
     constant,
+    either,
     loop,
     maximum,
     minimum,
-    when,
     where,
 )
 from leanstep.backends.numba.weights import Noise, join, narrow, split, widen
@@ -59,60 +59,75 @@ class Block(NamedTuple):
     coders: dict[int, Coder]
     coefficients: list[Value]
 
+    def _read(self, i: Value) -> tuple[list[Value], list[Value]]:
+        """A vector's weights as stored, and the rule's arguments."""
+        recipe, clip, zero = self.recipe, self.coefficients[0], constant(0, F32).spread(LANES)
+        stored = [array.load(i, LANES) for array in self.weights]
+        p = join(*stored) if recipe.compensated else widen(*stored)
+        g = widen(self.grads.load(i, LANES)) * (-clip if recipe.maximize else clip)
+        return stored, [p, g, *(self.coders[k].get(i) if k in self.coders else zero for k in range(RESIDUAL))]
+
     @contextmanager
-    def _vectors(self) -> Iterator[tuple[Value, list[Value], list[Value], list[Value]]]:
-        """Loop over each vector's offset, its weights as stored, the rule's arguments, and its results."""
-        recipe, (clip, *h) = self.recipe, self.coefficients
-        zero = constant(0, F32).spread(LANES)
-        with loop(0, BLOCK, LANES) as i:
-            anchor = zero
+    def _vectors(self) -> Iterator[tuple[Value, list[Value], list[Value]]]:
+        """Loop over each vector's offset, the rule's arguments, and its results."""
+        with loop(0, BLOCK, WIDE) as i:
+            anchor = constant(0, F32).spread(WIDE)
             for coder in reversed(self.coders.values()):
                 anchor = coder.unpack(i, anchor)
         with loop(0, BLOCK, LANES) as i:
-            stored = [array.load(i, LANES) for array in self.weights]
-            p = join(*stored) if recipe.compensated else widen(*stored)
-            g = widen(self.grads.load(i, LANES)) * (-clip if recipe.maximize else clip)
-            old = [p, g, *(self.coders[k].get(i) if k in self.coders else zero for k in range(RESIDUAL))]
-            yield i, stored, old, rebind(recipe.rule.update, VOCABULARY)(*old, tuple(h), recipe.options)
+            # Memory is read in bursts, between which the CPU's own prefetching would rest.
+            for array in (self.grads, *self.weights, *(coder.codes for coder in self.coders.values())):
+                array.prefetch(i + 2 * BLOCK, LANES)
+            update, (_, old) = rebind(self.recipe.rule.update, VOCABULARY), self._read(i)
+            yield i, old, update(*old, tuple(self.coefficients[1:]), self.recipe.options)
 
     def measure(self, weights: Variable, direction: Variable) -> None:
         """Add the finite squares of the weights and of the direction to these sums."""
-        with self._vectors() as (_, _, (p, g, *_), new):
+        with self._vectors() as (_, (p, g, *_), new):
             weights.value += finite_squares(p)
             direction.value += finite_squares(where(abs(g) < math.inf, new[-1], 0.0))
 
     def step(self, noise: Noise, skipped: Variable) -> None:
-        recipe, coders = self.recipe, self.coders
+        recipe, coders, moved = self.recipe, self.coders, Array.on_stack(F32, BLOCK)
         for coder, following in itertools.pairwise(coders.values()):
             following.on_stored = coder.anchor
 
-        with self._vectors() as (i, stored, (_, g, *old), (p, *new)):
+        # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
+        squares = Variable(constant(0, F32).spread(LANES))
+        with self._vectors() as (i, (_, g, *_), (p, *new)):
+            moved.store(i, p)
+            for k, coder in coders.items():
+                coder.fresh.store(i, new[k])
+            watched = g, *(new[k] for k in coders), p * 2.0**49 if recipe.weights == torch.float16 else p
+            squares.value += reduce(Value.__add__, (x * x for x in watched))
+
+        def rounded(i: Value, lanes: int) -> list[Value]:
             if recipe.compensated:
-                rounded = [*split(p, recipe.weights, noise.draw())]
-            else:
-                rounded = [narrow(p, recipe.weights, noise.draw() if recipe.dithered else None)]
-            slots = [new[k] for k in coders]
-            before, after = [*stored, *(old[k] for k in coders)], list(map(Variable, [*rounded, *slots]))
+                return [*split(moved.load(i, lanes), recipe.weights, noise.at(i, lanes))]
+            return [
+                narrow(moved.load(i, lanes), recipe.weights, noise.at(i, lanes) if recipe.dithered else None)
+            ]
 
-            def keep_unless(moves: Value) -> None:
-                for variable, kept in zip(after, before, strict=True):
-                    variable.value = where(moves, variable.value, kept)
-
-            # A square overflows well before its value passes a limit, so one cheap test clears most vectors.
-            watched = g, *slots, p * 2.0**49 if recipe.weights == torch.float16 else p
-            with when((~(reduce(Value.__add__, (x * x for x in watched)) < math.inf)).any()):
-                sound = (abs(g) < math.inf) & (abs(p) <= torch.finfo(recipe.weights).max)
-                for slot in slots:
-                    sound &= abs(slot) <= LIMIT
-                missed = ~sound & (g != 0) if recipe.skip_zeros else ~sound
-                skipped.value += missed.convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
-                keep_unless(sound)
-            if recipe.skip_zeros:
-                keep_unless(g != 0)
-
-            writers = [*(array.store for array in self.weights), *(coder.put for coder in coders.values())]
-            for write, variable in zip(writers, after, strict=True):
-                write(i, variable.value)
-
+        alarm = (~(squares.value < (0 if recipe.skip_zeros else math.inf))).any()
+        with either(~alarm) as (usually, otherwise):
+            with usually, loop(0, BLOCK, WIDE) as i:
+                for array, values in zip(self.weights, rounded(i, WIDE), strict=True):
+                    array.store(i, values)
+            with otherwise, loop(0, BLOCK, LANES) as i:
+                self._store_sound(i, moved.load(i, LANES), rounded(i, LANES), skipped)
         for coder in reversed(coders.values()):
             coder.finish()
+
+    def _store_sound(self, i: Value, p: Value, rounded: list[Value], skipped: Variable) -> None:
+        """Store a vector of weights, but put back the weight and state of each element that must not move."""
+        stored, (_, g, *old) = self._read(i)
+        fresh = {k: coder.fresh.load(i, LANES) for k, coder in self.coders.items()}
+        sound = (abs(g) < math.inf) & (abs(p) <= torch.finfo(self.recipe.weights).max)
+        for slot in fresh.values():
+            sound &= abs(slot) <= LIMIT
+        moves, missed = (sound & (g != 0), ~sound & (g != 0)) if self.recipe.skip_zeros else (sound, ~sound)
+        skipped.value += missed.convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
+        for array, after, before in zip(self.weights, rounded, stored, strict=True):
+            array.store(i, where(moves, after, before))
+        for k, coder in self.coders.items():
+            coder.fresh.store(i, where(moves, fresh[k], old[k]))

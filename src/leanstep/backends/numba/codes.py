@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from leanstep.backends.numba.jit import LANES
+from leanstep.backends.numba.jit import LANES, WIDE
 from leanstep.backends.numba.vectors import (
     F32,
     I8,
@@ -17,6 +17,7 @@ from leanstep.backends.numba.vectors import (
     Variable,
     call,
     constant,
+    either,
     loop,
     maximum,
     minimum,
@@ -37,64 +38,67 @@ def _flush(values: Value) -> Value:
     return where(abs(values) < TINY, 0.0, values)
 
 
-def _running(start: int) -> Variable:
-    """A statistic of a block, in each lane."""
-    return Variable(constant(start, I32).spread(LANES))
+class _Statistic:
+    """Folds a block's vectors into one register, and at last into a number."""
+
+    def __init__(self, combine: Callable[[Value, Value], Value], start: int = 0) -> None:
+        self._combine, self._lanes = combine, Variable(constant(start, I32).spread(LANES // 2))
+
+    def add(self, values: Value) -> None:
+        self._lanes.value = self._combine(self._lanes.value, values.fold(self._combine, LANES // 2))
+
+    def result(self) -> Value:
+        return self._lanes.value.reduce(self._combine)
 
 
 class Coder:
     """Emits the decoding and encoding of one slot in one block.
 
-    A first pass calls `unpack` for each vector, and a second `get` and `put`. A code with a scale can
-    encode only once it has seen the whole block, so it stashes values and makes a last pass in `finish`.
-    Only the first `length` elements are not padding.
+    A first pass calls `unpack` for each WIDE vector. A second calls `get`, and leaves the new values in
+    `fresh`. `finish` then stores them. Only the first `length` elements are not padding.
     """
 
     def __init__(self, codes: Array, scale: Array, dither: Callable[..., Noise], length: Value) -> None:
         self.codes, self.scale, self.dither, self.length = codes, scale, dither, length
-        self.noise = dither()
+        self.fresh = Array.on_stack(F32, BLOCK)
         self.on_stored: Callable[[Value, Value], None] = lambda i, stored: None
         self.begin()
 
     def begin(self) -> None:
-        """Read the scale, and reset the block's statistics."""
+        """Read the scale."""
 
     def unpack(self, i: Value, anchor: Value) -> Value:
         """Decode ahead of `get`, and return the anchor for the slot before."""
-        return self.get(i)
+        return self.get(i, WIDE)
 
-    def get(self, i: Value) -> Value:
-        return widen(self.codes.load(i, LANES))
-
-    def put(self, i: Value, values: Value) -> None:
-        """Take new values. Once they are rounded, report them to `on_stored`."""
-        raise NotImplementedError
+    def get(self, i: Value, lanes: int = LANES) -> Value:
+        return widen(self.codes.load(i, lanes))
 
     def anchor(self, i: Value, stored: Value) -> None:
         """Take the next slot's rounded values. Only their exponents are sure to be as stored."""
 
     def finish(self) -> None:
-        """Encode what `put` stashed."""
+        """Encode `fresh`, and report the rounded values to `on_stored`."""
+        raise NotImplementedError
 
 
 class Float32(Coder):
-    def put(self, i: Value, values: Value) -> None:
-        self.codes.store(i, _flush(values))
+    def finish(self) -> None:
+        with loop(0, BLOCK, WIDE) as i:
+            self.codes.store(i, _flush(self.fresh.load(i, WIDE)))
 
 
 class BFloat16(Coder):
-    def put(self, i: Value, values: Value) -> None:
-        stored = narrow(_flush(values), torch.bfloat16, self.noise.draw())
-        self.codes.store(i, stored)
-        self.on_stored(i, widen(stored))
-
-
-def _unsigned_minimum(a: Value, b: Value) -> Value:
-    return call("umin", a, b)
+    def finish(self) -> None:
+        noise = self.dither()
+        with loop(0, BLOCK, WIDE) as i:
+            stored = narrow(_flush(self.fresh.load(i, WIDE)), torch.bfloat16, noise.at(i, WIDE))
+            self.codes.store(i, stored)
+            self.on_stored(i, widen(stored))
 
 
 class Stashing(Coder):
-    """A code with a scale."""
+    """A code that takes long enough to decode for that to have a pass of its own."""
 
     def begin(self) -> None:
         self.stash = Array.on_stack(F32, BLOCK)
@@ -106,11 +110,13 @@ class Stashing(Coder):
         self.stash.store(i, values := self.decode(i, anchor))
         return values
 
-    def get(self, i: Value) -> Value:
-        return self.stash.load(i, LANES)
+    def get(self, i: Value, lanes: int = LANES) -> Value:
+        return self.stash.load(i, lanes)
 
-    def put(self, i: Value, values: Value) -> None:
-        self.stash.store(i, values)
+
+def _to_bytes(codes: Value, low: int, high: int) -> Value:
+    """A clamp and a truncation, which together are the saturating pack instructions."""
+    return maximum(minimum(codes, high), low).convert("trunc", I8)
 
 
 class Window(Stashing):
@@ -120,41 +126,44 @@ class Window(Stashing):
         super().begin()
         scale = self.scale.load(0)
         self.shift, self.base = scale & 31, scale & ~31
-        self.top, self.low = _running(0), _running(-1)
 
     def decode(self, i: Value, anchor: Value) -> Value:
-        codes = self.codes.load(i, LANES).convert("zext", I32)
-        return where(codes == 0, 0, (codes << self.shift) + self.base).view(F32)
-
-    def put(self, i: Value, values: Value) -> None:
-        super().put(i, values)
-        bits = values.view(I32)
-        self.top.value = maximum(self.top.value, bits)
-        # Zero and denormals wrap around, out of the way.
-        self.low.value = _unsigned_minimum(self.low.value, bits - _TINY_BITS)
+        above = self.codes.load(i, WIDE).convert("zext", I32) << self.shift
+        return where(above == 0, 0, above + self.base).view(F32)
 
     def finish(self) -> None:
-        top = self.top.value.reduce(maximum)
-        low = self.low.value.reduce(_unsigned_minimum) + _TINY_BITS
-        top, low = (where(top < _TINY_BITS, 0, extreme) for extreme in (top, low))
+        highest, lowest = _Statistic(maximum), _Statistic(minimum, 0x7FFFFFFF)
+        with loop(0, self.size, WIDE) as i:
+            highest.add(bits := self.fresh.load(i, WIDE).view(I32))
+            lowest.add(bits)
+        top, low = highest.result(), lowest.result()
+        with either((low >= _TINY_BITS) & (top - low < 250 << COARSEST)) as (usually, otherwise):
+            with usually:
+                self._encode(top, low, True)
+            with otherwise:
+                lowest = _Statistic(partial(call, "umin"), -1)
+                with loop(0, self.size, WIDE) as i:  # zero and denormals wrap around, out of the way
+                    lowest.add(self.fresh.load(i, WIDE).view(I32) - _TINY_BITS)
+                extremes = top, lowest.result() + _TINY_BITS
+                top, low = (where(top < _TINY_BITS, 0, extreme) for extreme in extremes)
+                self._encode(top, low, False)
+
+    def _encode(self, top: Value, low: Value, inside: bool) -> None:
+        """`inside` says that every value lies within the window."""
         # The span's exponent gives the right shift, or one too fine.
         guess = ((top - low).convert("sitofp", F32).view(I32) >> 23) - 134
         shift = minimum(maximum(guess, FINEST), COARSEST)
         too_fine = -(-top >> shift) - (low >> shift) > 254
         shift = minimum(shift + too_fine.convert("zext", I32), COARSEST)
-        base = maximum(-(-top >> shift) - 255, 0) << shift
+        base, noise = maximum(-(-top >> shift) - 255, 0) << shift, self.dither()
         self.scale.store(0, base | shift)
-        with loop(0, self.size, LANES) as i:
-            bits = self.get(i).view(I32)
-            rounded = maximum(bits + self.noise.draw().unsigned_shift(32 - shift), base + (1 << shift))
-            rounded &= (bits >= _TINY_BITS).convert("sext", I32)
+        with loop(0, self.size, WIDE) as i:
+            bits = self.fresh.load(i, WIDE).view(I32)
+            rounded = bits + noise.at(i, WIDE).unsigned_shift(32 - shift)
+            if not inside:
+                rounded = maximum(rounded, base + (1 << shift)) & (bits >= _TINY_BITS).convert("sext", I32)
             self.codes.store(i, _to_bytes((rounded - base) >> shift, 0, 255))
             self.on_stored(i, rounded.view(F32))
-
-
-def _to_bytes(codes: Value, low: int, high: int) -> Value:
-    """A clamp and a truncation, which together are the saturating pack instructions."""
-    return maximum(minimum(codes, high), low).convert("trunc", I8)
 
 
 def _half_exponent(square: Value) -> Value:
@@ -169,25 +178,24 @@ class Relative(Stashing):
         super().begin()
         # Fresh state has the scale zero, whose exponent would wrap around.
         self.unit = maximum(self.scale.load(0), MIN_EXPONENT << 23) - (63 << 23)
-        self.peak = _running(0)
+        self.peak = _Statistic(maximum)
 
     def decode(self, i: Value, anchor: Value) -> Value:
-        codes = self.codes.load(i, LANES).convert("sext", I32).convert("sitofp", F32)
+        codes = self.codes.load(i, WIDE).convert("sext", I32).convert("sitofp", F32)
         return codes * (_half_exponent(anchor) + self.unit).view(F32)
 
     def anchor(self, i: Value, stored: Value) -> None:
-        ratio = self.get(i) * ((190 << 23) - _half_exponent(stored)).view(F32)
-        self.put(i, ratio)
-        self.peak.value = maximum(self.peak.value, abs(ratio).view(I32))
+        ratio = self.fresh.load(i, stored.lanes) * ((190 << 23) - _half_exponent(stored)).view(F32)
+        self.fresh.store(i, ratio)
+        self.peak.add(abs(ratio).view(I32))
 
     def finish(self) -> None:
-        peak = self.peak.value.reduce(maximum)
-        exponent = maximum(((peak + ((0x20000 << self.spare) - 1)) >> 23) - 6, MIN_EXPONENT)
+        exponent = maximum(((self.peak.result() + ((0x20000 << self.spare) - 1)) >> 23) - 6, MIN_EXPONENT)
         self.scale.store(0, exponent << 23)
-        to_fixed_point = ((270 - exponent) << 23).view(F32)  # 65536 / scale
-        with loop(0, BLOCK, LANES) as i:
-            fixed_point = (self.get(i) * to_fixed_point).convert("fptosi", I32)
-            codes = (fixed_point + self.noise.draw().unsigned_shift(16 - self.spare)) >> 16
+        to_fixed_point, noise = ((270 - exponent) << 23).view(F32), self.dither()  # 65536 / scale
+        with loop(0, BLOCK, WIDE) as i:
+            fixed_point = (self.fresh.load(i, WIDE) * to_fixed_point).convert("fptosi", I32)
+            codes = (fixed_point + noise.at(i, WIDE).unsigned_shift(16 - self.spare)) >> 16
             self.codes.store(i, _to_bytes(codes, -128, 127))
 
 
@@ -196,33 +204,31 @@ class Minifloat(Stashing):
         super().begin()
         scale = self.scale.load(0)
         self.unit, self.shift = (scale & ~3).view(F32), 21 - ((scale + 2) & 3)
-        self.peak, self.total = _running(0), _running(0)
 
     def decode(self, i: Value, anchor: Value) -> Value:
-        codes = self.codes.load(i, LANES).convert("sext", I32)
+        codes = self.codes.load(i, WIDE).convert("sext", I32)
         lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
         return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
-    def put(self, i: Value, values: Value) -> None:
-        super().put(i, values)
-        bits = abs(values).view(I32)
-        self.peak.value = maximum(self.peak.value, bits)
-        # One sum has the count of values that are not zero, above the sum of their logarithms.
-        self.total.value += where(bits > 0, (bits >> 20) + (1 << 20), 0)
-
     def finish(self) -> None:
-        peak, total = self.peak.value.reduce(maximum), self.total.value.reduce(Value.__add__)
+        peaks, totals, noise = _Statistic(maximum), _Statistic(Value.__add__), self.dither()
+        with loop(0, BLOCK, WIDE) as i:
+            peaks.add(bits := abs(self.fresh.load(i, WIDE)).view(I32))
+            # One sum has the count of values that are not zero, above the sum of their logarithms.
+            totals.add((bits >> 20) + (minimum(bits, 1) << 20))
+        peak, total = peaks.result(), totals.result()
         count = total >> 20
         depth = count * (peak >> 20) - (total & 0xFFFFF)
         width = minifloat.WIDEST - sum((depth > k * count).convert("zext", I32) for k in minifloat.DEPTHS)
         shift = 23 - width
         scale = maximum(((peak + (1 << shift) - 1) >> 23) - (1 << (7 - width)) + 2, width + 1) << 23
         self.scale.store(0, scale | (width & 3))
-        with loop(0, BLOCK, LANES) as i:
-            size = abs(values := self.get(i)) * (2 * minifloat.ONE - scale).view(F32)
-            lifted = maximum(size + 1, size + size).view(I32)
-            codes = (lifted - minifloat.ONE + self.noise.draw().unsigned_shift(32 - shift)) >> shift
-            self.codes.store(i, _to_bytes(where(values < 0, -codes, codes), -128, 127))
+        with loop(0, BLOCK, WIDE) as i:
+            size = abs(values := self.fresh.load(i, WIDE)) * (2 * minifloat.ONE - scale).view(F32)
+            lifted = maximum((size + 1).view(I32), (size + size).view(I32))
+            codes = (lifted - minifloat.ONE + noise.at(i, WIDE).unsigned_shift(32 - shift)) >> shift
+            sign = values.view(I32) >> 31
+            self.codes.store(i, _to_bytes((codes ^ sign) - sign, -128, 127))
 
 
 def _merge(values: Value) -> Value:
@@ -235,22 +241,22 @@ class QuadWindow(Stashing):
         super().begin()
         self.shared = Window(self.codes, self.scale, partial(self.dither, 4), self.length)
         self.shared.size, self.shared.on_stored = QUADS, lambda i, x: self._spread(i, x, self.on_stored)
-        with loop(0, QUADS, LANES) as i:
-            self._spread(i, self.shared.decode(i, i), self.put)
+        with loop(0, QUADS, WIDE) as i:
+            self._spread(i, self.shared.decode(i, i), self.stash.store)
         with when(self.length < BLOCK), loop(self.length, BLOCK) as i:
             self.stash.store(i, constant(0, F32))
 
     @staticmethod
     def _spread(i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
-        for first in range(0, 4 * LANES, LANES):
-            take(4 * i + first, shared.pick((first + lane) // 4 for lane in range(LANES)))
+        for first in range(0, 4 * WIDE, WIDE):
+            take(4 * i + first, shared.pick((first + lane) // 4 for lane in range(WIDE)))
 
     def unpack(self, i: Value, anchor: Value) -> Value:
-        return self.get(i)
+        return self.get(i, WIDE)
 
     def finish(self) -> None:
         with loop(0, QUADS, LANES) as i:
-            self.shared.put(i, _merge(_merge(self.stash.load(4 * i, 4 * LANES))))
+            self.shared.fresh.store(i, _merge(_merge(self.fresh.load(4 * i, 4 * LANES))))
         self.shared.finish()
 
 

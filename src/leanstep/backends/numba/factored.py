@@ -112,7 +112,7 @@ class Piece:
 class Factored(Coder):
     """Slot 1 of one block.
 
-    A block within one row reads and raises the columns directly. Any other goes through two buffers, in
+    A block within one row reads the columns directly. Any other gathers them into a buffer, in
     vectors that run past the end of a row, which is why every array here has a margin.
     """
 
@@ -121,37 +121,33 @@ class Factored(Coder):
         self.row = first / piece.width
         self.column = first - self.row * piece.width
         self.single = self.column + BLOCK <= piece.width
-        given, self.found = (Array.on_stack(I32, BLOCK + LANES) for _ in range(2))
+        given, self.fresh = (Array.on_stack(element, BLOCK + LANES) for element in (I32, F32))
         with when(~self.single):
-            self.found.fill(0, BLOCK)
             with piece.runs(first, BLOCK) as (offset, row, column, run), loop(0, run, LANES) as i:
                 columns = piece.old + piece.height + column
                 given.store(offset + i, minimum(columns.load(i, LANES), piece.old.load(row)))
-        self.source = Array(
+        self.codes = Array(
             where(self.single, (piece.old + piece.height + self.column).address, given.address), I32
         )
-        self.sink = Array(
-            where(self.single, piece.column_maxima(first, self.column).address, self.found.address), I32
-        )
-        self.least = where(self.single, piece.old.load(self.row), 0x7F800000).spread(LANES)
-        self.peak = Variable(piece.row_maxima.value)
+        self.least = where(self.single, piece.old.load(self.row), 0x7F800000)
 
-    def get(self, i: Value) -> Value:
-        return minimum(self.source.load(i, LANES), self.least).view(F32)
+    def get(self, i: Value, lanes: int = LANES) -> Value:
+        return minimum(self.codes.load(i, lanes), self.least).view(F32)
 
-    def put(self, i: Value, values: Value) -> None:
-        self.sink.store(i, maximum(self.sink.load(i, LANES), values.view(I32)))
-        self.peak.value = maximum(self.peak.value, values.view(I32))
+    def _raise(self, columns: Array, i: Value, bits: Value) -> None:
+        columns.store(i, maximum(columns.load(i, LANES), bits))
+        self.piece.row_maxima.value = maximum(self.piece.row_maxima.value, bits)
 
     def finish(self) -> None:
         piece, lanes = self.piece, vector(list(range(LANES)), I32)
         with when(self.single):
-            piece.row_maxima.value = self.peak.value
+            columns = piece.column_maxima(self.first, self.column)
+            with loop(0, BLOCK, LANES) as i:
+                self._raise(columns, i, self.fresh.load(i, LANES).view(I32))
             piece.pass_row(self.row, self.column + BLOCK, self.first + BLOCK)
         with when(~self.single), piece.runs(self.first, BLOCK) as (offset, row, column, run):
             columns = piece.column_maxima(self.first + offset, column)
             with loop(0, run, LANES) as i:
-                bits = where(lanes < (run - i).convert("trunc", I32), self.found.load(offset + i, LANES), 0)
-                columns.store(i, maximum(columns.load(i, LANES), bits))
-                piece.row_maxima.value = maximum(piece.row_maxima.value, bits)
+                bits = self.fresh.load(offset + i, LANES).view(I32)
+                self._raise(columns, i, where(lanes < (run - i).convert("trunc", I32), bits, 0))
             piece.pass_row(row, column + run, self.first + offset + run)

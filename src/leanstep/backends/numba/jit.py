@@ -19,7 +19,10 @@ from leanstep.rules.vocabulary import rebind
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
 LANES = 32 if "+avx512f" in _FEATURES else 16
-"""Elements per turn of an inner loop."""
+"""Elements per turn of the rule's loop: two registers."""
+
+WIDE = 2 * LANES
+"""Elements per turn of the codes' loops, which need fewer registers for each."""
 
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 """Without the instructions, LLVM would call a runtime library that Numba does not link."""

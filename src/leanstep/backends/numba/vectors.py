@@ -121,13 +121,17 @@ class Value:
         """A vector of these lanes."""
         return Value(builder.get().shuffle_vector(self.raw, self.raw, vector(list(lanes), I32).raw))
 
-    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """Fold the lanes into a scalar, in a fixed order."""
+    def fold(self, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
+        """Combine the halves, in a fixed order, until so many lanes are left."""
         value = self
-        while value.lanes > 1:
+        while value.lanes > lanes:
             half = value.lanes // 2
             value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
-        return Value(builder.get().extract_element(value.raw, I32(0)))
+        return value
+
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Fold the lanes into a scalar."""
+        return Value(builder.get().extract_element(self.fold(combine, 1).raw, I32(0)))
 
 
 def call(intrinsic: str, *operands: Value | float) -> Value:
@@ -175,6 +179,14 @@ class Array:
         memory.align = 64
         return cls(Value(builder.get().ptrtoint(memory, I64)), element)
 
+    @classmethod
+    def of(cls, numbers: list[int], element: ir.Type) -> Array:
+        """A table of constants."""
+        b, kind = builder.get(), ir.ArrayType(element, len(numbers))
+        table = cgutils.global_constant(b, "table", kind([constant(n, element).raw for n in numbers]))
+        table.align = 64
+        return cls(Value(b.ptrtoint(table, I64)), element)
+
     def __add__(self, offset: Value | int) -> Array:
         return Array(self.address + offset * BYTES[self.element], self.element)
 
@@ -189,6 +201,14 @@ class Array:
 
     def store(self, index: Value | int, value: Value) -> None:
         builder.get().store(value.raw, self._pointer(value.raw.type, index), align=1)
+
+    def prefetch(self, index: Value, length: int) -> None:
+        """Start to fetch the cache lines of so many elements. They need not exist."""
+        for offset in range(0, length, 64 // BYTES[self.element]):
+            b, pointer = builder.get(), self._pointer(I8, index + offset)
+            signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+            prefetch = b.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
+            b.call(prefetch, [pointer, I32(0), I32(3), I32(1)])  # to read, into every cache, as data
 
     def atomic(self, operation: str, index: int, value: Value, ordering: str = "monotonic") -> Value:
         """Apply add, max or xchg to an element, and return what was there before."""
@@ -226,6 +246,13 @@ def when(condition: Value) -> Iterator[None]:
     """Emit an `if`, laid out for being rarely taken."""
     with builder.get().if_then(condition.raw, likely=False):
         yield
+
+
+@contextmanager
+def either(condition: Value) -> Iterator[tuple[Any, Any]]:
+    """Emit an `if` that is usually taken, and its `else`. It gives a context for each."""
+    with builder.get().if_else(condition.raw, likely=True) as branches:
+        yield branches
 
 
 @contextmanager

@@ -4,20 +4,19 @@ import math
 
 import torch
 
-from leanstep.backends.numba.jit import LANES
 from leanstep.backends.numba.vectors import (
     F16,
     F32,
     I8,
     I16,
     I32,
+    Array,
     Value,
-    Variable,
     call,
     maximum,
-    vector,
     where,
 )
+from leanstep.codes import BLOCK
 from leanstep.codes.dither import HALF_TINY, STRIDE
 from leanstep.codes.residual import REBIAS
 
@@ -26,17 +25,14 @@ ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16, torch.i
 
 
 class Noise:
-    """The dither of one block, for one pass over it."""
+    """The dither of one block, or of `every` so many of its elements."""
 
     def __init__(self, first: Value, step: Value, walk: int, every: int = 1) -> None:
-        start, self._stride = (first * STRIDE + step * walk).convert("trunc", I32), every * STRIDE
-        self._next = Variable(start + vector([lane * self._stride for lane in range(LANES)], I32))
+        self._start = (first * STRIDE + step * walk).convert("trunc", I32)
+        self._table = Array.of([k * STRIDE for k in range(0, BLOCK, every)], I32)
 
-    def draw(self) -> Value:
-        """The noise of the next LANES elements, of which it takes only `every` so many."""
-        noise = self._next.value
-        self._next.value = noise + LANES * self._stride
-        return noise
+    def at(self, i: Value, lanes: int) -> Value:
+        return self._table.load(i, lanes) + self._start
 
 
 def widen(stored: Value) -> Value:
