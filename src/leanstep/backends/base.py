@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
     grads: torch.dtype
     dithered: bool
     """Whether the weights are half precision and rounded with dither."""
+    clipped: bool = False
+    """Whether the gradients are multiplied by a factor."""
     maximize: bool = False
     skip_zeros: bool = False
     """An element whose gradient is zero keeps its weight and state."""

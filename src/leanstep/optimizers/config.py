@@ -97,11 +97,11 @@ class Config(NamedTuple):
         slots += (_RESIDUALS[self.compensates(param)],)
         return Schema(slots, _layout(slots, self.width(param, state), double, self.block_wise), tuple(arrays))
 
-    def recipe(self, param: Tensor, state: Mapping[str, Any], grad: Tensor) -> Recipe:
+    def recipe(self, param: Tensor, state: Mapping[str, Any], grad: Tensor, clipped: bool) -> Recipe:
         """The kernel that `param` needs."""
         dithered = self.weight_rounding != "nearest" and param.dtype in HALVES
         layout, options = self.schema(param, state, grad).layout, self.options
         if self.rule.factored:
             options = options._replace(momentum=layout.codes[0] is not None)
-        flags = dithered, self.maximize, self.skip_zeros
+        flags = dithered, clipped, self.maximize, self.skip_zeros
         return Recipe(self.rule, options, self.settings, layout, param.dtype, grad.dtype, *flags)

@@ -134,7 +134,7 @@ def _turns(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
         yield k, turn
 
 
-def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors) -> list[Batch]:
+def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors, clipped: bool) -> list[Batch]:
     """Sort checked tensors by device and kernel, and load the kernels. No tensor changes."""
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_turns(tensors.params)):
@@ -144,7 +144,7 @@ def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors) -> 
             route = "sparse"
         if param.numel() == 0:
             route = "empty"
-        kind = config.recipe(wholes[position], state, grad), param.device, route
+        kind = config.recipe(wholes[position], state, grad, clipped), param.device, route
         alike = batches[kind, turn]
         if not alike or (route == "staged" and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
             alike.append(Batch(config, *kind))

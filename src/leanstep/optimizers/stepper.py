@@ -144,7 +144,7 @@ class Stepper:
         if capturing:
             ready = not work.misfits and all(local.device in self.skipped for local in weights)
             checks.check_capture(work.tensors, group.settings, ready)
-        work.batches = plan.make_batches(group.config, work.params, work.tensors)
+        work.batches = plan.make_batches(group.config, work.params, work.tensors, work.clipped)
 
     def _set_up(self, work: _Work, states: States, placement: Placement, capturing: bool) -> None:
         work.tensors = work.tensors._replace(states=())  # lets converted state be freed one at a time

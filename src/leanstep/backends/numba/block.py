@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -64,16 +64,26 @@ class Block(NamedTuple):
         recipe, clip, zero = self.recipe, self.coefficients[0], constant(0, F32).spread(LANES)
         stored = [array.load(i, LANES) for array in self.weights]
         p = join(*stored) if recipe.compensated else widen(*stored)
-        g = widen(self.grads.load(i, LANES)) * (-clip if recipe.maximize else clip)
+        g = widen(self.grads.load(i, LANES))
+        g = g * clip if recipe.clipped else g
+        g = -g if recipe.maximize else g
         return stored, [p, g, *(self.coders[k].get(i) if k in self.coders else zero for k in range(RESIDUAL))]
 
-    @contextmanager
-    def _vectors(self) -> Iterator[tuple[Value, list[Value], list[Value]]]:
-        """Loop over each vector's offset, the rule's arguments, and its results."""
+    def _unpack(self, undecided: list[Coder]) -> None:
+        """Emit the first pass, once for each combination of the coders' variants."""
+        if undecided:
+            for _ in undecided[0].variants():
+                self._unpack(undecided[1:])
+            return
         with loop(0, BLOCK, WIDE) as i:
             anchor = constant(0, F32).spread(WIDE)
             for coder in reversed(self.coders.values()):
                 anchor = coder.unpack(i, anchor)
+
+    @contextmanager
+    def _vectors(self) -> Iterator[tuple[Value, list[Value], list[Value]]]:
+        """Loop over each vector's offset, the rule's arguments, and its results."""
+        self._unpack(list(self.coders.values()))
         with loop(0, BLOCK, LANES) as i:
             # Memory is read in bursts, between which the CPU's own prefetching would rest.
             for array in (self.grads, *self.weights, *(coder.codes for coder in self.coders.values())):
@@ -98,8 +108,9 @@ class Block(NamedTuple):
             moved.store(i, p)
             for k, coder in coders.items():
                 coder.fresh.store(i, new[k])
-            watched = g, *(new[k] for k in coders), p * 2.0**49 if recipe.weights == torch.float16 else p
-            squares.value += reduce(Value.__add__, (x * x for x in watched))
+            slots = (new[k] for k, coder in coders.items() if not coder.surveys)
+            for watched in (g, *slots, p * 2.0**49 if recipe.weights == torch.float16 else p):
+                squares.value += watched * watched
 
         def rounded(i: Value, lanes: int) -> list[Value]:
             if recipe.compensated:
@@ -109,12 +120,18 @@ class Block(NamedTuple):
             ]
 
         alarm = (~(squares.value < (0 if recipe.skip_zeros else math.inf))).any()
+        surveyors = [coder for coder in coders.values() if coder.surveys]
+        for coder in surveyors:
+            alarm |= coder.survey()
         with either(~alarm) as (usually, otherwise):
             with usually, loop(0, BLOCK, WIDE) as i:
                 for array, values in zip(self.weights, rounded(i, WIDE), strict=True):
                     array.store(i, values)
-            with otherwise, loop(0, BLOCK, LANES) as i:
-                self._store_sound(i, moved.load(i, LANES), rounded(i, LANES), skipped)
+            with otherwise:
+                with loop(0, BLOCK, LANES) as i:
+                    self._store_sound(i, moved.load(i, LANES), rounded(i, LANES), skipped)
+                for coder in surveyors:
+                    coder.survey()
         for coder in reversed(coders.values()):
             coder.finish()
 

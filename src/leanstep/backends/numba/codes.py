@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from leanstep.backends.numba.jit import LANES, WIDE
 from leanstep.backends.numba.vectors import (
     F32,
     I8,
+    I16,
     I32,
     Array,
     Value,
@@ -26,12 +28,13 @@ from leanstep.backends.numba.vectors import (
 )
 from leanstep.backends.numba.weights import Noise, narrow, widen
 from leanstep.codes import minifloat
-from leanstep.codes.base import BLOCK, TINY
+from leanstep.codes.base import BLOCK, LIMIT, TINY
 from leanstep.codes.quad import QUADS
 from leanstep.codes.relative import MIN_EXPONENT
 from leanstep.codes.window import COARSEST, FINEST
 
 _TINY_BITS = 1 << 23
+_LIMIT_BITS = (127 + int(math.log2(LIMIT))) << 23
 
 
 def _flush(values: Value) -> Value:
@@ -42,7 +45,11 @@ class _Statistic:
     """Folds a block's vectors into one register, and at last into a number."""
 
     def __init__(self, combine: Callable[[Value, Value], Value], start: int = 0) -> None:
-        self._combine, self._lanes = combine, Variable(constant(start, I32).spread(LANES // 2))
+        self._combine, self._start = combine, constant(start, I32).spread(LANES // 2)
+        self._lanes = Variable(self._start)
+
+    def reset(self) -> None:
+        self._lanes.value = self._start
 
     def add(self, values: Value) -> None:
         self._lanes.value = self._combine(self._lanes.value, values.fold(self._combine, LANES // 2))
@@ -55,8 +62,10 @@ class Coder:
     """Emits the decoding and encoding of one slot in one block.
 
     A first pass calls `unpack` for each WIDE vector. A second calls `get`, and leaves the new values in
-    `fresh`. `finish` then stores them. Only the first `length` elements are not padding.
+    `fresh`. `survey` looks them over, and `finish` stores them. Only the first `length` are not padding.
     """
+
+    surveys = False
 
     def __init__(self, codes: Array, scale: Array, dither: Callable[..., Noise], length: Value) -> None:
         self.codes, self.scale, self.dither, self.length = codes, scale, dither, length
@@ -73,6 +82,14 @@ class Coder:
 
     def get(self, i: Value, lanes: int = LANES) -> Value:
         return widen(self.codes.load(i, lanes))
+
+    def variants(self) -> Iterator[None]:
+        """Yield once in each branch, if some blocks are quicker to unpack than others."""
+        yield
+
+    def survey(self) -> Value:
+        """With `surveys`, gather what `finish` needs, and say if a value may be past the limit."""
+        raise NotImplementedError
 
     def anchor(self, i: Value, stored: Value) -> None:
         """Take the next slot's rounded values. Only their exponents are sure to be as stored."""
@@ -119,24 +136,42 @@ def _to_bytes(codes: Value, low: int, high: int) -> Value:
     return maximum(minimum(codes, high), low).convert("trunc", I8)
 
 
+def _upper(bits: Value) -> Value:
+    """The upper 16 bits, of which a register holds twice as many."""
+    return bits.unsigned_shift(16).convert("trunc", I16)
+
+
 class Window(Stashing):
-    size = BLOCK
+    size, surveys, has_zeros = BLOCK, True, True
 
     def begin(self) -> None:
         super().begin()
         scale = self.scale.load(0)
         self.shift, self.base = scale & 31, scale & ~31
+        self.highest, self.lowest = _Statistic(maximum), _Statistic(minimum, 0x7FFFFFFF)
+
+    def variants(self) -> Iterator[None]:
+        least = self.codes.load(0, BLOCK).fold(partial(call, "umin"), WIDE)
+        with either(~(least == 0).any()) as branches:
+            for branch, has_zeros in zip(branches, (False, True), strict=True):
+                with branch:
+                    self.has_zeros = has_zeros
+                    yield
 
     def decode(self, i: Value, anchor: Value) -> Value:
         above = self.codes.load(i, WIDE).convert("zext", I32) << self.shift
-        return where(above == 0, 0, above + self.base).view(F32)
+        return (where(above == 0, 0, above + self.base) if self.has_zeros else above + self.base).view(F32)
+
+    def survey(self) -> Value:
+        self.highest.reset()
+        self.lowest.reset()
+        with loop(0, self.size, WIDE) as i:
+            self.highest.add(bits := self.fresh.load(i, WIDE).view(I32))
+            self.lowest.add(bits)
+        return (self.highest.result() > _LIMIT_BITS) | (self.lowest.result() < 0)  # NaN has either sign
 
     def finish(self) -> None:
-        highest, lowest = _Statistic(maximum), _Statistic(minimum, 0x7FFFFFFF)
-        with loop(0, self.size, WIDE) as i:
-            highest.add(bits := self.fresh.load(i, WIDE).view(I32))
-            lowest.add(bits)
-        top, low = highest.result(), lowest.result()
+        top, low = self.highest.result(), self.lowest.result()
         with either((low >= _TINY_BITS) & (top - low < 250 << COARSEST)) as (usually, otherwise):
             with usually:
                 self._encode(top, low, True)
@@ -162,7 +197,8 @@ class Window(Stashing):
             rounded = bits + noise.at(i, WIDE).unsigned_shift(32 - shift)
             if not inside:
                 rounded = maximum(rounded, base + (1 << shift)) & (bits >= _TINY_BITS).convert("sext", I32)
-            self.codes.store(i, _to_bytes((rounded - base) >> shift, 0, 255))
+            codes = (_upper(rounded) - _upper(base)) >> (shift - 16).convert("trunc", I16)
+            self.codes.store(i, _to_bytes(codes, 0, 255))
             self.on_stored(i, rounded.view(F32))
 
 
@@ -200,23 +236,30 @@ class Relative(Stashing):
 
 
 class Minifloat(Stashing):
+    surveys = True
+
     def begin(self) -> None:
         super().begin()
         scale = self.scale.load(0)
         self.unit, self.shift = (scale & ~3).view(F32), 21 - ((scale + 2) & 3)
+        self.peak, self.total = _Statistic(maximum), _Statistic(Value.__add__)
 
     def decode(self, i: Value, anchor: Value) -> Value:
         codes = self.codes.load(i, WIDE).convert("sext", I32)
         lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
         return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
-    def finish(self) -> None:
-        peaks, totals, noise = _Statistic(maximum), _Statistic(Value.__add__), self.dither()
+    def survey(self) -> Value:
+        self.peak.reset()
+        self.total.reset()
         with loop(0, BLOCK, WIDE) as i:
-            peaks.add(bits := abs(self.fresh.load(i, WIDE)).view(I32))
+            self.peak.add(bits := abs(self.fresh.load(i, WIDE)).view(I32))
             # One sum has the count of values that are not zero, above the sum of their logarithms.
-            totals.add((bits >> 20) + (minimum(bits, 1) << 20))
-        peak, total = peaks.result(), totals.result()
+            self.total.add((bits >> 20) + (minimum(bits, 1) << 20))
+        return self.peak.result() > _LIMIT_BITS
+
+    def finish(self) -> None:
+        peak, total, noise = self.peak.result(), self.total.result(), self.dither()
         count = total >> 20
         depth = count * (peak >> 20) - (total & 0xFFFFF)
         width = minifloat.WIDEST - sum((depth > k * count).convert("zext", I32) for k in minifloat.DEPTHS)
@@ -257,6 +300,7 @@ class QuadWindow(Stashing):
     def finish(self) -> None:
         with loop(0, QUADS, LANES) as i:
             self.shared.fresh.store(i, _merge(_merge(self.fresh.load(4 * i, 4 * LANES))))
+        self.shared.survey()
         self.shared.finish()
 
 

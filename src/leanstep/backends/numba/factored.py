@@ -122,9 +122,9 @@ class Factored(Coder):
         self.column = first - self.row * piece.width
         self.single = self.column + BLOCK <= piece.width
         given, self.fresh = (Array.on_stack(element, BLOCK + LANES) for element in (I32, F32))
-        with when(~self.single):
-            with piece.runs(first, BLOCK) as (offset, row, column, run), loop(0, run, LANES) as i:
-                columns = piece.old + piece.height + column
+        with when(~self.single), piece.runs(first, BLOCK) as (offset, row, column, run):
+            columns = piece.old + piece.height + column
+            with loop(0, run, LANES) as i:
                 given.store(offset + i, minimum(columns.load(i, LANES), piece.old.load(row)))
         self.codes = Array(
             where(self.single, (piece.old + piece.height + self.column).address, given.address), I32

@@ -37,8 +37,11 @@ def evaluate(
     if KERNEL.compensated:
         rest = load(tl.load(row + RESIDUAL), span, tl.int8, FAST)
     p = join(weights, rest) if KERNEL.compensated else widen(weights)
-    clip = tl.load(coefficients)
-    g = widen(load(grad, span, KERNEL.grads, FAST)) * (-clip if KERNEL.maximize else clip)
+    g = widen(load(grad, span, KERNEL.grads, FAST))
+    if KERNEL.clipped:
+        g *= tl.load(coefficients)
+    if KERNEL.maximize:
+        g *= -1
     s2 = read_slot(row, span, g, KERNEL.slot2, FAST)
     s1 = given if KERNEL.factored else read_slot(row, span, s2, KERNEL.slot1, FAST)
     s0 = read_slot(row, span, s1, KERNEL.slot0, FAST)

@@ -125,6 +125,7 @@ def specialize(recipe: Recipe) -> Constants:
         alarm_gain=2.0**49 if recipe.weights == torch.float16 else 1.0,
         dithered=recipe.dithered,
         compensated=recipe.compensated,
+        clipped=recipe.clipped,
         maximize=recipe.maximize,
         skip_zeros=recipe.skip_zeros,
         grads=ELEMENTS[recipe.grads],
