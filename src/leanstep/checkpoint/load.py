@@ -89,9 +89,8 @@ def saved_form(group: Mapping[str, Any]) -> str | None:
     form = group.get(FORM_KEY, "packed") if FORMAT_KEY in group else None
     if FORMAT_KEY in group and not (isinstance(form, str) and form in ("packed", "decoded")):
         raise _refuse(f"The checkpoint has the unknown form {form!r:.60}")
-    if form == "packed" and not (
-        isinstance(code := group.get(CODE_KEY, quad.NAME), str) and code == quad.NAME
-    ):
+    code = group.get(CODE_KEY, quad.NAME)
+    if form == "packed" and not (isinstance(code, str) and code == quad.NAME):
         raise ValueError(
             f"The checkpoint has the 4-bit code {code!r:.60}, and this release reads {quad.NAME!r}. "
             "Upgrade leanstep. Nothing was changed."

@@ -17,7 +17,8 @@ from leanstep import sharding
 _hooked = WeakIdKeyDictionary()
 """The parameters that some optimizer steps in backward."""
 
-_clip_with_norm = clip_grad._clip_grads_with_norm_
+_CLIP = "_clip_grads_with_norm_"
+_clip_with_norm: Any = getattr(clip_grad, _CLIP, None)  # a later torch that lacks it must still import
 
 
 def refusal(problem: str) -> RuntimeError:
@@ -63,7 +64,7 @@ class BackwardHandle:
         self._accumulating = self._repeated = False
         self.active = True
         self._watch(params)
-        clip_grad._clip_grads_with_norm_ = _guarded_clip
+        setattr(clip_grad, _CLIP, _guarded_clip)
 
     def __enter__(self) -> BackwardHandle:
         return self
@@ -78,7 +79,7 @@ class BackwardHandle:
             del _hooked[param]
         self._hooks, self._bucket, self._stepped, self.active = {}, {}, set(), False
         if not _hooked:
-            clip_grad._clip_grads_with_norm_ = _clip_with_norm
+            setattr(clip_grad, _CLIP, _clip_with_norm)
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -111,7 +112,8 @@ class BackwardHandle:
             self._flush()
 
     def _flush(self) -> None:
-        params, self._bucket, self._bytes = list(self._bucket), {}, 0
+        params = [param for param in self._bucket if param.grad is not None]
+        self._bucket, self._bytes = {}, 0
         if not params:
             return
         if not self._stepped.isdisjoint(params):  # a loop without step() has begun its next round

@@ -19,6 +19,8 @@ from leanstep.optimizers.settings import Options
 from leanstep.placement import Placement
 from leanstep.schema import Schema, is_accumulator
 
+_ONLY_OURS = {*settings.COMMON, *settings.TAGS, CODE_KEY}
+
 
 class Memory(TypedDict):
     """What `memory()` returns."""
@@ -152,11 +154,7 @@ class FusedOptimizer(Core):
         packed, groups = super().state_dict(), []
         for saved in packed["param_groups"]:
             group = {**saved, **self._settings.parse(saved, self.defaults)}
-            group = {
-                name: x
-                for name, x in group.items()
-                if name not in (*settings.COMMON, *settings.TAGS, CODE_KEY)
-            }
+            group = {name: x for name, x in group.items() if name not in _ONLY_OURS}
             group = self._dialect.unpack(group) if self._dialect else group
             groups.append(dialect.write_group(group) if dialect else group)
         states = {
@@ -192,15 +190,13 @@ class FusedOptimizer(Core):
     def load_full_weights(self, param: Tensor, values: Tensor) -> None:
         """Set `param` to `values`. If it is compensated, that keeps 8 more bits of them than its dtype."""
         group = self._group_of(param)
-        values = weights.checked(param, values)
+        values, rest = weights.checked(param, values), None
         if group.config.compensates(param):
             apportion(self._groups(), self.state, self._placement)
-            group.refit(
-                group.misfits([(param, None)], self.state, self._placement), self.state, self._placement
-            )
-        weights.write(
-            param, self.state[param][residual.KEY] if group.config.compensates(param) else None, values
-        )
+            misfits = group.misfits([(param, None)], self.state, self._placement)
+            group.refit(misfits, self.state, self._placement)
+            rest = self.state[param][residual.KEY]
+        weights.write(param, rest, values)
 
     def memory(self) -> Memory:
         """Bytes of state, in `total` and by place in `places`, and the `backend` of the latest step.

@@ -35,6 +35,16 @@ def _real(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _factor(power_of_two: tl.tensor) -> tl.tensor:
+    """The same number, which the compiler can no longer see through: every grid is one deep.
+
+    A product with it stays one multiply-add. The shift, mask and add that would replace it all need the
+    integer unit, which is the busiest.
+    """
+    return power_of_two - 1 + tl.num_programs(2)
+
+
+@triton.jit
 def widen(stored: tl.tensor) -> tl.tensor:
     """Floats as they lie in memory, as float32. bfloat16 lies as int16."""
     return _real(stored.to(tl.int32) << 16) if stored.dtype == tl.int16 else stored.to(tl.float32)
@@ -115,7 +125,7 @@ def _encode_window(values: tl.tensor, noise: tl.tensor) -> tuple:
 
 @triton.jit
 def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, SPARE: tl.constexpr) -> tuple:
-    ratio = values * _real((190 << 23) - _half_exponent(anchor) * (1 << 23))
+    ratio = values * _real(_half_exponent(anchor) * _factor(-(1 << 23)) + (190 << 23))
     peak = _bits(tl.max(tl.abs(ratio), 1, keep_dims=True))
     exponent = tl.maximum(((peak + ((0x20000 << SPARE) - 1)) >> 23) - 6, MIN_EXPONENT)
     fixed_point = (ratio * _real((270 - exponent) << 23)).to(tl.int32)  # times 65536 / scale
@@ -145,11 +155,11 @@ def _encode_minifloat(values: tl.tensor, noise: tl.tensor) -> tuple:
 def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     if CODE == "window8":
         wide = codes.to(tl.int32)
-        values = _real(tl.where(wide == 0, 0, (wide << (scales & 31)) + (scales & -32)))
+        values = _real(tl.where(wide == 0, 0, wide * _factor(1 << (scales & 31)) + (scales & -32)))
     elif CODE == "relative8":
         # Fresh state has the scale zero, whose exponent would wrap around.
         unit = tl.maximum(scales, MIN_EXPONENT << 23) - (63 << 23)
-        values = codes.to(tl.float32) * _real(_half_exponent(anchor) * (1 << 23) + unit)
+        values = codes.to(tl.float32) * _real(_half_exponent(anchor) * _factor(1 << 23) + unit)
     elif CODE == "minifloat8":
         wide = codes.to(tl.int32)
         lifted = _real(tl.abs(wide) * (0x200000 >> ((scales + 2) & 3)) + ONE)

@@ -46,7 +46,7 @@ class _Adapter(FusedOptimizer):
         options: Options,
     ) -> None:
         """`storage` has the values of the options in _ARGS."""
-        self._pick(str(parsers.one_of(*self._algorithms)("optimizer_name", name)))
+        self.optimizer_name = str(parsers.one_of(*self._algorithms)("optimizer_name", name))
         given = dict(zip(_ARGS, storage, strict=True))
         bits = parsers.one_of(32, 8)("optim_bits", given["optim_bits"])
         if (self._bits, bits) == (32, 8):
@@ -62,11 +62,15 @@ class _Adapter(FusedOptimizer):
         ours = {"maximize": False, "weight_rounding": "nearest", "offload": "host" if self.is_paged else None}
         super().__init__(params, {**self._algorithm.extras, **rule, **chosen, **ours}, options)
 
-    def _pick(self, name: str) -> None:
-        self.optimizer_name, self._algorithm = name, self._algorithms[name]
-        native, self._settings = self._algorithm[:2]
-        self._rule, self._dialect = native._rule, native._dialect
-        vars(self).update(_from_torch=native._from_torch, _to_torch=native._to_torch)
+    @property
+    def _algorithm(self) -> Algorithm:
+        return self._algorithms[self.optimizer_name]
+
+    _rule = property(lambda self: self._algorithm.native._rule)
+    _settings = property(lambda self: self._algorithm.settings)
+    _dialect = property(lambda self: self._algorithm.dialect)
+    _from_torch = property(lambda self: self._algorithm.native._from_torch)
+    _to_torch = property(lambda self: self._algorithm.native._to_torch)
 
     def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
         return self._algorithm.arguments(group)
@@ -91,7 +95,6 @@ class _Adapter(FusedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, config in state.pop("overrides", ()):  # a copy has parameters of its own
             GlobalOptimManager.get_instance().override_config(param, key_value_dict=config)
-        self._pick(state.get("optimizer_name") or self.optimizer_name)
         super().__setstate__(state)
 
     def _split(self, source: Options, number: int) -> list[Group]:
