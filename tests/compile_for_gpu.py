@@ -1,6 +1,7 @@
 """Step optimizers through Triton's real compiler and launch path, with a driver that only records.
 
-Usage: compile_for_gpu.py BACKEND ARCH WARP_SIZE. Prints what each step compiled and launched, as JSON.
+Usage: compile_for_gpu.py BACKEND ARCH WARP_SIZE SHARE, where SHARE is the third of the variants to take.
+Prints what each step compiled and launched, as JSON.
 """
 
 import json
@@ -17,7 +18,7 @@ import leanstep
 import leanstep.backends.triton
 import leanstep.bnb
 
-backend, arch, warp_size = sys.argv[1:]
+backend, arch, warp_size, share = *sys.argv[1:4], int(sys.argv[4])
 log = {"compiled": [], "launched": []}
 
 
@@ -52,23 +53,20 @@ def record(cls, dtype, shapes=((4096,),), **options):
     return {key: list(names) for key, names in log.items()}
 
 
+VARIANTS = [
+    (leanstep.AdamW, torch.float32, dict(state_bits=32)),
+    (leanstep.AdamW, torch.bfloat16, dict(state_bits=16, weight_rounding="nearest")),
+    (leanstep.Adam, torch.float16, dict(amsgrad=True, maximize=True, weight_rounding="compensated")),
+    (leanstep.bnb.optim.LAMB8bit, torch.float32, dict(skip_zeros=True, percentile_clipping=5)),
+    (leanstep.FairseqAdam, torch.float16, {}),
+    (leanstep.SM3, torch.float32, dict(momentum=0.9, state_bits=8)),
+    *((entry.build, torch.bfloat16, dict(weight_rounding="compensated")) for entry in ENTRIES.values()),
+]
+
 report = {
     "first": record(leanstep.AdamW, torch.bfloat16, max_grad_norm=1),
     "many": record(leanstep.AdamW, torch.bfloat16, [(n, 4099) for n in range(1, 81)], lr=0, max_grad_norm=2),
-    "variants": [
-        record(leanstep.AdamW, torch.float32, state_bits=32),
-        record(leanstep.AdamW, torch.bfloat16, state_bits=16, weight_rounding="nearest"),
-        record(leanstep.Adam, torch.float16, amsgrad=True, maximize=True),
-        record(leanstep.bnb.optim.Adam8bit, torch.float32, skip_zeros=True, percentile_clipping=5),
-        record(leanstep.FairseqAdam, torch.float16),
-        record(leanstep.SM3, torch.float32, momentum=0.9, state_bits=8),
-        record(leanstep.SGD, torch.float16, weight_rounding="compensated"),
-        *(
-            record(x.build, torch.bfloat16, weight_rounding="compensated")
-            for x in ENTRIES.values()
-            if arch == "90"
-        ),
-    ],
+    "variants": [record(cls, dtype, **options) for cls, dtype, options in VARIANTS[share::3]],
     "sm3": record(
         leanstep.SM3, torch.bfloat16, [(), (9,), (300, 512), (8, 4, 3, 3)] * 20, min_quantized_numel=0
     ),

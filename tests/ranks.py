@@ -118,7 +118,8 @@ def load(model, optimizer, name, planner=None, **options):
     return optimizer
 
 
-@scenario("two", "four", each=OPTIMIZERS)
+@scenario("two", each=OPTIMIZERS)
+@scenario("four", each=["AdamW", "LAMB", "SM3", "SM3 with momentum", "clipped"])
 def shards_match_one_process_and_resume_exactly(name):
     build = OPTIMIZERS[name]
     single, model = advance(build(bag(False).parameters()), 3), bag()

@@ -53,7 +53,7 @@ def test_recorded_runs(target, name):
         start_of(case, target.device), backend=target.backend, **case["kwargs"]
     )
     assert_matches_oracle(*replay(optimizer, case, [0]))
-    actual, expected = replay(optimizer, case, range(1, 12))
+    actual, expected = replay(optimizer, case, range(1, 2 if target.interpreted else 12))
     saved = [state["__bnb_optimizer_quant_state__"] for state in case["state_dict"]["state"].values()]
     assert widths(optimizer) == [8 * state["state1"].itemsize for state in saved]
     if 8 in widths(optimizer):

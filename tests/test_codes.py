@@ -20,10 +20,11 @@ def round_trip(code, values, step=1, anchor=None):
 
 
 def random_moments(blocks=600):
-    """Blocks from 1e-44 to 1e30, narrow and wide, with zeros."""
+    """Blocks from 1e-44 to 1e30, narrow and wide, every other one with zeros."""
     centre = torch.empty(blocks, 1, dtype=torch.float64).uniform_(-44, 30)
     spread = torch.rand(blocks, 1) ** 3 * 25
-    v = (10 ** (centre - spread * torch.rand(blocks, 256)) * (torch.rand(blocks, 256) > 0.05)).float()
+    zeros = torch.arange(blocks)[:, None] % 2 * 0.05
+    v = (10 ** (centre - spread * torch.rand(blocks, 256)) * (torch.rand(blocks, 256) >= zeros)).float()
     return v.sqrt() * torch.randn(blocks, 256) * 10 ** -(4 * torch.rand(blocks, 1)), v
 
 

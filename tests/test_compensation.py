@@ -25,6 +25,8 @@ def test_every_pair_stands_for_a_finer_float_and_comes_back(dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("cls", [leanstep.AdamW, leanstep.SGD, leanstep.SM3])
 def test_tiny_updates_stay_50_times_closer_than_with_nearest_rounding(compiled, cls, dtype):
+    if compiled.backend == "torch" and cls is not leanstep.SGD:
+        pytest.skip("slow, and its rounding does not depend on the rule")
     start = (1 + torch.rand(64, 80)).to(compiled.device, dtype)
     lr = torch.finfo(dtype).eps / 100 * (16 if cls is leanstep.SM3 else 1)  # SM3's steps shrink as 1/√t
     kinds = (dtype, "compensated"), (dtype, "nearest"), (torch.float32, "nearest")

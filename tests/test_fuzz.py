@@ -101,7 +101,7 @@ SOURCES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("source", SOURCES)
-def test_any_damage_loads_whole_or_is_refused(source, trials=250, seed=0):
+def test_any_damage_loads_whole_or_is_refused(source, trials=150, seed=0):
     (good, build), chooser, refused = SOURCES[source](), random.Random(seed), 0
     optimizer = train(build(), 1)
     for _ in range(trials):

@@ -19,7 +19,7 @@ from helpers import (
 import leanstep
 
 
-@pytest.mark.parametrize("gpu", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])
+@pytest.mark.parametrize("gpu", ["cuda 80 32 0", "cuda 90 32 1", "hip gfx942 64 2"])
 def test_kernels_compile_once_and_launch_once_for_a_batch(gpu):
     pytest.importorskip("triton")
     report = json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), *gpu.split()).stdout)

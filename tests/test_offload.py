@@ -177,7 +177,7 @@ def test_a_platform_that_cannot_pin_still_trains(runtime):
     assert train(leanstep.AdamW(make_params(), offload="host"), 2).memory()["places"]["host"] > 30_000
 
 
-@pytest.mark.parametrize("name", ["AdamW", "amsgrad"])
+@pytest.mark.parametrize("name", ["LAMB", "AdamW 4-bit", "compensated"])
 @pytest.mark.parametrize(
     "device",
     [

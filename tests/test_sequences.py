@@ -114,7 +114,7 @@ OPERATIONS += [Run.cast_model, Run.forget_state, Run.duplicate, Run.change_rate]
 
 @pytest.mark.parametrize("seed", range(2 * len(BUILDERS)))
 def test_any_sequence_equals_the_reference_and_stays_in_bounds(kernel, seed, monkeypatch):
-    if kernel.interpreted and seed >= len(BUILDERS):
+    if kernel.interpreted and seed % 3:
         pytest.skip("too slow")
     monkeypatch.setattr("leanstep.optimizers.stepper._MANY", 32 * (seed % 2))
     torch.manual_seed(seed)

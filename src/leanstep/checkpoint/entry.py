@@ -104,7 +104,7 @@ def take_arrays(state: Mapping[str, Any], arrays: Sequence[Array]) -> dict[str, 
     found = {a.name: take_tensor(state, a.name, a.shape) for a in arrays if a.name in state or not a.optional}
     for name, value in found.items():
         if not value.is_floating_point() or value.itemsize == 1:
-            raise StateError(f"has {value.dtype} for {name!r}, where floats of 16 bits or more are needed")
+            raise StateError(f"has {value.dtype} for {name!r}, where 16-bit or wider floats are needed")
     return found
 
 

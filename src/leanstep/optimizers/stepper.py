@@ -97,15 +97,7 @@ class Stepper:
 
     def _run(self, works: list[_Work], states: States, max_norm: float | None) -> None:
         factors = self._clip_factors(works, max_norm)
-        measured = [
-            (work, batch) for work in works if work.group.config.rule.measured for batch in work.batches
-        ]
-        squares = [
-            batch.measure(w.tensors, Inputs(w.group.settings, factors.get(batch))) for w, batch in measured
-        ]
-        norms = {
-            batch: whole for (_, batch), whole in zip(measured, _of_wholes(measured, squares), strict=True)
-        }
+        norms = _measure([work for work in works if work.group.config.rule.measured], factors)
         for work in works:
             for batch in work.batches:
                 inputs = Inputs(work.group.settings, factors.get(batch), norms.get(batch))
@@ -174,6 +166,13 @@ class Stepper:
                 states = batch.pick(work.tensors).states
                 factors[batch] = factor * clipping.percentile_factors(square * factor**2, states, percentile)
         return factors
+
+
+def _measure(works: list[_Work], factors: dict[plan.Batch, Tensor]) -> dict[plan.Batch, Tensor]:
+    """The squared norms that each batch of a measured rule needs."""
+    batches = [(work, batch) for work in works for batch in work.batches]
+    squares = [b.measure(work.tensors, Inputs(work.group.settings, factors.get(b))) for work, b in batches]
+    return {batch: whole for (_, batch), whole in zip(batches, _of_wholes(batches, squares), strict=True)}
 
 
 def _of_wholes(batches: list[tuple[_Work, plan.Batch]], squares: list[Tensor]) -> list[Tensor]:

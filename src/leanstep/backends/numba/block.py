@@ -113,13 +113,13 @@ class Block(NamedTuple):
                 squares.value += watched * watched
 
         def rounded(i: Value, lanes: int) -> list[Value]:
+            p, dither = moved.load(i, lanes), noise.at(i, lanes)
             if recipe.compensated:
-                return [*split(moved.load(i, lanes), recipe.weights, noise.at(i, lanes))]
-            return [
-                narrow(moved.load(i, lanes), recipe.weights, noise.at(i, lanes) if recipe.dithered else None)
-            ]
+                return [*split(p, recipe.weights, dither)]
+            return [narrow(p, recipe.weights, dither if recipe.dithered else None)]
 
-        alarm = (~(squares.value < (0 if recipe.skip_zeros else math.inf))).any()
+        limit = 0 if recipe.skip_zeros else math.inf  # skip_zeros always takes the careful way
+        alarm = (~(squares.value < limit)).any()
         surveyors = [coder for coder in coders.values() if coder.surveys]
         for coder in surveyors:
             alarm |= coder.survey()
