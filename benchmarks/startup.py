@@ -41,6 +41,7 @@ def measure(name: str, workload: str, device: torch.device) -> tuple[float, floa
     count = sum(param.numel() for param in params)
     optimizer = OPTIMIZERS[name].build(params, lr=1e-4)
     seconds = timed(optimizer.step, device)
+    optimizer.step()  # the second may load one more kernel
     extra = peak_extra(optimizer, device)
     return seconds, state_bytes(optimizer) / count, extra / count
 
