@@ -15,7 +15,7 @@ LABELS = {
 }
 PANELS = [
     (
-        "speed-cpu.md",
+        "peers-cpu.md",
         "llama-fp32",
         2,
         "CPU step time, fp32 weights\n(torch fused = 1, logarithmic)",

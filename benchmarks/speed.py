@@ -20,6 +20,7 @@ DEFAULT = [
     "torch",
     "leanstep",
     "leanstep-clip",
+    "leanstep-compensated",
     "leanstep-4",
     "leanstep-16",
     "leanstep-32",

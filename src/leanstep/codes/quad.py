@@ -1,7 +1,7 @@
 """The quad code: Adam's two moments in one byte for each element, four elements at a time.
 
 Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment. Giving
-each moment 4 bits of its own has nearly twice the error, and that error is noise, which costs more loss.
+each moment 4 bits of its own had nearly twice the update error on a GPT's gradients.
 Both tensors hold whole blocks, and their dtypes differ from those of the 8-bit codes.
 """
 
