@@ -12,11 +12,11 @@ from leanstep.analysis import codings, files
 from leanstep.analysis.sample import Sample, choose_blocks
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
+from leanstep.optimizers.config import HALVES
 from leanstep.rules.adam import ADAM
 
 EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
 _MOST_RECORDS = 400
-_HALVES = torch.bfloat16, torch.float16
 
 
 class Observer:
@@ -111,7 +111,7 @@ class Observer:
             if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._stepper.clip is not None:
                 g = g * self._optimizer._stepper.clip.to(g)
             update = sample.step(sign * g + decay * weights, table[:, :4])
-            if any(param.dtype in _HALVES for param in params):
+            if any(param.dtype in HALVES for param in params):
                 sample.count_lost(weights, lr * update, [param.dtype for param in params])
         self._step += 1
         if self._step - self._recorded >= self._every:
@@ -123,7 +123,7 @@ class Observer:
         if group is None or param.grad is None:
             return [0, 0, 1, 0, 0, 0, 0]
         decay = 0 if group.get("decoupled_weight_decay") else group["weight_decay"]
-        lr = group["lr"] if param.dtype in _HALVES else 0
+        lr = group["lr"] if param.dtype in HALVES else 0
         return list(
             map(float, (*group["betas"], group["eps"], 1, -1 if group.get("maximize") else 1, decay, lr))
         )
@@ -143,7 +143,7 @@ class Observer:
             "format": files.DRIFT_FORMAT,
             "names": [self._names.get(param, f"unnamed {k}") for k, param in enumerate(params)],
             "sizes": [param.numel() for param in params],
-            "halves": [param.dtype in _HALVES for param in params],
+            "halves": [param.dtype in HALVES for param in params],
             "codes": list(self._candidates),
             **{name: torch.stack([entry[name] for entry in self._records]) for name in self._records[0]},
         }

@@ -6,6 +6,7 @@ Values are tiles of shape (blocks, BLOCK), and scales are int32 bit patterns of 
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.tiles import INFINITY
 from leanstep.codes import base, dither, minifloat, relative, residual, window
 
 NAMES = "float32", "bfloat16", "window8", "relative8", "minifloat8", "window8-quad", "relative6", "residual8"
@@ -16,7 +17,6 @@ SHALLOW, DEEP, DEEPEST = map(tl.constexpr, minifloat.DEPTHS)
 REBIAS = tl.constexpr(residual.REBIAS)
 TINY = tl.constexpr(base.TINY)
 SIGN = tl.constexpr(-(1 << 31))
-INFINITY = tl.constexpr(float("inf"))
 TINY_BITS = tl.constexpr(1 << 23)
 HALF_TINY = tl.constexpr(dither.HALF_TINY)
 MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
