@@ -51,14 +51,17 @@ class Toy(FusedOptimizer):
 @pytest.mark.parametrize(
     ("bits", "options"), [(8, {}), (8, {"wide": 1}), (8, {"lone": 1}), (16, {}), (32, {}), (4, {})], ids=str
 )
-def test_encoders_agree_bit_for_bit(kernel, bits, options):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
+    if dtype == torch.bfloat16 and kernel.interpreted:
+        pytest.skip("only the CPU kernel orders its lanes by the dtype")
     m, v = (values.flatten()[:-77] for values in random_moments(80 if kernel.interpreted else 2000))
     v[:256], m[:256] = 0, 0
     v[256:259], m[256:259] = torch.tensor([[2.0**126, 2.0**-126, 2.0**-127], [-(2.0**62), 1e-19, 1e-40]])
     runs = []
     for backend, device in (kernel, ("torch", "cpu")):
-        param = torch.nn.Parameter(m.to(device, copy=True))
-        param.grad = v.to(device)
+        param = torch.nn.Parameter(m.to(device, dtype, copy=True))
+        param.grad = v.to(device, dtype)
         runs.append(Toy([param], state_bits=bits, backend=backend, **options))
         runs[-1].step()
         runs[-1].step()
@@ -67,14 +70,17 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options):
 
 @pytest.mark.parametrize("rounding", ["stochastic", "nearest", "compensated"])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding):
+@pytest.mark.parametrize("bits", [32, 16])
+def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding, bits):
+    if bits == 16 and (kernel.interpreted or dtype == torch.float16):
+        pytest.skip("the width matters only to the CPU kernel's order of lanes, for bfloat16")
     halves = torch.arange(-(2**15), 2**15, 7 if kernel.interpreted else 1).short().view(dtype)
     halves = halves[(halves.float().abs() > 1e-37) | (halves == 0) | halves.isnan()]
     runs = []
     for backend, device in (kernel, ("torch", "cpu")):
         param = torch.nn.Parameter(halves.to(device, copy=True))
         param.grad = torch.ones_like(param)
-        runs.append(Toy([param], weight_rounding=rounding, state_bits=32, backend=backend))
+        runs.append(Toy([param], weight_rounding=rounding, state_bits=bits, backend=backend))
         for lr in (2e-8, 3e-4, 20.0):
             runs[-1].param_groups[0]["lr"] = lr
             runs[-1].step()

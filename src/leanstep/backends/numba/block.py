@@ -12,6 +12,7 @@ import torch
 from leanstep.backends.base import RESIDUAL, Recipe
 from leanstep.backends.numba.codes import Coder
 from leanstep.backends.numba.jit import LANES, WIDE
+from leanstep.backends.numba.order import Order
 from leanstep.backends.numba.vectors import (
     F32,
     F64,
@@ -53,6 +54,7 @@ class Block(NamedTuple):
     """Several short loops over it beat one long one, whose chain of instructions would stall the core."""
 
     recipe: Recipe
+    order: Order
     grads: Array
     weights: list[Array]
     """The weights, and their residuals if they are compensated."""
@@ -63,8 +65,8 @@ class Block(NamedTuple):
         """A vector's weights as stored, and the rule's arguments."""
         recipe, clip, zero = self.recipe, self.coefficients[0], constant(0, F32).spread(LANES)
         stored = [array.load(i, LANES) for array in self.weights]
-        p = join(*stored) if recipe.compensated else widen(*stored)
-        g = widen(self.grads.load(i, LANES))
+        p = join(stored[0], stored[1], self.order) if recipe.compensated else widen(stored[0], self.order)
+        g = widen(self.grads.load(i, LANES), self.order)
         g = g * clip if recipe.clipped else g
         g = -g if recipe.maximize else g
         return stored, [p, g, *(self.coders[k].get(i) if k in self.coders else zero for k in range(RESIDUAL))]
@@ -115,8 +117,8 @@ class Block(NamedTuple):
         def rounded(i: Value, lanes: int) -> list[Value]:
             p, dither = moved.load(i, lanes), noise.at(i, lanes)
             if recipe.compensated:
-                return [*split(p, recipe.weights, dither)]
-            return [narrow(p, recipe.weights, dither if recipe.dithered else None)]
+                return [*split(p, recipe.weights, dither, self.order)]
+            return [narrow(p, recipe.weights, dither if recipe.dithered else None, self.order)]
 
         limit = 0 if recipe.skip_zeros else math.inf  # skip_zeros always takes the careful way
         alarm = (~(squares.value < limit)).any()
@@ -145,6 +147,6 @@ class Block(NamedTuple):
         moves, missed = (sound & (g != 0), ~sound & (g != 0)) if self.recipe.skip_zeros else (sound, ~sound)
         skipped.value += missed.convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
         for array, after, before in zip(self.weights, rounded, stored, strict=True):
-            array.store(i, where(moves, after, before))
+            array.store(i, where(self.order.restore(moves), after, before))
         for k, coder in self.coders.items():
             coder.fresh.store(i, where(moves, fresh[k], old[k]))

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from leanstep.backends.numba.jit import LANES, WIDE
+from leanstep.backends.numba.order import PLAIN, Order
 from leanstep.backends.numba.vectors import (
     F32,
     I8,
@@ -23,6 +24,7 @@ from leanstep.backends.numba.vectors import (
     loop,
     maximum,
     minimum,
+    vector,
     when,
     where,
 )
@@ -67,8 +69,10 @@ class Coder:
 
     surveys = False
 
-    def __init__(self, codes: Array, scale: Array, dither: Callable[..., Noise], length: Value) -> None:
-        self.codes, self.scale, self.dither, self.length = codes, scale, dither, length
+    def __init__(
+        self, codes: Array, scale: Array, dither: Callable[..., Noise], length: Value, order: Order
+    ) -> None:
+        self.codes, self.scale, self.dither, self.length, self.order = codes, scale, dither, length, order
         self.fresh = Array.on_stack(F32, BLOCK)
         self.on_stored: Callable[[Value, Value], None] = lambda i, stored: None
         self.begin()
@@ -81,7 +85,7 @@ class Coder:
         return self.get(i, WIDE)
 
     def get(self, i: Value, lanes: int = LANES) -> Value:
-        return widen(self.codes.load(i, lanes))
+        return widen(self.codes.load(i, lanes), self.order)
 
     def variants(self) -> Iterator[None]:
         """Yield once in each branch, if some blocks are quicker to unpack than others."""
@@ -102,16 +106,16 @@ class Coder:
 class Float32(Coder):
     def finish(self) -> None:
         with loop(0, BLOCK, WIDE) as i:
-            self.codes.store(i, _flush(self.fresh.load(i, WIDE)))
+            self.codes.store(i, self.order.restore(_flush(self.fresh.load(i, WIDE))))
 
 
 class BFloat16(Coder):
     def finish(self) -> None:
-        noise = self.dither()
+        noise = self.dither(self.order)
         with loop(0, BLOCK, WIDE) as i:
-            stored = narrow(_flush(self.fresh.load(i, WIDE)), torch.bfloat16, noise.at(i, WIDE))
+            stored = narrow(_flush(self.fresh.load(i, WIDE)), torch.bfloat16, noise.at(i, WIDE), self.order)
             self.codes.store(i, stored)
-            self.on_stored(i, widen(stored))
+            self.on_stored(i, widen(stored, self.order))
 
 
 class Stashing(Coder):
@@ -136,9 +140,8 @@ def _to_bytes(codes: Value, low: int, high: int) -> Value:
     return maximum(minimum(codes, high), low).convert("trunc", I8)
 
 
-def _upper(bits: Value) -> Value:
-    """The upper 16 bits, of which a register holds twice as many."""
-    return bits.unsigned_shift(16).convert("trunc", I16)
+def _word(number: Value) -> Value:
+    return number.convert("trunc", I16)
 
 
 class Window(Stashing):
@@ -159,7 +162,7 @@ class Window(Stashing):
                     yield
 
     def decode(self, i: Value, anchor: Value) -> Value:
-        above = self.codes.load(i, WIDE).convert("zext", I32) << self.shift
+        above = self.order.extend(self.codes.load(i, WIDE), "zext") << self.shift
         return (where(above == 0, 0, above + self.base) if self.has_zeros else above + self.base).view(F32)
 
     def survey(self) -> Value:
@@ -190,15 +193,15 @@ class Window(Stashing):
         shift = minimum(maximum(guess, FINEST), COARSEST)
         too_fine = -(-top >> shift) - (low >> shift) > 254
         shift = minimum(shift + too_fine.convert("zext", I32), COARSEST)
-        base, noise = maximum(-(-top >> shift) - 255, 0) << shift, self.dither()
+        base, noise = maximum(-(-top >> shift) - 255, 0) << shift, self.dither(self.order)
         self.scale.store(0, base | shift)
         with loop(0, self.size, WIDE) as i:
             bits = self.fresh.load(i, WIDE).view(I32)
             rounded = bits + noise.at(i, WIDE).unsigned_shift(32 - shift)
             if not inside:
                 rounded = maximum(rounded, base + (1 << shift)) & (bits >= _TINY_BITS).convert("sext", I32)
-            codes = (_upper(rounded) - _upper(base)) >> (shift - 16).convert("trunc", I16)
-            self.codes.store(i, _to_bytes(codes, 0, 255))
+            words = self.order.upper(rounded)
+            self.codes.store(i, _to_bytes((words - _word(base >> 16)) >> _word(shift - 16), 0, 255))
             self.on_stored(i, rounded.view(F32))
 
 
@@ -217,7 +220,7 @@ class Relative(Stashing):
         self.peak = _Statistic(maximum)
 
     def decode(self, i: Value, anchor: Value) -> Value:
-        codes = self.codes.load(i, WIDE).convert("sext", I32).convert("sitofp", F32)
+        codes = self.order.extend(self.codes.load(i, WIDE), "sext").convert("sitofp", F32)
         return codes * (_half_exponent(anchor) + self.unit).view(F32)
 
     def anchor(self, i: Value, stored: Value) -> None:
@@ -228,10 +231,10 @@ class Relative(Stashing):
     def finish(self) -> None:
         exponent = maximum(((self.peak.result() + ((0x20000 << self.spare) - 1)) >> 23) - 6, MIN_EXPONENT)
         self.scale.store(0, exponent << 23)
-        to_fixed_point, noise = ((270 - exponent) << 23).view(F32), self.dither()  # 65536 / scale
+        to_fixed_point, noise = ((270 - exponent) << 23).view(F32), self.dither(self.order)  # 65536 / scale
         with loop(0, BLOCK, WIDE) as i:
             fixed_point = (self.fresh.load(i, WIDE) * to_fixed_point).convert("fptosi", I32)
-            codes = (fixed_point + noise.at(i, WIDE).unsigned_shift(16 - self.spare)) >> 16
+            codes = self.order.upper(fixed_point + noise.at(i, WIDE).unsigned_shift(16 - self.spare))
             self.codes.store(i, _to_bytes(codes, -128, 127))
 
 
@@ -245,7 +248,7 @@ class Minifloat(Stashing):
         self.peak, self.total = _Statistic(maximum), _Statistic(Value.__add__)
 
     def decode(self, i: Value, anchor: Value) -> Value:
-        codes = self.codes.load(i, WIDE).convert("sext", I32)
+        codes = self.order.extend(self.codes.load(i, WIDE), "sext")
         lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
         return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
@@ -259,18 +262,19 @@ class Minifloat(Stashing):
         return self.peak.result() > _LIMIT_BITS
 
     def finish(self) -> None:
-        peak, total, noise = self.peak.result(), self.total.result(), self.dither()
+        peak, total, noise = self.peak.result(), self.total.result(), self.dither(self.order)
         count = total >> 20
         depth = count * (peak >> 20) - (total & 0xFFFFF)
         width = minifloat.WIDEST - sum((depth > k * count).convert("zext", I32) for k in minifloat.DEPTHS)
-        shift = 23 - width
+        shift = constant(23, I32) - width
         scale = maximum(((peak + (1 << shift) - 1) >> 23) - (1 << (7 - width)) + 2, width + 1) << 23
         self.scale.store(0, scale | (width & 3))
         with loop(0, BLOCK, WIDE) as i:
             size = abs(values := self.fresh.load(i, WIDE)) * (2 * minifloat.ONE - scale).view(F32)
             lifted = maximum((size + 1).view(I32), (size + size).view(I32))
-            codes = (lifted - minifloat.ONE + noise.at(i, WIDE).unsigned_shift(32 - shift)) >> shift
-            sign = values.view(I32) >> 31
+            rounded = self.order.upper(lifted + noise.at(i, WIDE).unsigned_shift(32 - shift))
+            codes = (rounded - (minifloat.ONE >> 16)) >> _word(shift - 16)
+            sign = self.order.upper(values.view(I32)) >> 15
             self.codes.store(i, _to_bytes((codes ^ sign) - sign, -128, 127))
 
 
@@ -282,24 +286,24 @@ def _merge(values: Value) -> Value:
 class QuadWindow(Stashing):
     def begin(self) -> None:
         super().begin()
-        self.shared = Window(self.codes, self.scale, partial(self.dither, 4), self.length)
+        self.shared = Window(self.codes, self.scale, partial(self.dither, every=4), self.length, PLAIN)
         self.shared.size, self.shared.on_stored = QUADS, lambda i, x: self._spread(i, x, self.on_stored)
         with loop(0, QUADS, WIDE) as i:
             self._spread(i, self.shared.decode(i, i), self.stash.store)
-        with when(self.length < BLOCK), loop(self.length, BLOCK) as i:
-            self.stash.store(i, constant(0, F32))
+        with when(self.length < BLOCK), loop(0, BLOCK, WIDE) as i:
+            live = vector(self.order.elements(WIDE), I32) < (self.length - i).convert("trunc", I32)
+            self.stash.store(i, where(live, self.stash.load(i, WIDE), 0.0))
 
-    @staticmethod
-    def _spread(i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
+    def _spread(self, i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
         for first in range(0, 4 * WIDE, WIDE):
-            take(4 * i + first, shared.pick((first + lane) // 4 for lane in range(WIDE)))
+            take(4 * i + first, shared.pick((first + k) // 4 for k in self.order.elements(WIDE)))
 
     def unpack(self, i: Value, anchor: Value) -> Value:
         return self.get(i, WIDE)
 
     def finish(self) -> None:
         with loop(0, QUADS, LANES) as i:
-            self.shared.fresh.store(i, _merge(_merge(self.fresh.load(4 * i, 4 * LANES))))
+            self.shared.fresh.store(i, _merge(_merge(self.order.restore(self.fresh.load(4 * i, 4 * LANES)))))
         self.shared.survey()
         self.shared.finish()
 

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from leanstep.backends.base import CODES, COLUMNS, FIRST, RESIDUAL, SCALES, SIZE, STEP, WEIGHTS, Recipe
 from leanstep.backends.numba import factored
 from leanstep.backends.numba import job as fields
 from leanstep.backends.numba.block import VOCABULARY, Block, finite_squares
 from leanstep.backends.numba.codes import CODERS
 from leanstep.backends.numba.jit import LANES
+from leanstep.backends.numba.order import PAIRED, PLAIN, order_for
 from leanstep.backends.numba.vectors import (
     F32,
     F64,
@@ -109,6 +112,7 @@ def _gradient(recipe: Recipe, job: Array, tensor: Value) -> Array:
 
 def sum_squares(recipe: Recipe, job: Array) -> None:
     """Sum each piece's finite squared gradients. A sum per piece makes the total independent of threads."""
+    order = PAIRED if recipe.grads == torch.bfloat16 else PLAIN
     with _claimed_pieces(recipe, job) as (piece, tensor, _, start, stop):
         total = Variable(constant(0, F64).spread(LANES))
         with (
@@ -117,13 +121,13 @@ def sum_squares(recipe: Recipe, job: Array) -> None:
         ):
             quick = Variable(constant(0, F32).spread(LANES))
             with loop(0, BLOCK, LANES) as i:
-                g = widen(grads.load(i, LANES))
+                g = widen(grads.load(i, LANES), order)
                 quick.value += g * g
             block = Variable(quick.value.convert("fpext", F64))
             with when((~(quick.value < math.inf)).any()):
                 block.value = constant(0, F64).spread(LANES)
                 with loop(0, BLOCK, LANES) as i:
-                    block.value += finite_squares(widen(grads.load(i, LANES)))
+                    block.value += finite_squares(widen(grads.load(i, LANES), order))
             total.value += block.value
         Array(job.load(fields.SUMS), F64).store(2 * piece, total.value.reduce(Value.__add__))
 
@@ -139,6 +143,7 @@ def _blocks(recipe: Recipe, job: Array, piece: _Piece) -> Iterator[tuple[Value, 
     codes = {k: code for k, code in enumerate(recipe.layout.codes) if code}
     arrays = {k: Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in codes.items()}
     ragged = [k for k, code in codes.items() if pitch(code) == BLOCK]  # the others hold whole blocks
+    order = order_for(recipe)
     with loop(start, stop, BLOCK) as first:
         number = first >> (BLOCK.bit_length() - 1)
         state = {k: arrays[k] + number * pitch(code) for k, code in codes.items()}
@@ -151,12 +156,13 @@ def _blocks(recipe: Recipe, job: Array, piece: _Piece) -> Iterator[tuple[Value, 
                     Array(row.load(SCALES + k), I32) + number,
                     partial(Noise, first, count, SLOT_WALKS[k]),
                     stop - first,
+                    order,
                 )
                 for k, code in codes.items()
                 if k != RESIDUAL
             }
             own = [p, state[RESIDUAL]] if recipe.compensated else [p]
-            yield first, Block(recipe, g, own, coders, h), Noise(first, count, WEIGHT_WALK)
+            yield first, Block(recipe, order, g, own, coders, h), Noise(first, count, WEIGHT_WALK, order)
 
 
 def measure(recipe: Recipe, job: Array) -> None:

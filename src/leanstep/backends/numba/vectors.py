@@ -95,8 +95,9 @@ class Value:
         return call("fabs", self)
 
     def view(self, element: ir.Type) -> Value:
-        """The same bits as another type."""
-        return Value(builder.get().bitcast(self.raw, _shaped(element, self.lanes)))
+        """The same bits as another type, in as many lanes as they fill."""
+        lanes = self.lanes * BYTES[self.element] // BYTES[element]
+        return Value(builder.get().bitcast(self.raw, _shaped(element, lanes)))
 
     def convert(self, instruction: str, element: ir.Type) -> Value:
         """Apply an LLVM cast, such as zext, trunc or sitofp."""
@@ -117,9 +118,10 @@ class Value:
     def __invert__(self) -> Value:
         return Value(builder.get().not_(self.raw))
 
-    def pick(self, lanes: Iterable[int]) -> Value:
-        """A vector of these lanes."""
-        return Value(builder.get().shuffle_vector(self.raw, self.raw, vector(list(lanes), I32).raw))
+    def pick(self, lanes: Iterable[int], more: Value | None = None) -> Value:
+        """A vector of these lanes. Those of `more` are numbered after ours."""
+        other = self if more is None else more
+        return Value(builder.get().shuffle_vector(self.raw, other.raw, vector(list(lanes), I32).raw))
 
     def fold(self, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
         """Combine the halves, in a fixed order, until so many lanes are left."""
