@@ -63,6 +63,24 @@ def test_gradient_memory_peaks_at_a_bucket_and_launches_are_few(monkeypatch):
     assert (max(held), len(launches)) == (6 * 16384, 7)
 
 
+def test_groups_are_read_once_in_a_pass_and_again_after_one_that_failed(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(30)))
+    optimizer, reads = leanstep.SGD([{"params": [p]} for p in model.parameters()], lr=0.1), []
+    original = optimizer._groups
+    monkeypatch.setattr(optimizer, "_groups", lambda: reads.append(1) or original())
+    with optimizer.step_in_backward(0):
+        hidden = model[:15](torch.ones(4))
+        hidden.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model[15:](hidden).sum().backward()
+        for group in optimizer.param_groups:
+            group["lr"] = 0
+        before = copy.deepcopy(model.state_dict())
+        model[:15](torch.ones(4)).sum().backward()
+    assert len(reads) == 2
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_accumulation_closures_late_parameters_and_removal():
     (model, ours), (twin, theirs) = pair()
     for x in (model, twin):

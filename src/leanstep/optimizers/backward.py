@@ -14,6 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep import sharding
 
+Update = Callable[[Sequence[Tensor], int], None]
+"""Steps a bucket, given its number. The buckets of each step are numbered from 1."""
+
 _hooked = WeakIdKeyDictionary()
 """The parameters that some optimizer steps in backward."""
 
@@ -49,13 +52,13 @@ def _distributed() -> bool:
 class BackwardHandle:
     """What `step_in_backward` returns. As a context manager, it calls `remove` on exit."""
 
-    def __init__(
-        self, params: Sequence[Tensor], bucket_bytes: int, update: Callable[[Sequence[Tensor], int], None]
-    ) -> None:
-        """`update(params, number)` steps one bucket, the buckets of each step being numbered from 1."""
+    def __init__(self, params: Sequence[Tensor], bucket_bytes: int, begin: Callable[[], Update]) -> None:
+        """`begin()` gives the update for the options as they stand."""
         if any(param in _hooked for param in params):
             raise refusal("is already on for these parameters. Call it once")
-        self._bucket_bytes, self._update = bucket_bytes, update
+        self._bucket_bytes, self._begin = bucket_bytes, begin
+        self._pass: int | None = None
+        """The backward pass that `_update` was made for."""
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._hooks: dict[Tensor, Any] = {}
         self._bucket: dict[Tensor, None] = {}
@@ -100,8 +103,9 @@ class BackwardHandle:
         if self._accumulating or param.grad is None:
             return
         with self._lock:
-            # It is hard to know which pass a callback was queued for, if one failed, so each arrival queues.
-            torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
+            if self._pass != (current := torch._C._current_graph_task_id()):
+                self._pass, self._update = current, self._begin()
+                torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
             self._bucket[param] = None
             self._bytes += param.numel() * param.grad.element_size()
             if self._bytes >= self._bucket_bytes:
@@ -109,6 +113,7 @@ class BackwardHandle:
 
     def _flush_rest(self) -> None:
         with self._lock:
+            self._pass = None  # an enclosing pass may go on
             self._flush()
 
     def _flush(self) -> None:
@@ -136,6 +141,6 @@ class BackwardHandle:
             )
         self._watch(params)
         if rest:
-            self._update(rest, 0)
+            self._begin()(rest, 0)
         for param in rest:
             param.grad = None

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,7 +102,8 @@ class Core(torch.optim.Optimizer):
         return loss
 
     def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
-        self._stepper.step(groups, self.state, self._placement, settings.max_norm(self.param_groups), bucket)
+        max_norm = None if bucket else settings.max_norm(self.param_groups)
+        self._stepper.step(groups, self.state, self._placement, max_norm, bucket)
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -114,15 +116,23 @@ class Core(torch.optim.Optimizer):
         """
         backward.check(self._params(), settings.max_norm(self.param_groups))
         size = options.count("bucket_bytes", bucket_bytes)
-        self._backward = backward.BackwardHandle(self._params(), size, self._update_bucket)
+        self._backward = backward.BackwardHandle(self._params(), size, self._bucket_update)
         return self._backward
 
-    @torch.no_grad()
-    def _update_bucket(self, params: Sequence[Tensor], number: int) -> None:
-        backward.check(params, settings.max_norm(self.param_groups))
-        groups, chosen = self._groups(), set(map(id, params))
-        parts = [g._replace(params=[p for p in g.params if id(p) in chosen]) for g in groups]
-        self._update(groups, (number, parts))
+    def _bucket_update(self) -> backward.Update:
+        """Read the groups, once for all the buckets of a backward pass."""
+        groups, max_norm = self._groups(), settings.max_norm(self.param_groups)
+        owners = {param: k for k, group in enumerate(groups) for param in group.params}
+
+        @torch.no_grad()
+        def update(params: Sequence[Tensor], number: int) -> None:
+            backward.check(params, max_norm)
+            members = defaultdict(list)
+            for param in filter(owners.__contains__, params):
+                members[owners[param]].append(param)
+            self._update(groups, (number, [groups[k]._replace(params=own) for k, own in members.items()]))
+
+        return update
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
