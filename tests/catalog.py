@@ -79,7 +79,7 @@ class Entry(NamedTuple):
 DECAYED = {"lr": 0.01, "weight_decay": 0.1}
 ENTRIES = {
     "AdamW": Entry(leanstep.AdamW, DECAYED, torch.optim.AdamW, 2.04, 0.07),
-    "AdamW 4-bit": Entry(leanstep.AdamW, DECAYED, torch.optim.AdamW, 1.04, 0.35, {"state_bits": 4}),
+    "AdamW 4-bit": Entry(leanstep.AdamW, DECAYED, torch.optim.AdamW, 1.07, 0.4, {"state_bits": 4}),
     "Lion": Entry(leanstep.Lion, DECAYED, lion, 1.02, 0.22),
     "AdEMAMix": Entry(leanstep.AdEMAMix, {**DECAYED, "t_alpha": 8, "t_beta3": 5}, ademamix, 4.04, 0.07),
     "SGD": Entry(leanstep.SGD, {**DECAYED, "momentum": 0.9, "dampening": 0.3}, torch.optim.SGD, 1.02, 0.04),

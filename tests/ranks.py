@@ -43,7 +43,7 @@ OPTIMIZERS = {
     "clipped": functools.partial(bnb.optim.AdamW8bit, lr=0.01, percentile_clipping=5),
 }
 LOOSER = {"AdamW 4-bit": 0.35, "Lion": 0.2}
-"""Other shards give other quads, and any rounding flips some of Lion's signs."""
+"""Other shards give other 4-bit roundings, and any rounding flips some of Lion's signs."""
 SUITES = {"two": {}, "three": {}, "four": {}}
 FOLDER = Path(sys.argv[-1])
 

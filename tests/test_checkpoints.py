@@ -64,7 +64,7 @@ def test_a_file_opens_without_leanstep(tmp_path):
     code = """import sys, torch
 print(torch.load(sys.argv[1], weights_only=True)["param_groups"][0]["leanstep_format"])
 print("leanstep" in sys.modules)"""
-    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["2", "False"]
+    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["3", "False"]
 
 
 def test_the_saved_sample_of_format_1_opens_whole(target):
@@ -76,7 +76,7 @@ def test_the_saved_sample_of_format_1_opens_whole(target):
     for ours, saved in zip(
         optimizer.state_dict()["param_groups"], sample["state_dict"]["param_groups"], strict=True
     ):
-        assert {**saved, "leanstep_format": 2}.items() <= ours.items()
+        assert {**saved, "leanstep_format": 3}.items() <= ours.items()
     for param, grad in zip(params, sample["grads"], strict=True):
         param.grad = grad.to(target.device)
     optimizer.step()
@@ -97,15 +97,20 @@ def test_the_other_saved_samples_of_format_1_open_whole(name):
     torch.testing.assert_close(params, sample["next_weights"])
 
 
-@pytest.mark.parametrize("name", FORMAT_2 := oracle("format_2"))
-def test_the_saved_samples_of_format_2_open_whole(name):
-    sample = FORMAT_2[name]
+SAMPLES = {(file, name): x for file in ("format_2", "format_3") for name, x in oracle(file).items()}
+
+
+@pytest.mark.parametrize(("file", "name"), SAMPLES)
+def test_the_saved_samples_of_later_formats_open_whole(file, name):
+    sample = SAMPLES[file, name]
     optimizer = ENTRIES[name].cls([param := torch.nn.Parameter(sample["weights"].clone())])
     optimizer.load_state_dict(sample["state_dict"])
     assert_identical([optimizer.moments(param), optimizer.full_weights(param)], sample["decoded"])
     param.grad = sample["grad"]
     optimizer.step()
     torch.testing.assert_close(optimizer.full_weights(param), sample["next"], rtol=1e-4, atol=1e-6)
+    code = sample["state_dict"]["param_groups"][0].get("leanstep_code")
+    assert optimizer.state_dict()["param_groups"][0].get("leanstep_code") == code
 
 
 def test_a_dummy_step_changes_no_weight_and_a_load_replaces_its_state():
@@ -197,7 +202,7 @@ DAMAGE = {
     "its group says bfloat16": edit_group(state_bits=16),
     "saved decoded": edit_group(leanstep_form="decoded"),
     "unknown form": edit_group(leanstep_form="zipped"),
-    "format version 3": edit_group(leanstep_format=3),
+    "format version 4": edit_group(leanstep_format=4),
     "no 'leanstep_format'": lambda saved: saved["param_groups"][0].pop("leanstep_format"),
     "group 0 of the checkpoint, eps": edit_group(eps=-1),
     "2 parameters in the checkpoint and 3 here": edit_group(params=[0, 1]),

@@ -49,7 +49,17 @@ class Toy(FusedOptimizer):
 
 
 @pytest.mark.parametrize(
-    ("bits", "options"), [(8, {}), (8, {"wide": 1}), (8, {"lone": 1}), (16, {}), (32, {}), (4, {})], ids=str
+    ("bits", "options"),
+    [
+        (8, {}),
+        (8, {"wide": 1}),
+        (8, {"lone": 1}),
+        (16, {}),
+        (32, {}),
+        (4, {}),
+        (4, {"leanstep_code": "quad4"}),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
@@ -62,7 +72,7 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
     for backend, device in (kernel, ("torch", "cpu")):
         param = torch.nn.Parameter(m.to(device, dtype, copy=True))
         param.grad = v.to(device, dtype)
-        runs.append(Toy([param], state_bits=bits, backend=backend, **options))
+        runs.append(Toy([{"params": [param], **options}], state_bits=bits, backend=backend))
         runs[-1].step()
         runs[-1].step()
     assert_same_run(*runs)

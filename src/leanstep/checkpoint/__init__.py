@@ -4,8 +4,8 @@ FORMAT_KEY = "leanstep_format"
 """Each parameter group carries the format's version under this key: distributed checkpoints keep only
 the groups and the state."""
 
-FORMAT = 2
-"""Every earlier version is read too. Version 2 lets the minifloat's mantissa differ from block to block."""
+FORMAT = 3
+"""Every earlier version is read too. docs/checkpoints.md says how they differ."""
 
 FORM_KEY = "leanstep_form"
 """Beside it, "packed" or "decoded": how the state was saved. A group without it is packed."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from leanstep.codes import BLOCK, Code, Layout, choice
 from leanstep.codes.floats import FLOAT64
 from leanstep.codes.layout import code_shape, count_scales, scale_key, spans
+from leanstep.codes.nibble import NibbleRelative
 from leanstep.codes.relative import Relative
 from leanstep.rules import Slot
 from leanstep.schema import Array, Schema, as_stepped
@@ -86,7 +87,8 @@ def _take_slot(state: Mapping[str, Any], slot: Slot, param: Tensor) -> tuple[Cod
     codes = [code for code in choice.candidates(slot.kind, slot.signed) if code.dtype == dtype]
     if not codes:
         raise StateError(f"has the unknown dtype {values.dtype} for {name!r}")
-    code = next((code for code in codes if code.scale_dtype == getattr(state.get(key), "dtype", 0)), codes[0])
+    scale_dtype = getattr(state.get(key), "dtype", None)
+    code = max(codes, key=lambda x: (code_shape(x, real.shape) == values.shape, x.scale_dtype == scale_dtype))
     take_tensor({name: values}, name, code_shape(code, real.shape))
     if code.scale_dtype is None:
         if key in state:
@@ -168,7 +170,7 @@ def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
 
 def _consistent(entry: Entry, layout: Layout, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     for span, values in entry.read(param):
-        if isinstance(layout.codes[0], Relative):
+        if isinstance(layout.codes[0], Relative | NibbleRelative):
             # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
             # block's momentum. Our own steps flush v only beside a far smaller m.
             m, v = values[:2]

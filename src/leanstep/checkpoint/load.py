@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY, bitsandbytes, entry, sharded
 from leanstep.checkpoint.dialects import Dialect
-from leanstep.codes import Layout, quad
+from leanstep.codes import Layout, choice
 from leanstep.schema import WIDTH_KEY, Schema
 
 SchemaOf = Callable[[Mapping[str, Any]], Schema]
@@ -89,10 +89,10 @@ def saved_form(group: Mapping[str, Any]) -> str | None:
     form = group.get(FORM_KEY, "packed") if FORMAT_KEY in group else None
     if FORMAT_KEY in group and not (isinstance(form, str) and form in ("packed", "decoded")):
         raise _refuse(f"The checkpoint has the unknown form {form!r:.60}")
-    code = group.get(CODE_KEY, quad.NAME)
-    if form == "packed" and not (isinstance(code, str) and code == quad.NAME):
+    code = group.get(CODE_KEY, choice.DEFAULT_FOUR_BIT)
+    if form == "packed" and not (isinstance(code, str) and code in choice.FOUR_BIT):
         raise ValueError(
-            f"The checkpoint has the 4-bit code {code!r:.60}, and this release reads {quad.NAME!r}. "
+            f"The checkpoint has the 4-bit code {code!r:.60}, which this release does not know. "
             "Upgrade leanstep. Nothing was changed."
         )
     return form

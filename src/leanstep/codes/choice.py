@@ -4,24 +4,35 @@ from leanstep.codes import books
 from leanstep.codes.base import Code
 from leanstep.codes.floats import BFLOAT16, FLOAT32, FLOAT64
 from leanstep.codes.minifloat import MINIFLOAT
+from leanstep.codes.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
 from leanstep.codes.quad import QUAD_RELATIVE, QUAD_WINDOW
 from leanstep.codes.relative import RELATIVE
 from leanstep.codes.residual import RESIDUAL
 from leanstep.codes.window import WINDOW
 
-_NARROW: dict[int, dict[str, Code]] = {
-    8: {"square": WINDOW, "bounded": RELATIVE, "momentum": MINIFLOAT, "delicate": BFLOAT16},
-    4: {"square": QUAD_WINDOW, "bounded": QUAD_RELATIVE},
+_EIGHT_BIT: dict[str, Code] = {
+    "square": WINDOW,
+    "bounded": RELATIVE,
+    "momentum": MINIFLOAT,
+    "delicate": BFLOAT16,
 }
 
+FOUR_BIT: dict[str, dict[str, Code]] = {
+    "nibble4": {"square": NIBBLE_WINDOW, "bounded": NIBBLE_RELATIVE},
+    "quad4": {"square": QUAD_WINDOW, "bounded": QUAD_RELATIVE},
+}
+"""By the name that a checkpoint calls them."""
 
-def choose(kind: str, signed: bool, bits: int, double: bool, block_wise: bool) -> Code | None:
+DEFAULT_FOUR_BIT = "nibble4"
+
+
+def choose(kind: str, signed: bool, bits: int, double: bool, block_wise: bool, four_bit: str) -> Code | None:
     """The code for a kind of slot. At 32 bits, `double` weights keep state of their own precision."""
     if kind in ("unused", "residual"):
         return RESIDUAL if kind == "residual" else None
     if bits == 32:
         return FLOAT64 if double else FLOAT32
-    code = BFLOAT16 if bits == 16 else _NARROW[bits][kind]
+    code = BFLOAT16 if bits == 16 else (_EIGHT_BIT if bits == 8 else FOUR_BIT[four_bit])[kind]
     return code if block_wise or code is BFLOAT16 else books.dynamic(signed, True)
 
 
@@ -31,4 +42,5 @@ def candidates(kind: str, signed: bool) -> list[Code]:
     if kind == "residual":
         return [*floats, RESIDUAL]
     narrow: list[Code] = [RELATIVE, MINIFLOAT] if signed else [WINDOW]
-    return [*floats, *narrow, books.dynamic(signed, True), QUAD_RELATIVE if signed else QUAD_WINDOW]
+    narrower = (codes["bounded" if signed else "square"] for codes in FOUR_BIT.values())
+    return [*floats, *narrow, books.dynamic(signed, True), *narrower]

@@ -10,7 +10,6 @@ from torch import Tensor
 from leanstep.codes import dither
 from leanstep.codes.base import BLOCK, Code, flush
 from leanstep.codes.books import Book
-from leanstep.codes.minifloat import Minifloat
 
 Chunks = Iterable[tuple[slice, Sequence[Tensor]]]
 """Spans of a tensor, each with the blocks of every slot."""
@@ -29,10 +28,10 @@ def spans(tensor: Tensor) -> Iterator[slice]:
     return (slice(first, min(first + length, size)) for first in range(0, size, length))
 
 
-def to_blocks(flat: Tensor) -> Tensor:
-    """`flat` as rows of BLOCK elements, the last row padded with zeros."""
-    short = -len(flat) % BLOCK
-    return (torch.nn.functional.pad(flat, (0, short)) if short else flat).view(-1, BLOCK)
+def to_blocks(flat: Tensor, length: int = BLOCK) -> Tensor:
+    """`flat` as rows of this length, the last row padded with zeros."""
+    short = -len(flat) % length
+    return (torch.nn.functional.pad(flat, (0, short)) if short else flat).view(-1, length)
 
 
 def _blocks_of(span: slice) -> slice:
@@ -53,14 +52,22 @@ def pitch(code: Code) -> int:
     return getattr(code, "pitch", BLOCK)
 
 
+def is_padded(code: Code) -> bool:
+    """Whether the codes fill their last block."""
+    return getattr(code, "padded", False)
+
+
 def code_shape(code: Code, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of the codes: the weights' own, unless several elements share a byte."""
-    return tuple(shape) if pitch(code) == BLOCK else (-(-math.prod(shape) // BLOCK), pitch(code))
+    if is_padded(code):
+        return -(-math.prod(shape) // BLOCK), pitch(code)
+    return tuple(shape) if pitch(code) == BLOCK else (-(-math.prod(shape) * pitch(code) // BLOCK),)
 
 
 def _part(codes: Tensor, code: Code, span: slice) -> Tensor:
     """A view of the codes of `span`."""
-    return codes.view(-1)[span] if pitch(code) == BLOCK else codes[_blocks_of(span)].view(-1)
+    blocks = _blocks_of(span)
+    return codes.view(-1)[blocks.start * pitch(code) : blocks.stop * pitch(code)]
 
 
 class Layout(NamedTuple):
@@ -88,8 +95,7 @@ class Layout(NamedTuple):
             if code is None:
                 values.append(zeros)
                 continue
-            codes = _part(state[name], code, span).to(device)
-            codes = to_blocks(codes) if pitch(code) == BLOCK else codes.view(-1, pitch(code))
+            codes = to_blocks(_part(state[name], code, span).to(device), pitch(code))
             blocks = slice(1) if _per_tensor(code) else _blocks_of(span)
             scales = state[scale_key(name)][blocks, None].to(device) if code.scale_dtype else None
             values.append(code.decode(codes, scales, values[-1]))
@@ -140,7 +146,7 @@ class Layout(NamedTuple):
                 codes = code.encode_under(values[index], peaks[index])
             else:
                 noise = dither.noise(values[index], span.start, step, dither.SLOT_WALKS[index])
-                encode = code.restore if loading and isinstance(code, Minifloat) else code.encode
+                encode = getattr(code, "restore", code.encode) if loading else code.encode
                 codes, scales = encode(values[index], noise, anchor)
                 anchor = code.decode(codes, scales, anchor)
                 if scales is not None:

@@ -1,7 +1,7 @@
-"""The quad code: Adam's two moments in one byte for each element, four elements at a time.
+"""The quad code, an older form of 4-bit state. A checkpoint that was saved in it goes on in it.
 
-Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment. Giving
-each moment 4 bits of its own had nearly twice the update error on a GPT's gradients.
+Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment. That has
+less update error than the nibble code, but ends at a higher loss.
 Both tensors hold whole blocks, and their dtypes differ from those of the 8-bit codes.
 """
 
@@ -11,9 +11,6 @@ from torch import Tensor
 from leanstep.codes.base import BLOCK, LIMIT, TINY
 from leanstep.codes.relative import Relative
 from leanstep.codes.window import WINDOW
-
-NAME = "quad4"
-"""What a checkpoint calls this pair of codes."""
 
 QUADS = BLOCK // 4
 
@@ -31,6 +28,7 @@ class QuadWindow:
     dtype = torch.int8
     scale_dtype = torch.int32
     pitch = QUADS
+    padded = True
 
     def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = WINDOW.encode(_merge(_merge(values.clamp(max=LIMIT).float())), noise[:, ::4], anchor)
@@ -51,6 +49,7 @@ class QuadRelative(Relative):
     dtype = torch.uint8
     scale_dtype = torch.int32
     pitch = 3 * QUADS
+    padded = True
     spare = 2
 
     def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:

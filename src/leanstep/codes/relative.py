@@ -17,6 +17,10 @@ def root(square: Tensor) -> Tensor:
     return (((square.view(torch.int32) >> 24) + 64) << 23).view(torch.float32)
 
 
+def ratios(values: Tensor, anchor: Tensor) -> Tensor:
+    return (values.clamp(-LIMIT, LIMIT).float() / root(anchor)).clamp(-MAX_RATIO, MAX_RATIO)
+
+
 class Relative:
     """An int8 multiple of `scale * root(anchor)`, where the block's scale is a power of two.
 
@@ -30,7 +34,7 @@ class Relative:
     """The low bits of each code that are left zero."""
 
     def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
-        ratio = (values.clamp(-LIMIT, LIMIT).float() / root(anchor)).clamp(-MAX_RATIO, MAX_RATIO)
+        ratio = ratios(values, anchor)
         peak = ratio.abs().amax(1, keepdim=True).view(torch.int32)
         # The least power of two with peak / scale <= 127: the sum carries if the mantissa is past 127/64.
         exponent = (((peak + (0x20000 << self.spare) - 1) >> 23) - 6).clamp(min=MIN_EXPONENT)

@@ -77,7 +77,7 @@ class FusedOptimizer(Core):
 
         def finish(_: Any, packed: StateDict) -> None:
             for group in packed["param_groups"]:
-                group.update(settings.tags(self._settings.parse(group, self.defaults)["state_bits"]))
+                group.update(settings.tags(group, self._settings.parse(group, self.defaults)["state_bits"]))
                 group[FORM_KEY] = "decoded" if decodes else "packed"
             if decodes:
                 packed["state"] = {

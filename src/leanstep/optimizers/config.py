@@ -30,8 +30,8 @@ _RESIDUALS = {
 
 
 @functools.cache
-def _layout(slots: tuple[Slot, ...], bits: int, double: bool, block_wise: bool) -> Layout:
-    codes = (choice.choose(slot.kind, slot.signed, bits, double, block_wise) for slot in slots)
+def _layout(slots: tuple[Slot, ...], bits: int, double: bool, block_wise: bool, four_bit: str) -> Layout:
+    codes = (choice.choose(slot.kind, slot.signed, bits, double, block_wise, four_bit) for slot in slots)
     return Layout(tuple(slot.name for slot in slots), tuple(codes))
 
 
@@ -59,6 +59,7 @@ class Config(NamedTuple):
     min_quantized_numel: int
     weight_rounding: str
     backend: str
+    four_bit: str
     block_wise: bool = True
     percentile_clipping: int = NORMS
     maximize: bool = False
@@ -95,7 +96,8 @@ class Config(NamedTuple):
             dtype = torch.float64 if double else torch.float32
             arrays += [Array(accumulator_key(axis), shape, dtype) for axis, shape in enumerate(shapes)]
         slots += (_RESIDUALS[self.compensates(param)],)
-        return Schema(slots, _layout(slots, self.width(param, state), double, self.block_wise), tuple(arrays))
+        layout = _layout(slots, self.width(param, state), double, self.block_wise, self.four_bit)
+        return Schema(slots, layout, tuple(arrays))
 
     def recipe(self, param: Tensor, state: Mapping[str, Any], grad: Tensor, clipped: bool) -> Recipe:
         """The kernel that `param` needs."""

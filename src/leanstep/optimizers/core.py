@@ -75,6 +75,7 @@ class Core(torch.optim.Optimizer):
         pinned = "state_bits" in override or "min_quantized_numel" in override
         rule = self._rule_of(parsed)
         kernel = rule, flags, len(values), rule.slots(values, flags)
+        chosen["four_bit"] = settings.four_bit_code(source)
         config = Config(
             *kernel, **chosen, backend=self.defaults["backend"], arrays=self._arrays, pinned=pinned
         )

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from leanstep import backends
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY
-from leanstep.codes import quad
+from leanstep.codes import choice
 from leanstep.optimizers import options
 
 Options = Mapping[str, Any]
@@ -16,10 +16,17 @@ Options = Mapping[str, Any]
 TAGS = {FORMAT_KEY: FORMAT, FORM_KEY: "packed"}
 """Live groups hold these too: a flattened distributed checkpoint keeps only the keys that they have."""
 
+_four_bit_code = options.one_of(*choice.FOUR_BIT)
 
-def tags(state_bits: int) -> dict[str, Any]:
+
+def four_bit_code(group: Options) -> str:
+    """The code that a group takes at 4 bits."""
+    return _four_bit_code(CODE_KEY, group.get(CODE_KEY, choice.DEFAULT_FOUR_BIT))
+
+
+def tags(group: Options, state_bits: int) -> dict[str, Any]:
     """Only 4-bit groups name their code: a distributed checkpoint must hold every key of a live group."""
-    return {**TAGS, CODE_KEY: quad.NAME} if state_bits == 4 else TAGS
+    return {**TAGS, CODE_KEY: four_bit_code(group)} if state_bits == 4 else TAGS
 
 
 class CommonOptions(TypedDict, total=False):
@@ -115,14 +122,16 @@ class Settings:
                     f"{name} is {whole[name]!r} for the whole optimizer, and cannot be {group[name]!r} in "
                     "one group. Remove it from the group."
                 )
-        return {**group, **parsed, **tags(parsed["state_bits"])}
+        return {**group, **parsed, **tags(group, parsed["state_bits"])}
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
         kept = {name: value for name, value in saved.items() if name not in (*MACHINE_PARSERS, *self.aliases)}
+        if str(kept.get(CODE_KEY)) not in choice.FOUR_BIT:  # decoded state loads whatever code it came from
+            kept.pop(CODE_KEY, None)
         parsed = self.parse({**present, **kept}, defaults)
         options.finite("lr", parsed["lr"])
-        return {**kept, **parsed, **tags(parsed["state_bits"])}
+        return {**kept, **parsed, **tags({**present, **kept}, parsed["state_bits"])}
 
 
 def max_norm(groups: Sequence[Options]) -> float | None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from leanstep.backends import factors
 from leanstep.backends.base import FIRST, Inputs, Recipe, Tensors, build_table
 from leanstep.backends.numba import factored, job, kernels, threads
-from leanstep.backends.numba.codes import CODERS
 from leanstep.backends.numba.jit import CONVERTS_FLOAT16, LANES, compile_kernel
 from leanstep.codes import Layout
 from leanstep.codes.residual import RESIDUAL
@@ -24,7 +23,7 @@ def obstacle(recipe: Recipe, device: torch.device) -> str | None:
         return f"it runs on the CPU, and they are on {device}"
     if torch.float16 in (recipe.weights, recipe.grads) and not CONVERTS_FLOAT16:
         return "this CPU has no instructions for float16"
-    return recipe.unknown_code({*CODERS, RESIDUAL.name})
+    return recipe.unknown_code({*kernels.CODERS, RESIDUAL.name})
 
 
 def _general(recipe: Recipe) -> Recipe:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from leanstep.backends.numba.jit import LANES, WIDE
-from leanstep.backends.numba.order import PLAIN, Order
+from leanstep.backends.numba.order import Order
 from leanstep.backends.numba.vectors import (
     F32,
     I8,
@@ -24,18 +24,15 @@ from leanstep.backends.numba.vectors import (
     loop,
     maximum,
     minimum,
-    vector,
-    when,
     where,
 )
 from leanstep.backends.numba.weights import Noise, narrow, widen
-from leanstep.codes import minifloat
+from leanstep.codes import minifloat, window
 from leanstep.codes.base import BLOCK, LIMIT, TINY
-from leanstep.codes.quad import QUADS
 from leanstep.codes.relative import MIN_EXPONENT
-from leanstep.codes.window import COARSEST, FINEST
+from leanstep.codes.window import WINDOW
 
-_TINY_BITS = 1 << 23
+TINY_BITS = 1 << 23
 _LIMIT_BITS = (127 + int(math.log2(LIMIT))) << 23
 
 
@@ -144,6 +141,16 @@ def _word(number: Value) -> Value:
     return number.convert("trunc", I16)
 
 
+def fit_window(code: window.Window, top: Value, low: Value) -> tuple[Value, Value]:
+    """The base and the shift for values whose bits lie from `low` to `top`."""
+    # The span's exponent gives the right shift, or one too fine.
+    guess = ((top - low).convert("sitofp", F32).view(I32) >> 23) - (126 + code.bits)
+    shift, points = minimum(maximum(guess, code.finest), code.coarsest), (1 << code.bits) - 1
+    too_fine = -(-top >> shift) - (low >> shift) >= points
+    shift = minimum(shift + too_fine.convert("zext", I32), code.coarsest)
+    return maximum(-(-top >> shift) - points, 0) << shift, shift
+
+
 class Window(Stashing):
     size, surveys, has_zeros = BLOCK, True, True
 
@@ -175,31 +182,26 @@ class Window(Stashing):
 
     def finish(self) -> None:
         top, low = self.highest.result(), self.lowest.result()
-        with either((low >= _TINY_BITS) & (top - low < 250 << COARSEST)) as (usually, otherwise):
+        with either((low >= TINY_BITS) & (top - low < 250 << WINDOW.coarsest)) as (usually, otherwise):
             with usually:
                 self._encode(top, low, True)
             with otherwise:
                 lowest = _Statistic(partial(call, "umin"), -1)
                 with loop(0, self.size, WIDE) as i:  # zero and denormals wrap around, out of the way
-                    lowest.add(self.fresh.load(i, WIDE).view(I32) - _TINY_BITS)
-                extremes = top, lowest.result() + _TINY_BITS
-                top, low = (where(top < _TINY_BITS, 0, extreme) for extreme in extremes)
+                    lowest.add(self.fresh.load(i, WIDE).view(I32) - TINY_BITS)
+                extremes = top, lowest.result() + TINY_BITS
+                top, low = (where(top < TINY_BITS, 0, extreme) for extreme in extremes)
                 self._encode(top, low, False)
 
     def _encode(self, top: Value, low: Value, inside: bool) -> None:
         """`inside` says that every value lies within the window."""
-        # The span's exponent gives the right shift, or one too fine.
-        guess = ((top - low).convert("sitofp", F32).view(I32) >> 23) - 134
-        shift = minimum(maximum(guess, FINEST), COARSEST)
-        too_fine = -(-top >> shift) - (low >> shift) > 254
-        shift = minimum(shift + too_fine.convert("zext", I32), COARSEST)
-        base, noise = maximum(-(-top >> shift) - 255, 0) << shift, self.dither(self.order)
+        (base, shift), noise = fit_window(WINDOW, top, low), self.dither(self.order)
         self.scale.store(0, base | shift)
         with loop(0, self.size, WIDE) as i:
             bits = self.fresh.load(i, WIDE).view(I32)
             rounded = bits + noise.at(i, WIDE).unsigned_shift(32 - shift)
             if not inside:
-                rounded = maximum(rounded, base + (1 << shift)) & (bits >= _TINY_BITS).convert("sext", I32)
+                rounded = maximum(rounded, base + (1 << shift)) & (bits >= TINY_BITS).convert("sext", I32)
             words = self.order.upper(rounded)
             self.codes.store(i, _to_bytes((words - _word(base >> 16)) >> _word(shift - 16), 0, 255))
             self.on_stored(i, rounded.view(F32))
@@ -210,21 +212,30 @@ def _half_exponent(square: Value) -> Value:
     return square.view(I32).unsigned_shift(24) << 23
 
 
+def scaled_root(square: Value, scale: Value) -> Value:
+    """`root(square)` times a scale from 2⁻⁶³ up, which is given as its bits."""
+    return (_half_exponent(square) + (scale - (63 << 23))).view(F32)
+
+
+def inverse_root(square: Value) -> Value:
+    return ((190 << 23) - _half_exponent(square)).view(F32)
+
+
 class Relative(Stashing):
     spare = 0
 
     def begin(self) -> None:
         super().begin()
         # Fresh state has the scale zero, whose exponent would wrap around.
-        self.unit = maximum(self.scale.load(0), MIN_EXPONENT << 23) - (63 << 23)
+        self.unit = maximum(self.scale.load(0), MIN_EXPONENT << 23)
         self.peak = _Statistic(maximum)
 
     def decode(self, i: Value, anchor: Value) -> Value:
         codes = self.order.extend(self.codes.load(i, WIDE), "sext").convert("sitofp", F32)
-        return codes * (_half_exponent(anchor) + self.unit).view(F32)
+        return codes * scaled_root(anchor, self.unit)
 
     def anchor(self, i: Value, stored: Value) -> None:
-        ratio = self.fresh.load(i, stored.lanes) * ((190 << 23) - _half_exponent(stored)).view(F32)
+        ratio = self.fresh.load(i, stored.lanes) * inverse_root(stored)
         self.fresh.store(i, ratio)
         self.peak.add(abs(ratio).view(I32))
 
@@ -276,67 +287,3 @@ class Minifloat(Stashing):
             codes = (rounded - (minifloat.ONE >> 16)) >> _word(shift - 16)
             sign = self.order.upper(values.view(I32)) >> 15
             self.codes.store(i, _to_bytes((codes ^ sign) - sign, -128, 127))
-
-
-def _merge(values: Value) -> Value:
-    a, b = (values.pick(range(first, values.lanes, 2)) for first in (0, 1))
-    return (a + b) * where(minimum(a, b) < TINY, 1.0, 0.5)
-
-
-class QuadWindow(Stashing):
-    def begin(self) -> None:
-        super().begin()
-        self.shared = Window(self.codes, self.scale, partial(self.dither, every=4), self.length, PLAIN)
-        self.shared.size, self.shared.on_stored = QUADS, lambda i, x: self._spread(i, x, self.on_stored)
-        with loop(0, QUADS, WIDE) as i:
-            self._spread(i, self.shared.decode(i, i), self.stash.store)
-        with when(self.length < BLOCK), loop(0, BLOCK, WIDE) as i:
-            live = vector(self.order.elements(WIDE), I32) < (self.length - i).convert("trunc", I32)
-            self.stash.store(i, where(live, self.stash.load(i, WIDE), 0.0))
-
-    def _spread(self, i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
-        for first in range(0, 4 * WIDE, WIDE):
-            take(4 * i + first, shared.pick((first + k) // 4 for k in self.order.elements(WIDE)))
-
-    def unpack(self, i: Value, anchor: Value) -> Value:
-        return self.get(i, WIDE)
-
-    def finish(self) -> None:
-        with loop(0, QUADS, LANES) as i:
-            self.shared.fresh.store(i, _merge(_merge(self.order.restore(self.fresh.load(4 * i, 4 * LANES)))))
-        self.shared.survey()
-        self.shared.finish()
-
-
-class QuadRelative(Relative):
-    """Unpacks its planes to whole bytes, with a word for each quad, and packs them again."""
-
-    spare = 2
-
-    def begin(self) -> None:
-        super().begin()
-        self.planes, self.words = self.codes, Array.on_stack(I32, QUADS)
-        self.codes = Array(self.words.address, I8)
-        with loop(0, QUADS, LANES) as i:
-            a, b, c = (self.planes.load(i + k * QUADS, LANES).convert("zext", I32) for k in range(3))
-            last = (a << 30) | ((b & 3) << 28) | ((c & 3) << 26)
-            self.words.store(i, ((a | (b << 8) | (c << 16)) & 0xFCFCFC) | last)
-
-    def finish(self) -> None:
-        super().finish()
-        with loop(0, QUADS, LANES) as i:
-            words = self.words.load(i, LANES)
-            for k in range(3):
-                plane = ((words >> 8 * k) & 0xFC) | ((words >> (30 - 2 * k)) & 3)
-                self.planes.store(i + k * QUADS, plane.convert("trunc", I8))
-
-
-CODERS: dict[str, type[Coder]] = {
-    "float32": Float32,
-    "bfloat16": BFloat16,
-    "window8": Window,
-    "relative8": Relative,
-    "minifloat8": Minifloat,
-    "window8-quad": QuadWindow,
-    "relative6": QuadRelative,
-}

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from leanstep.backends.base import CODES, COLUMNS, FIRST, RESIDUAL, SCALES, SIZE, STEP, WEIGHTS, Recipe
-from leanstep.backends.numba import factored
+from leanstep.backends.numba import codes as coders
+from leanstep.backends.numba import factored, four_bit
 from leanstep.backends.numba import job as fields
 from leanstep.backends.numba.block import VOCABULARY, Block, finite_squares
-from leanstep.backends.numba.codes import CODERS
 from leanstep.backends.numba.jit import LANES
 from leanstep.backends.numba.order import PAIRED, PLAIN, order_for
 from leanstep.backends.numba.vectors import (
@@ -33,8 +33,20 @@ from leanstep.backends.numba.vectors import (
 from leanstep.backends.numba.weights import ELEMENTS, Noise, widen
 from leanstep.codes import BLOCK
 from leanstep.codes.dither import SLOT_WALKS, WEIGHT_WALK
-from leanstep.codes.layout import pitch
+from leanstep.codes.layout import is_padded, pitch
 from leanstep.rules.vocabulary import rebind
+
+CODERS: dict[str, type[coders.Coder]] = {
+    "float32": coders.Float32,
+    "bfloat16": coders.BFloat16,
+    "window8": coders.Window,
+    "relative8": coders.Relative,
+    "minifloat8": coders.Minifloat,
+    "window4": four_bit.NibbleWindow,
+    "relative4": four_bit.NibbleRelative,
+    "window8-quad": four_bit.QuadWindow,
+    "relative6": four_bit.QuadRelative,
+}
 
 
 class _Piece(NamedTuple):
@@ -88,22 +100,21 @@ def _claimed_pieces(recipe: Recipe, job: Array) -> Iterator[_Piece]:
 
 
 @contextmanager
-def _whole_block(grads: Array, written: list[Array], length: Value) -> Iterator[list[Array]]:
+def _whole_block(grads: Array, written: list[tuple[Array, int]], length: Value) -> Iterator[list[Array]]:
     """The arrays themselves, or padded copies if fewer than BLOCK elements remain.
 
-    Gradients are padded with NaN, so that under any rule the padding is skipped and its state stays zero.
+    `written` has each array with its pitch. Gradients are padded with NaN, so that under any rule the
+    padding is skipped and its state stays zero.
     """
-    arrays = [grads, *written]
-    copies = [Array.on_stack(array.element, BLOCK) for array in arrays]
-    pairs, short = list(zip(arrays, copies, strict=True)), length < BLOCK
+    parts = [(array, Array.on_stack(array.element, n), n) for array, n in [(grads, BLOCK), *written]]
+    with when(short := length < BLOCK):
+        for array, copy, n in parts:
+            copy.fill(0xFF if array is grads else 0, n)
+            copy.copy_from(array, (length * n + (BLOCK - 1)) / BLOCK)
+    yield [Array(where(short, copy.address, array.address), array.element) for array, copy, _ in parts]
     with when(short):
-        for array, copy in pairs:
-            copy.fill(0xFF if array is grads else 0, BLOCK)
-            copy.copy_from(array, length)
-    yield [Array(where(short, copy.address, array.address), array.element) for array, copy in pairs]
-    with when(short):
-        for array, copy in pairs[1:]:
-            array.copy_from(copy, length)
+        for array, copy, n in parts[1:]:
+            array.copy_from(copy, (length * n + (BLOCK - 1)) / BLOCK)
 
 
 def _gradient(recipe: Recipe, job: Array, tensor: Value) -> Array:
@@ -142,18 +153,18 @@ def _blocks(recipe: Recipe, job: Array, piece: _Piece) -> Iterator[tuple[Value, 
     grads, weights = _gradient(recipe, job, tensor), Array(row.load(WEIGHTS), ELEMENTS[recipe.weights])
     codes = {k: code for k, code in enumerate(recipe.layout.codes) if code}
     arrays = {k: Array(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in codes.items()}
-    ragged = [k for k, code in codes.items() if pitch(code) == BLOCK]  # the others hold whole blocks
+    ragged = [k for k, code in codes.items() if not is_padded(code)]
     order = order_for(recipe)
     with loop(start, stop, BLOCK) as first:
         number = first >> (BLOCK.bit_length() - 1)
         state = {k: arrays[k] + number * pitch(code) for k, code in codes.items()}
-        written = [weights + first, *(state[k] for k in ragged)]
+        written = [(weights + first, BLOCK), *((state[k], pitch(codes[k])) for k in ragged)]
         with _whole_block(grads + first, written, stop - first) as (g, p, *whole):
             state.update(zip(ragged, whole, strict=True))
-            coders = {
+            slots = {
                 k: CODERS[code.name](
                     state[k],
-                    Array(row.load(SCALES + k), I32) + number,
+                    Array(row.load(SCALES + k), I64 if code.scale_dtype == torch.int64 else I32) + number,
                     partial(Noise, first, count, SLOT_WALKS[k]),
                     stop - first,
                     order,
@@ -162,7 +173,7 @@ def _blocks(recipe: Recipe, job: Array, piece: _Piece) -> Iterator[tuple[Value, 
                 if k != RESIDUAL
             }
             own = [p, state[RESIDUAL]] if recipe.compensated else [p]
-            yield first, Block(recipe, order, g, own, coders, h), Noise(first, count, WEIGHT_WALK, order)
+            yield first, Block(recipe, order, g, own, slots, h), Noise(first, count, WEIGHT_WALK, order)
 
 
 def measure(recipe: Recipe, job: Array) -> None:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.triton.codes import TINY, decode, encode
+from leanstep.backends.triton.nibbles import read_nibbles, write_nibbles
 from leanstep.backends.triton.tiles import BLOCK, CODES, SCALES, by_block, load, noise, offsets, store
 from leanstep.codes import quad
 
@@ -36,11 +37,18 @@ def _plane(address: tl.tensor, span: tl.tuple, SLOT: tl.constexpr, FAST: tl.cons
 
 
 @triton.jit
+def _addresses(row: tl.tensor, SLOT: tl.constexpr) -> tuple:
+    return tl.load(row + CODES + SLOT.index), tl.load(row + SCALES + SLOT.index)
+
+
+@triton.jit
 def read_slot(
     row: tl.tensor, span: tl.tuple, anchor: tl.tensor, SLOT: tl.constexpr, FAST: tl.constexpr
 ) -> tl.tensor:
     values = tl.zeros_like(anchor)
-    if SLOT.used:
+    if SLOT.nibbles:
+        values = read_nibbles(_addresses(row, SLOT), span, anchor, SLOT.code, FAST)
+    elif SLOT.used:
         address, scales = tl.load(row + CODES + SLOT.index), 0
         if SLOT.scaled:
             pointers, live = by_block(tl.load(row + SCALES + SLOT.index), span, tl.int32, 1, FAST)
@@ -74,7 +82,10 @@ def write_slot(
     FAST: tl.constexpr,
 ) -> tl.tensor:
     """Encode and store `values`, and return the anchor for the slot before."""
-    if SLOT.used:
+    if SLOT.nibbles:
+        dither = noise(span, count, SLOT.walk, FAST)
+        anchor = write_nibbles(_addresses(row, SLOT), span, values, dither, anchor, SLOT.code, FAST)
+    elif SLOT.used:
         address, dither = tl.load(row + CODES + SLOT.index), noise(span, count, SLOT.walk, FAST)
         if SLOT.code == "window8-quad":
             a, b, c, d = _split(values)

@@ -13,6 +13,7 @@ from leanstep.backends.base import RESIDUAL, Recipe
 from leanstep.codes import Code
 from leanstep.codes.dither import SLOT_WALKS
 from leanstep.codes.layout import pitch
+from leanstep.codes.nibble import Nibbles
 from leanstep.rules.vocabulary import rebind
 
 ELEMENTS = {
@@ -100,6 +101,7 @@ def slot(index: int, code: Code | None) -> Any:
         code=code.name if code else "",
         element=ELEMENTS[code.dtype if code else torch.float32],
         scaled=bool(code and code.scale_dtype),
+        nibbles=isinstance(code, Nibbles),
         pitch=pitch(code) if code else 0,
         walk=SLOT_WALKS[index],
     )

@@ -60,7 +60,7 @@ def by_block(
 ) -> tuple:
     """Pointers to the first of each block's PITCH elements, and which blocks exist."""
     start = address.to(tl.pointer_type(ELEMENT)) + span[0] // BLOCK * PITCH
-    if FAST and PITCH > 1:
+    if FAST and PITCH >= 16:  # codes, which are aligned, and not scales
         start = tl.multiple_of(start, 16)
     blocks = block_numbers(FAST) * span[2]
     return start + blocks * PITCH, (blocks * BLOCK < span[1]) | FAST
