@@ -137,7 +137,7 @@ def _to_bytes(codes: Value, low: int, high: int) -> Value:
     return maximum(minimum(codes, high), low).convert("trunc", I8)
 
 
-def _word(number: Value) -> Value:
+def word(number: Value) -> Value:
     return number.convert("trunc", I16)
 
 
@@ -203,7 +203,7 @@ class Window(Stashing):
             if not inside:
                 rounded = maximum(rounded, base + (1 << shift)) & (bits >= TINY_BITS).convert("sext", I32)
             words = self.order.upper(rounded)
-            self.codes.store(i, _to_bytes((words - _word(base >> 16)) >> _word(shift - 16), 0, 255))
+            self.codes.store(i, _to_bytes((words - word(base >> 16)) >> word(shift - 16), 0, 255))
             self.on_stored(i, rounded.view(F32))
 
 
@@ -284,6 +284,6 @@ class Minifloat(Stashing):
             size = abs(values := self.fresh.load(i, WIDE)) * (2 * minifloat.ONE - scale).view(F32)
             lifted = maximum((size + 1).view(I32), (size + size).view(I32))
             rounded = self.order.upper(lifted + noise.at(i, WIDE).unsigned_shift(32 - shift))
-            codes = (rounded - (minifloat.ONE >> 16)) >> _word(shift - 16)
+            codes = (rounded - (minifloat.ONE >> 16)) >> word(shift - 16)
             sign = self.order.upper(values.view(I32)) >> 15
             self.codes.store(i, _to_bytes((codes ^ sign) - sign, -128, 127))

@@ -1,5 +1,6 @@
 """The 4-bit codes as vector code. `leanstep.codes` defines the arithmetic."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +12,7 @@ from leanstep.backends.numba.codes import (
     fit_window,
     inverse_root,
     scaled_root,
+    word,
 )
 from leanstep.backends.numba.jit import LANES, WIDE
 from leanstep.backends.numba.order import PLAIN
@@ -29,14 +31,18 @@ from leanstep.backends.numba.vectors import (
     when,
     where,
 )
+from leanstep.backends.numba.weights import widen
 from leanstep.codes import nibble
 from leanstep.codes.base import BLOCK, TINY
-from leanstep.codes.minifloat import ONE
 from leanstep.codes.nibble import QUARTER
 from leanstep.codes.quad import QUADS
 
+_HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
+
 
 class Nibbles(Stashing):
+    """The work on the scales is done for the four quarters at once, in four lanes."""
+
     def begin(self) -> None:
         super().begin()
         self.scales = Array(self.scale.address, I16)
@@ -44,61 +50,79 @@ class Nibbles(Stashing):
     def _load(self, i: Value) -> tuple[Value, Value]:
         """A WIDE vector's codes, each in a byte, and their scale."""
         pairs = self.codes.load(i >> 1, WIDE // 2).convert("zext", I16)
-        return ((pairs | (pairs << 4)) & 0x0F0F).view(I8), self.scales.load(i / QUARTER).convert("zext", I32)
+        return ((pairs | (pairs << 4)) & 0x0F0F).view(I8), self.scales.load(_quarter(i)).convert("zext", I32)
 
-    def _store(self, i: Value, codes: Value, scale: Value) -> None:
-        """Store a quarter."""
-        elements = self.order.elements(QUARTER)
-        even, odd = (codes.pick(map(elements.index, range(first, QUARTER, 2))) for first in (0, 1))
-        self.codes.store(i >> 1, ((even & 15) | (odd << 4)).convert("trunc", I8))
-        self.scales.store(i / QUARTER, scale.convert("trunc", I16))
+    def _store(self, i: Value, words: Value) -> None:
+        """Store codes that are given in 16 bits."""
+        pairs = words.convert("trunc", I8).view(I16)
+        self.codes.store(i >> 1, ((pairs & 15) | ((pairs >> 4) & 0xF0)).convert("trunc", I8))
+
+    def _by_quarter(self, measure: Callable[[Value], Value]) -> Value:
+        """A number from each quarter of `fresh`."""
+        numbers = Array.on_stack(I32, 4)
+        with loop(0, BLOCK, QUARTER) as i:
+            numbers.store(_quarter(i), measure(self.fresh.load(i, QUARTER)))
+        return numbers.load(0, 4)
+
+
+def _quarter(i: Value) -> Value:
+    return i >> (QUARTER.bit_length() - 1)
+
+
+def _table(values: Value) -> Array:
+    (table := Array.on_stack(values.element, values.lanes)).store(0, values)
+    return table
 
 
 class NibbleWindow(Nibbles):
     def decode(self, i: Value, anchor: Value) -> Value:
         codes, scale = self._load(i)
-        above = self.order.extend(codes, "zext") << ((scale & 7) + nibble.WINDOW.finest)
-        return where(above == 0, 0, above + ((scale & ~7) << 16)).view(F32)
+        shift, base = (scale & 7) + (nibble.WINDOW.finest - 16), scale & ~7
+        above = codes.convert("zext", I16) << word(shift)
+        return widen(where(above == 0, 0, above + word(base)), self.order)
 
     def finish(self) -> None:
-        noise = self.dither(self.order)
-        with loop(0, BLOCK, QUARTER) as i:
-            bits = minimum(self.fresh.load(i, QUARTER), nibble.HIGHEST).view(I32)
-            # Zero and denormals wrap around, out of the way.
-            extremes = bits.reduce(maximum), (bits - TINY_BITS).reduce(partial(call, "umin")) + TINY_BITS
-            top, low = (where(extremes[0] < TINY_BITS, 0, extreme) for extreme in extremes)
-            base, shift = fit_window(nibble.WINDOW, top, low)
-            above = maximum(bits - base + noise.at(i, QUARTER).unsigned_shift(32 - shift), 1 << shift)
-            positive = (bits >= TINY_BITS).convert("sext", I32)
-            self._store(i, (above & positive) >> shift, (base >> 16) + shift - nibble.WINDOW.finest)
-            self.on_stored(i, ((above + base) & positive).view(F32))
+        top = minimum(self._by_quarter(lambda x: x.view(I32).reduce(maximum)), _HIGHEST_BITS)
+        # Zero and denormals wrap around, out of the way.
+        low = self._by_quarter(lambda x: (x.view(I32) - TINY_BITS).reduce(partial(call, "umin"))) + TINY_BITS
+        top, low = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
+        base, shift = fit_window(nibble.WINDOW, top, low)
+        self.scales.store(0, word((base >> 16) + shift - nibble.WINDOW.finest))
+        bases, shifts, noise = _table(word(base >> 16)), _table(shift), self.dither(self.order)
+        with loop(0, BLOCK, WIDE) as i:
+            base, shift = bases.load(_quarter(i)), shifts.load(_quarter(i))
+            bits = minimum(self.fresh.load(i, WIDE).view(I32), _HIGHEST_BITS)
+            rounded = self.order.upper(bits + noise.at(i, WIDE).unsigned_shift(32 - shift))
+            positive = (self.order.upper(bits) >= TINY_BITS >> 16).convert("sext", I16)
+            above = maximum(rounded - base, 1 << word(shift - 16))
+            self._store(i, (above & positive) >> word(shift - 16))
+            self.on_stored(i, widen((above + base) & positive, self.order))
 
 
 class NibbleRelative(Nibbles):
     def decode(self, i: Value, anchor: Value) -> Value:
         codes, scale = self._load(i)
-        codes = self.order.extend((codes ^ 8) - 8, "sext")
-        lifted = ((maximum(codes, -codes) << 22) + ONE).view(F32)
-        size = minimum(lifted - 1, lifted * 0.5) * scaled_root(
-            anchor, maximum(scale, nibble.LEAST_SCALE) << 16
-        )
-        return call("copysign", size, codes.view(F32))
+        signed = (codes ^ 8) - 8
+        size = maximum(signed, -signed)
+        halves = maximum(maximum(size, 2 * size - 4), 4 * size - 16)
+        levels = self.order.extend(where(signed < 0, -halves, halves), "sext").convert("sitofp", F32)
+        return levels * scaled_root(anchor, (maximum(scale, nibble.LEAST_SCALE) - (1 << 7)) << 16)
 
     def anchor(self, i: Value, stored: Value) -> None:
         self.fresh.store(i, self.fresh.load(i, stored.lanes) * inverse_root(stored))
 
     def finish(self) -> None:
-        noise, factors = self.dither(self.order), Array.on_stack(I32, 4)
-        with loop(0, BLOCK, QUARTER) as i:
-            peak = abs(self.fresh.load(i, QUARTER)).view(I32).reduce(maximum).view(F32)
-            scale = (((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2
-            factors.store(i / QUARTER, maximum(scale, nibble.LEAST_SCALE))
-        with loop(0, BLOCK, QUARTER) as i:
-            ratio, scale = self.fresh.load(i, QUARTER), factors.load(i / QUARTER)
-            size = ((abs(ratio) * (2.0**18 / (scale << 16).view(F32))).convert("fptosi", I32) + 1) >> 1
+        peak = self._by_quarter(lambda x: abs(x).view(I32).reduce(maximum)).view(F32)
+        scale = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
+        self.scales.store(0, word(scale))
+        factors, noise = _table(2.0**18 / (scale << 16).view(F32)), self.dither(self.order)
+        with loop(0, BLOCK, WIDE) as i:
+            ratio = self.fresh.load(i, WIDE)
+            size = ((abs(ratio) * factors.load(_quarter(i))).convert("fptosi", I32) + 1) >> 1
             place = minimum(minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
-            codes, sign = (place + noise.at(i, QUARTER).unsigned_shift(16)) >> 16, ratio.view(I32) >> 31
-            self._store(i, (codes ^ sign) - sign, scale)
+            codes = self.order.upper(place + noise.at(i, WIDE).unsigned_shift(16))
+            sign = self.order.upper(ratio.view(I32)) >> 15
+            self._store(i, (codes ^ sign) - sign)
 
 
 def _merge(values: Value) -> Value:
