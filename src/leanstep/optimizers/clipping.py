@@ -41,7 +41,7 @@ def percentile_factors(squares: Tensor, states: Sequence[State], percentile: int
     records = [state[NORMS_KEY] for state in states]
     steps = torch.stack([state["step"] for state in states]) + 1
     norms, _, factors = limit_to_percentile(
-        squares.to(steps.device), torch.stack(records).to(steps.device), steps, percentile
+        squares.to(steps.device), torch.cat(records).view(-1, NORMS).to(steps.device), steps, percentile
     )
     torch.split_with_sizes_copy(norms.view(-1).to(records[0].device), [NORMS] * len(records), out=records)
     return factors
