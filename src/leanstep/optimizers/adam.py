@@ -98,7 +98,7 @@ class AdamW(Adam):
         maximize: Ascend the gradient.
         foreach, fused, capturable: Harmless hints. Every step is fused and capturable.
         differentiable: Must be False.
-        state_bits: 8, 16 or 32; or 4, for 1.03 bytes per parameter.
+        state_bits: 8, 16 or 32; or 4, for 1.06 bytes per parameter.
         min_quantized_numel: Tensors with fewer elements keep 32-bit state.
         weight_rounding: "stochastic", "nearest" or "compensated", for bfloat16 and float16 weights.
         max_grad_norm: Clip the norm of all gradients to this, inside the step.
