@@ -113,7 +113,6 @@ class BackwardHandle:
 
     def _flush_rest(self) -> None:
         with self._lock:
-            self._pass = None  # an enclosing pass may go on
             self._flush()
 
     def _flush(self) -> None:
