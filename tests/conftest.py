@@ -11,6 +11,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # idle threads of child processes would spin on shared cores
 
 
 class Target(NamedTuple):
