@@ -156,8 +156,8 @@ def _encode_minifloat(values: tl.tensor, noise: tl.tensor) -> tuple:
     total = tl.sum(tl.where(bits > 0, (bits >> 20) + (1 << 20), 0), 1, keep_dims=True)
     count = total >> 20
     depth = count * (peak >> 20) - (total & 0xFFFFF)
-    width = WIDEST - (depth > SHALLOW * count).to(tl.int32)
-    width -= (depth > DEEP * count).to(tl.int32) + (depth > DEEPEST * count).to(tl.int32)
+    width = WIDEST - (depth > count * SHALLOW).to(tl.int32)
+    width -= (depth > count * DEEP).to(tl.int32) + (depth > count * DEEPEST).to(tl.int32)
     shift = 23 - width
     scales = tl.maximum(((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2, width + 1) << 23
     size = tl.abs(values) * real(-scales + 2 * ONE)
