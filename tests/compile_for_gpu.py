@@ -1,10 +1,12 @@
 """Step optimizers through Triton's real compiler and launch path, with a driver that only records.
 
 Usage: compile_for_gpu.py BACKEND ARCH WARP_SIZE SHARE, where SHARE is the third of the variants to take.
+This is for the GPUs that the emulator does not run.
 Prints what each step compiled and launched, as JSON.
 """
 
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ import leanstep.backends.triton
 import leanstep.bnb
 
 backend, arch, warp_size, share = *sys.argv[1:4], int(sys.argv[4])
+os.environ["LEANSTEP_SELF_CHECK"] = "0"  # nothing runs here
 log = {"compiled": [], "launched": []}
 
 
@@ -74,4 +77,5 @@ report = {
     ),
 }
 leanstep.backends.triton.streaming._probe(torch.zeros(4), torch.device("cpu"))
+report["probe"] = log["launched"][-1]
 print(json.dumps(report))

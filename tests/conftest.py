@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -7,8 +8,7 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+os.environ.pop("TRITON_INTERPRET", None)  # the emulator needs compiled kernels
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # idle threads of child processes would spin on shared cores
@@ -21,7 +21,7 @@ class Target(NamedTuple):
     device: str
 
     @property
-    def interpreted(self):
+    def emulated(self):
         return self == ("triton", "cpu")
 
 
@@ -30,20 +30,46 @@ COMPILED = [
     pytest.param(Target("numba", "cpu"), id="numba"),
     pytest.param(Target("triton", "cuda"), id="triton-gpu", marks=pytest.mark.gpu),
 ]
-INTERPRETED = pytest.param(
-    Target("triton", "cpu"),
-    id="triton-interpreted",
-    marks=pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="needs Triton, and runs only without a GPU"),
-)
+EMULATED = pytest.param(Target("triton", "cpu"), id="triton-emulated", marks=pytest.mark.emulated)
 
 
-@pytest.fixture(params=[*COMPILED, INTERPRETED])
+def pytest_addoption(parser):
+    group = parser.getgroup("PTX emulator")
+    group.addoption("--ptx-capability", type=int, default=90, help="the GPU to compile for")
+    group.addoption("--ptx-perturb", type=int, metavar="SEED", help="let approximate instructions err")
+    group.addoption("--ptx-contract", action="store_true", help="fuse all that ptxas may fuse")
+
+
+@pytest.fixture(autouse=True)
+def emulator(request):
+    """In a test marked `emulated`, backend="triton" runs the compiled kernels on CPU tensors."""
+    marker = request.node.get_closest_marker("emulated")
+    if marker is None:
+        yield None
+        return
+    from ptxemu import emulated_gpu
+
+    options = {
+        name: request.config.getoption(f"ptx_{name}") for name in ("capability", "perturb", "contract")
+    }
+    with emulated_gpu(**options | marker.kwargs) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def first_use(monkeypatch):
+    """leanstep has not yet checked a kernel, fallen back from one, or warned of it."""
+    for name, empty in {"_selected": set(), "_trusted": set(), "failures": {}}.items():
+        monkeypatch.setattr(f"leanstep.backends.{name}", empty)
+
+
+@pytest.fixture(params=[*COMPILED, EMULATED])
 def target(request):
     """Every back end."""
     return request.param
 
 
-@pytest.fixture(params=[*COMPILED[1:], INTERPRETED])
+@pytest.fixture(params=[*COMPILED[1:], EMULATED])
 def kernel(request):
     """Every back end but the reference."""
     return request.param
@@ -60,25 +86,8 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def quick_interpreter():
-    """The interpreter patches all of triton.language again at each nested call, which is most of its time."""
-    if HAS_GPU or not HAS_TRITON:
-        yield
-        return
-    from triton.runtime.interpreter import InterpretedFunction
-
-    original = InterpretedFunction.__call__
-
-    def call(self, *args, **kwargs):
-        ours = not self.fn.__module__.startswith("triton")
-        return self.rewrite()(*args, **kwargs) if ours else original(self, *args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(InterpretedFunction, "__call__", call)
-        yield
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("emulated") and not (HAS_TRITON and sys.platform == "linux"):
+        pytest.skip("needs Triton on Linux")

@@ -1,12 +1,15 @@
 import copy
 import io
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+
+import leanstep
 
 DATA = Path(__file__).parent / "data"
 SMALL_MODEL = [(128, 64), (67, 131), (64,)]
@@ -102,17 +105,26 @@ def guarded(tensor, offset, guards):
 
 
 def run_python(*arguments, **environment):
-    """Run a new interpreter, outside Triton's interpreter mode, and return its result."""
-    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    """Run a new Python, which must succeed, and return its result."""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env={**inherited, **environment},
+        env={**os.environ, **environment},
         capture_output=True,
         text=True,
         timeout=600,
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result
+
+
+def plant(folder, file, right, wrong):
+    """Copy the package into `folder`, with a fault in one file of its Triton back end."""
+    package = folder / "leanstep"
+    shutil.copytree(Path(leanstep.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    path = package / "backends" / "triton" / file
+    text = path.read_text(encoding="utf-8")
+    assert text.count(right) == 1
+    path.write_text(text.replace(right, wrong), encoding="utf-8")
 
 
 def oracle(name):

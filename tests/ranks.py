@@ -31,6 +31,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import leanstep
 import leanstep.bnb as bnb
+from leanstep.optimizers import collectives
 
 SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
 OPTIMIZERS = {
@@ -328,6 +329,31 @@ def real_models_train_and_resume(layout):
         load(twin, resumed, f"{layout}-{cls.__name__}")
         assert_identical(wholes(fit(twin, resumed, 3, 3)), wholes(fit(model, optimizer, 3, 3)))
         assert travel_error(wholes(optimizer), expected, list(network().parameters())) < 0.05
+
+
+@scenario("two")
+def zero_clips_when_one_rank_has_no_gradients():
+    params, copies = (make_params([(50, 100)] * 2) for _ in range(2))
+    zero = ZeroRedundancyOptimizer(params, leanstep.SGD, lr=1, max_grad_norm=1)
+    give_grads(params[:1], 0), give_grads(copies[:1], 0)
+    zero.step(), leanstep.SGD(copies, lr=1, max_grad_norm=1).step()
+    assert_identical(params, copies)
+
+    # The meta device stands for a GPU. Whatever the back end is called, no rank may offer a CPU tensor.
+    zero = ZeroRedundancyOptimizer(make_params([(3,)] * 2, device="meta"), leanstep.SGD, max_grad_norm=1)
+    with mock.patch.object(dist, "all_reduce") as all_reduce:
+        zero.optim.step()
+    assert all_reduce.call_args.args[0].is_meta
+
+
+@scenario("two")
+def the_norms_of_shards_are_gathered_without_a_copy_that_a_capture_forbids():
+    params = [nn.Parameter(distribute_tensor(x.detach(), mesh(), [Shard(0)])) for x in make_params()]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with mock.patch.object(collectives, "upload", wraps=collectives.upload) as upload:
+        leanstep.SGD(params, max_grad_norm=1).step()
+    upload.assert_called_once_with([0, 1, 2], torch.int64, torch.device("cpu"))
 
 
 @scenario("two")

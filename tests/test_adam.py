@@ -29,7 +29,7 @@ def test_the_signature_is_torchs(ours, theirs):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(("ours", "theirs"), CLASSES)
 def test_32_bit_state_equals_torch(target, ours, theirs, options):
-    steps = 4 if target.interpreted else 60
+    steps = 4 if target.emulated else 60
     params = make_params([(33, 67), (5,)], device=target.device)
     expected = train(theirs(copies := clone(params), lr=0.01, **options), steps)
     actual = train(ours(params, lr=0.01, state_bits=32, backend=target.backend, **options), steps)

@@ -1,7 +1,9 @@
 """step_in_backward()."""
 
+import contextlib
 import copy
 import gc
+import itertools
 import weakref
 from functools import partial
 
@@ -141,3 +143,56 @@ def test_what_would_differ_from_the_ordinary_loop_is_refused(tmp_path):
         optimizer.param_groups[0]["max_grad_norm"] = 1
         with unchanged(optimizer), pytest.raises(RuntimeError, match="max_grad_norm"):
             backward(model, 0)
+
+
+class FakeStream:
+    """Stands in for CUDA's streams, and logs what runs on them."""
+
+    current = None
+
+    def __init__(self, name, log):
+        self.name, self.log = name, log
+
+    def wait_stream(self, other):
+        self.log.append(f"{self.name} waits for {other.name}")
+
+    def enter(self, *_):
+        FakeStream.current = self
+
+    @contextlib.contextmanager
+    def entered(self):
+        before, FakeStream.current = FakeStream.current, self
+        yield
+        FakeStream.current = before
+
+
+def test_a_bucket_steps_on_the_stream_of_its_gradients_and_other_streams_wait(monkeypatch):
+    log, model = [], nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4)))
+    main, a, b = (FakeStream(name, log) for name in ("main", "a", "b"))
+    monkeypatch.setattr("leanstep.optimizers.backward._current_stream", lambda _: FakeStream.current)
+    monkeypatch.setattr(torch.cuda, "stream", FakeStream.entered)
+    monkeypatch.setattr(
+        "leanstep.optimizers.plan.Batch.step",
+        lambda batch, *_: log.append(f"{FakeStream.current.name} steps {len(batch.positions)}"),
+    )
+    for param, stream in zip(model.parameters(), (a, b, b, b), strict=True):
+        param.register_post_accumulate_grad_hook(stream.enter)
+    with leanstep.SGD(model.parameters()).step_in_backward():
+        model[0].weight.register_post_accumulate_grad_hook(main.enter)  # where autograd's callbacks run
+        model(torch.ones(4)).sum().backward()
+    assert log == ["b steps 3", "a waits for b", "a steps 1", "main waits for a"]
+
+
+@pytest.mark.gpu
+def test_a_forward_pass_on_two_streams_gives_the_ordinary_loops_weights():
+    runs, side = pair(device="cuda"), torch.cuda.Stream()
+    with runs[0][1].step_in_backward():
+        for (model, optimizer), _ in itertools.product(runs, range(5)):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                hidden = model[2](torch.ones(4096, 96, device="cuda"))
+            torch.cuda.current_stream().wait_stream(side)
+            hidden.record_stream(torch.cuda.current_stream())
+            model[4](hidden).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert_same_run(runs[0][1], runs[1][1])

@@ -53,7 +53,7 @@ def test_recorded_runs(target, name):
         start_of(case, target.device), backend=target.backend, **case["kwargs"]
     )
     assert_matches_oracle(*replay(optimizer, case, [0]))
-    actual, expected = replay(optimizer, case, range(1, 2 if target.interpreted else 12))
+    actual, expected = replay(optimizer, case, range(1, 2 if target.emulated else 12))
     saved = [state["__bnb_optimizer_quant_state__"] for state in case["state_dict"]["state"].values()]
     assert widths(optimizer) == [8 * state["state1"].itemsize for state in saved]
     if 8 in widths(optimizer):
@@ -267,7 +267,7 @@ def test_percentile_clipping_clips_each_tensor_by_its_own_record(target, max_gra
         params, percentile_clipping=2, max_grad_norm=max_grad_norm, backend=target.backend, **options
     )
     theirs = torch.optim.Adam(copies, **options)
-    for step in range(1, 9 if target.interpreted else 131):
+    for step in range(1, 9 if target.emulated else 131):
         for param, twin in zip(params, copies, strict=True):
             param.grad = torch.randn_like(param) * math.exp(torch.randn(()))
             twin.grad = param.grad.clone()

@@ -27,7 +27,7 @@ import leanstep
 def test_32_bit_state_equals_the_reference_in_float64(target, name):
     params = make_params([(2100,), (7, 9), (3,)], device=target.device)
     params[2].detach().zero_()
-    start, steps = clone(params), 3 if target.interpreted else 30
+    start, steps = clone(params), 3 if target.emulated else 30
     ours = ENTRIES[name].build(params, state_bits=32, maximize=True, backend=target.backend)
     theirs = ENTRIES[name].build_reference(clone(params, torch.float64), maximize=True)
     for step in range(steps):  # sums of these would often be exactly zero, where the sign is in doubt
@@ -60,7 +60,7 @@ def test_kernels_equal_the_torch_back_end(kernel, name):
 
 @pytest.mark.parametrize("name", ENTRIES)
 def test_error_does_not_build_up_and_state_has_its_size(kernel, name):
-    if kernel.interpreted:
+    if kernel.emulated:
         pytest.skip("too slow")
     entry, ((param,), (twin,)) = ENTRIES[name], (make_params([(32, 256)], device=kernel.device) for _ in "ab")
     ours, theirs = entry.build([param], weight_decay=0), entry.build_reference([twin], weight_decay=0)

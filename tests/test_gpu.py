@@ -14,12 +14,14 @@ from helpers import (
     run_python,
     through_file,
     train,
+    unchanged,
 )
 
 import leanstep
+from leanstep.backends.upload import by_value
 
 
-@pytest.mark.parametrize("gpu", ["cuda 80 32 0", "cuda 90 32 1", "hip gfx942 64 2"])
+@pytest.mark.parametrize("gpu", ["cuda 75 32 0", "hip gfx942 64 2"])
 def test_kernels_compile_once_and_launch_once_for_a_batch(gpu):
     pytest.importorskip("triton")
     report = json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), *gpu.split()).stdout)
@@ -27,22 +29,72 @@ def test_kernels_compile_once_and_launch_once_for_a_batch(gpu):
     assert report["many"] == {"compiled": [], "launched": ["sum_squares", "add_up", "advance", "step"]}
     assert all("step" in variant["launched"] for variant in report["variants"])
     assert report["sm3"]["launched"] == ["advance", "link", "step", "link"]
+    assert report["probe"] == "_address_of"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_numbers_sent_by_value_arrive_exactly(device):
-    pytest.importorskip("triton")
-    from leanstep.backends.triton.upload import by_value
-
     for numbers, dtype in (([0, 2**47 + 1, 5] * 99, torch.int64), ([0.999, 0.0, 1e-300], torch.float64)):
         assert by_value(numbers, dtype, torch.device(device)).tolist() == numbers
 
 
-def test_a_capture_is_refused_where_a_replay_would_be_wrong(monkeypatch):
-    optimizer = train(leanstep.AdamW(make_params()), 1)
-    monkeypatch.setattr("leanstep.optimizers.stepper._capturing", lambda: True)
-    with pytest.raises(RuntimeError, match="would not replay work on the CPU"):
-        optimizer.step()
+@pytest.mark.emulated(capability=60)
+def test_a_gpu_that_is_too_old_gets_a_short_message(first_use, capfd):
+    with pytest.raises(RuntimeError, match=r"needs compute capability 7.0 or more, and this GPU has 6.0"):
+        train(leanstep.Lion(make_params(), weight_rounding="nearest", maximize=True, backend="triton"), 1)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.emulated
+def test_a_missing_compiler_is_named_with_its_cure(first_use, monkeypatch):
+    def load(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("leanstep.backends.triton.load", load)
+    monkeypatch.setattr("leanstep.backends._NATIVE", {"cpu": "triton"})
+    with pytest.warns(RuntimeWarning, match="Failed to find C compiler.*gcc python3-dev.*Windows"):
+        assert train(leanstep.AdamW(make_params()), 1).memory()["backend"] == "torch"
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", ["sum_squares", "add_up"])
+def test_the_kernels_for_norms_load_before_a_step_and_have_a_fallback(name, first_use, monkeypatch):
+    from leanstep.backends import triton
+
+    monkeypatch.setenv("LEANSTEP_SELF_CHECK", "0")
+    monkeypatch.setattr(triton, "load", triton.load.__wrapped__)
+    monkeypatch.setattr(triton.kernels, name, None)
+    monkeypatch.setattr("leanstep.backends._NATIVE", {"cpu": "triton"})
+    with pytest.warns(RuntimeWarning, match="failed to load"):
+        optimizer = train(leanstep.AdamW(make_params(), max_grad_norm=1), 1)
+    assert_same_run(optimizer, train(leanstep.AdamW(make_params(), max_grad_norm=1, backend="torch"), 1))
+
+
+def test_running_out_of_memory_for_a_table_leaves_every_batch_unstepped(target, monkeypatch):
+    optimizer = train(leanstep.AdamW(params := make_params(device=target.device), backend=target.backend), 1)
+    backend = leanstep.backends.get(target.backend)
+    calls = []
+
+    def prepare(*arguments, original=backend.prepare):
+        calls.append(arguments)
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return original(*arguments)
+
+    monkeypatch.setattr(backend, "prepare", prepare)
+    params[0].data = params[0].data.clone()
+    with unchanged(optimizer), pytest.raises(torch.OutOfMemoryError):
+        train(optimizer, 1, 1)
+    expected = train(leanstep.AdamW(make_params(device=target.device), backend=target.backend), 2)
+    assert_same_run(train(optimizer, 1, 1), expected)
+
+
+def test_norms_need_no_float64_on_other_accelerators(monkeypatch):
+    """The meta device stands for one, such as an XPU. Only a copy to the CPU may come before float64."""
+    from leanstep.backends.torch import _finite_squares
+
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype))
+    assert_identical(_finite_squares(torch.ones(5, device="meta")), torch.tensor(5.0, dtype=torch.float64))
 
 
 @pytest.mark.gpu

@@ -63,9 +63,9 @@ class Toy(FusedOptimizer):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
-    if dtype == torch.bfloat16 and kernel.interpreted:
+    if dtype == torch.bfloat16 and kernel.emulated:
         pytest.skip("only the CPU kernel orders its lanes by the dtype")
-    m, v = (values.flatten()[:-77] for values in random_moments(80 if kernel.interpreted else 2000))
+    m, v = (values.flatten()[:-77] for values in random_moments(80 if kernel.emulated else 2000))
     v[:256], m[:256] = 0, 0
     v[256:259], m[256:259] = torch.tensor([[2.0**126, 2.0**-126, 2.0**-127], [-(2.0**62), 1e-19, 1e-40]])
     runs = []
@@ -82,9 +82,9 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("bits", [32, 16])
 def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding, bits):
-    if bits == 16 and (kernel.interpreted or dtype == torch.float16):
+    if bits == 16 and (kernel.emulated or dtype == torch.float16):
         pytest.skip("the width matters only to the CPU kernel's order of lanes, for bfloat16")
-    halves = torch.arange(-(2**15), 2**15, 7 if kernel.interpreted else 1).short().view(dtype)
+    halves = torch.arange(-(2**15), 2**15, 7 if kernel.emulated else 1).short().view(dtype)
     halves = halves[(halves.float().abs() > 1e-37) | (halves == 0) | halves.isnan()]
     runs = []
     for backend, device in (kernel, ("torch", "cpu")):
@@ -102,7 +102,7 @@ def test_weights_are_rounded_bit_for_bit_alike(kernel, dtype, rounding, bits):
 def test_one_step_equals_the_reference_and_stays_in_bounds(kernel, case):
     choose = random.Random(case).choice
     dtype, bits = DTYPES[case % 3], (8, 16, 32)[case // 3 % 3]
-    sizes = [1, 255, 256, 257, 2048, 4095, 4096, 4097] + [32768, 70001] * (not kernel.interpreted)
+    sizes = [1, 255, 256, 257, 2048, 4095, 4096, 4097] + [32768, 70001] * (not kernel.emulated)
     options = dict(
         lr=0.01,
         weight_decay=choose([0, 0.1]),

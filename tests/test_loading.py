@@ -71,18 +71,20 @@ def test_new_shapes_and_rates_compile_nothing(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_stepping_in_a_forked_child():
+@pytest.mark.parametrize("before", [0, 1])
+def test_stepping_in_a_forked_child(before):
     code = f"""{STEP}
 import os, signal
 torch.set_num_threads(2)
 param = torch.nn.Parameter(torch.ones(100_000))
 param.grad = torch.ones(100_000)
 optimizer = leanstep.AdamW([param])
-optimizer.step()
+for _ in range({before}):
+    optimizer.step()
 if os.fork() == 0:
     signal.alarm(60)
     optimizer.step()
     os._exit(int(optimizer.state[param]["step"]))
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    assert run_python("-c", code).stdout.strip() == "2"
+    assert run_python("-c", code).stdout.strip() == str(before + 1)

@@ -1,5 +1,6 @@
 """State on disk and in host memory."""
 
+import contextlib
 import copy
 import errno
 import gc
@@ -15,6 +16,7 @@ import torch
 from catalog import ENTRIES
 from conftest import HAS_GPU
 from helpers import (
+    SMALL_MODEL,
     assert_same_run,
     clone,
     give_grads,
@@ -41,23 +43,42 @@ OPTIMIZERS = {
 }
 
 
+def is_mapped(address):
+    ranges = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+    return any(int(start, 16) <= address < int(stop, 16) for start, stop in ranges)
+
+
 class FakeRuntime:
     """Stands in for the CUDA runtime, so that CPU parameters can take the host path."""
 
     def __init__(self):
-        self.pinned, self.limit = {}, float("inf")
+        self.pinned, self.limit, self.log = {}, float("inf"), []
+        self.current = 0
+        self.unregister_status = 0
 
     def cudaHostRegister(self, address, size, flags):
         if size > self.limit:
             return 2
         self.pinned[address] = size
+        self.log.append(("register", self.current))
         return 0
 
     def cudaHostUnregister(self, address):
         del self.pinned[address]
+        self.log.append(("unregister", self.current, sys.platform != "linux" or is_mapped(address)))
+        return self.unregister_status
 
     def cudaGetErrorString(self, status):
         return "out of memory"
+
+    def synchronize(self, device):
+        self.log.append(("wait", device.index, sys.platform != "linux" or all(map(is_mapped, self.pinned))))
+
+    @contextlib.contextmanager
+    def device(self, index):
+        before, self.current = self.current, index
+        yield
+        self.current = before
 
 
 @pytest.fixture
@@ -65,11 +86,43 @@ def runtime(monkeypatch):
     fake = FakeRuntime()
     monkeypatch.setattr("leanstep.placement._on_gpu", lambda param: True)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: fake)
-    monkeypatch.setattr(regions, "_forget_failure", lambda: None)
+    monkeypatch.setattr(regions, "_forget_failure", lambda: fake.log.append(("forget", fake.current)))
     regions._can_pin.cache_clear()
     yield fake
     gc.collect()
     regions._can_pin.cache_clear()
+    assert all(event[2] for event in fake.log if event[0] == "unregister")
+
+
+@pytest.fixture
+def second_gpu(runtime, monkeypatch):
+    """A tensor of pinned state, for a model on GPU 1."""
+    monkeypatch.setattr(torch.cuda, "device", runtime.device)
+    monkeypatch.setattr(torch.cuda, "synchronize", runtime.synchronize)
+    return lambda: regions.on_host(1 << 20, {torch.device("cuda:1")}).cut((100,), torch.int8)
+
+
+def test_pages_are_still_mapped_while_their_gpu_is_waited_for_and_unpins_them(runtime, second_gpu):
+    tensor = second_gpu()
+    assert len(runtime.pinned) == 1
+    del tensor
+    assert runtime.log == 2 * [("register", 1), ("wait", 1, True), ("unregister", 1, True)]
+
+
+def test_a_failure_to_unpin_is_reported_and_kept_from_the_next_launch(runtime, second_gpu):
+    tensor = second_gpu()
+    runtime.unregister_status = 1
+    with pytest.warns(RuntimeWarning, match="Could not unpin"):
+        del tensor
+    assert runtime.log[-1] == ("forget", 1)
+
+
+def test_a_forked_child_leaves_its_parents_pages_pinned(runtime, second_gpu, monkeypatch):
+    tensor = second_gpu()
+    with monkeypatch.context() as child:
+        child.setattr(os, "getpid", lambda: 0)
+        del tensor
+    assert len(runtime.pinned) == 1
 
 
 @pytest.fixture(params=["disk", "host-simulated", pytest.param("host", marks=pytest.mark.gpu)])
@@ -179,11 +232,7 @@ def test_a_platform_that_cannot_pin_still_trains(runtime):
 
 @pytest.mark.parametrize("name", ["LAMB", "AdamW 4-bit", "compensated"])
 @pytest.mark.parametrize(
-    "device",
-    [
-        pytest.param("cpu", marks=pytest.mark.skipif(HAS_GPU, reason="interpreted")),
-        pytest.param("cuda", marks=pytest.mark.gpu),
-    ],
+    "device", [pytest.param("cpu", marks=pytest.mark.emulated), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_streaming_gives_the_same_bits_and_one_warning(device, name, monkeypatch):
     streaming = pytest.importorskip("leanstep.backends.triton.streaming")
@@ -194,9 +243,9 @@ def test_streaming_gives_the_same_bits_and_one_warning(device, name, monkeypatch
         )
 
     expected = run()
-    assert device == "cuda" or streaming._probe(torch.zeros(4), torch.device(device))
+    assert device == "cuda" or streaming._probe(torch.zeros(4), torch.device(device)) == "direct"
     for key, value in dict(
-        CHUNK=4096, _reachable={}, _probe=lambda *_: False, is_remote=lambda *_: True
+        CHUNK=4096, known_access={}, _probe=lambda *_: "none", is_remote=lambda *_: True
     ).items():
         monkeypatch.setattr(streaming, key, value)
     with pytest.warns(RuntimeWarning, match="cannot address pinned") as caught:
@@ -204,6 +253,35 @@ def test_streaming_gives_the_same_bits_and_one_warning(device, name, monkeypatch
     streamed.state_dict()
     assert_same_run(streamed, expected)
     assert sum("cannot address" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", ["LAMB", "SM3"])
+def test_a_gpu_with_its_own_addresses_for_host_memory_steps_a_batch_in_one_launch(
+    name, emulator, monkeypatch
+):
+    from leanstep.backends.triton import streaming
+
+    expected, optimizer = (
+        train(OPTIMIZERS[name](make_params(SMALL_MODEL[:2], torch.bfloat16), backend="triton"), steps)
+        for steps in (3, 1)
+    )
+    slots = [
+        x for state in optimizer.state.values() for key, x in state.items() if key.startswith(("exp", "mom"))
+    ]
+    mirrors = {id(tensor): tensor.clone() for tensor in slots}
+    emulator.mapping = lambda tensor: mirrors.get(id(tensor), tensor)
+    monkeypatch.setattr(streaming, "known_access", {})
+    monkeypatch.setattr(streaming, "is_remote", lambda tensor, _: id(tensor) in mirrors)
+    for param in optimizer.state:
+        param.data = param.data.clone()
+    train(optimizer, 1, 1)
+    emulator.launches.clear()
+    train(optimizer, 1, 2)
+    assert [launch.name for launch in emulator.launches].count("step") == 1 and len(emulator.launches) <= 5
+    for tensor in slots:
+        tensor.copy_(mirrors[id(tensor)])
+    assert_same_run(optimizer, expected)
 
 
 @pytest.mark.gpu
@@ -264,20 +342,24 @@ def test_a_full_disk_is_an_error_before_anything_changes(tmp_path, monkeypatch):
     assert_same_run(train(away, 3), train(resident, 1, 2))
 
 
-def files_in(folder, process="self"):
-    links = Path(f"/proc/{process}/fd").iterdir()
-    return [link for link in list(links) if link.exists() and os.readlink(link).startswith(str(folder))]
-
-
 @linux
-def test_files_are_reserved_nameless_and_go_with_the_optimizer(tmp_path):
+def test_files_are_reserved_nameless_closed_and_go_with_the_optimizer(tmp_path, monkeypatch):
+    statuses = []
+
+    def reserve(descriptor, start, size, original=os.posix_fallocate):
+        original(descriptor, start, size)
+        statuses.append(os.fstat(descriptor))
+
+    monkeypatch.setattr(os, "posix_fallocate", reserve)
     optimizer = train(leanstep.AdamW(make_params([(10_000,)] * 50), offload="disk", offload_dir=tmp_path), 1)
-    (status,) = (link.stat() for link in files_in(tmp_path))
+    status = statuses[-1]
     assert status.st_blocks * 512 >= status.st_size == optimizer.memory()["places"]["disk"]
     assert status.st_nlink == 0 and status.st_mode & 0o077 == 0
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == 1
+    assert not any(str(tmp_path) in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
     del optimizer
     gc.collect()
-    assert not files_in(tmp_path)
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 TRAIN = """

@@ -26,7 +26,7 @@ print(leanstep.__file__, round(param.mean().item(), 4))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_20000_steps_take_no_more_memory(kernel):
-    if kernel.interpreted:
+    if kernel.emulated:
         pytest.skip("too slow")
     params = make_params([(4096,)] + [(3,)] * 32, device=kernel.device)
     optimizer, sizes = train(leanstep.AdamW(params), 1), []

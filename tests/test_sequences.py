@@ -21,7 +21,7 @@ class Run:
         self.chooser, self.target, self.guards = random.Random(seed), target, []
         self.dtype = self.chooser.choice(DTYPES)
         self.optimizer = BUILDERS[seed % len(BUILDERS)](
-            [self.new_param() for _ in range(2 if target.interpreted else 4)],
+            [self.new_param() for _ in range(2 if target.emulated else 4)],
             min_quantized_numel=0,
             weight_rounding=self.chooser.choice(["stochastic", "nearest", "compensated"]),
             max_grad_norm=self.chooser.choice([None, 5.0]),
@@ -44,7 +44,7 @@ class Run:
 
     def new_param(self):
         shapes = [(), (0, 3), (1,), (255,), (257,), (8, 256), (3, 1, 683), (17, 5, 3, 3), (4099,)]
-        shape = self.chooser.choice(shapes + [(130, 515), (40, 1024)] * 2 * (not self.target.interpreted))
+        shape = self.chooser.choice(shapes + [(130, 515), (40, 1024)] * 2 * (not self.target.emulated))
         return torch.nn.Parameter(self.place(torch.randn(shape).to(self.target.device, self.dtype)))
 
     def add_group(self):
@@ -114,12 +114,12 @@ OPERATIONS += [Run.cast_model, Run.forget_state, Run.duplicate, Run.change_rate]
 
 @pytest.mark.parametrize("seed", range(2 * len(BUILDERS)))
 def test_any_sequence_equals_the_reference_and_stays_in_bounds(kernel, seed, monkeypatch):
-    if kernel.interpreted and seed % 3:
+    if kernel.emulated and seed % 3:
         pytest.skip("too slow")
     monkeypatch.setattr("leanstep.optimizers.stepper._MANY", 32 * (seed % 2))
     torch.manual_seed(seed)
     run = Run(seed, kernel)
-    for _ in range(3 if kernel.interpreted else 14):
+    for _ in range(3 if kernel.emulated else 14):
         run.step()
         if run.chooser.random() < 0.6:
             run.chooser.choice(OPERATIONS)(run)

@@ -99,7 +99,7 @@ LARGE_SHAPES = [(1100, 512), (600, 1001), (2, 300_001), (40_000, 16), (600_000,)
     ("offset", "options"), [(16, {}), (3, {"momentum": 0.9, "beta": 0.9, "weight_decay": 0.1})]
 )
 def test_any_shape_equals_float64_and_stays_in_bounds(target, offset, options):
-    params, guards = make_params(SHAPES + LARGE_SHAPES * (not target.interpreted), device=target.device), []
+    params, guards = make_params(SHAPES + LARGE_SHAPES * (not target.emulated), device=target.device), []
     plains = [Plain(param, **options) for param in params]
     optimizer = leanstep.SM3(params, backend=target.backend, **options)
     for step in range(3):

@@ -4,19 +4,41 @@ import functools
 import importlib
 import warnings
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
-import torch
+# In this package the name `torch` is the torch back end.
+from torch import OutOfMemoryError
+from torch import device as Device
 
-from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, Recipe, Runner, Tensors
+from leanstep.backends import self_check, versions
+from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, Recipe, Runner, Tensors, Unusable
 
 __all__ = ["NAMES", "Inputs", "Recipe", "Runner", "Tensors", "get", "glancer", "select"]
 
 NAMES = ("auto", "triton", "numba", "torch")
 
 _NATIVE = {"cuda": "triton", "cpu": "numba"}
-_warned: set[str] = set()
-_failed: set[tuple[Recipe, torch.device]] = set()
+_CURES = {
+    "triton": "Triton needs a C compiler and Python's headers: on Debian or Ubuntu, run `apt install gcc "
+    "python3-dev`. If it is not installed, run `pip install triton`, or on Windows install a build of it "
+    "such as triton-windows.",
+    "numba": "Check that Numba is installed, in a version for this Python and NumPy: `pip install -U numba`.",
+}
+
+_selected: set[tuple[str, Recipe, Device]] = set()
+_trusted: set[tuple[Recipe, Device]] = set()
+"""The Triton kernels whose self-check is behind them."""
+
+
+class Failure(NamedTuple):
+    """Why backend="auto" has fallen back to torch."""
+
+    backend: str
+    is_mismatch: bool
+    cause: str
+
+
+failures: dict[tuple[Recipe, Device], Failure] = {}
 
 
 def get(name: str) -> Backend:
@@ -36,36 +58,64 @@ def glancer() -> Callable[[Tensors], bytes | None]:
     return glance
 
 
-def _load(name: str, recipe: Recipe, device: torch.device) -> str | None:
+def _load(name: str, recipe: Recipe, device: Device) -> str | None:
     """Make a back end ready for a batch, or say why it is not meant for it."""
     if name != "torch" and not (recipe.weights in KERNEL_DTYPES and recipe.grads in KERNEL_DTYPES):
         return f"it takes float32, bfloat16 and float16, not {recipe.weights} with {recipe.grads} gradients"
     backend = get(name)
-    obstacle = backend.obstacle(recipe, device)
-    if obstacle is None:
-        backend.load(recipe, device)
-    return obstacle
+    if obstacle := backend.obstacle(recipe, device):
+        return obstacle
+    backend.load(recipe, device)
+    if name == "triton" and (recipe, device) not in _trusted:
+        if self_check.is_enabled():
+            self_check.run(backend, recipe, device)
+        _trusted.add((recipe, device))
+    return None
 
 
-def select(choice: str, recipe: Recipe, device: torch.device) -> str:
-    """The name of the back end that will step a batch, with its kernels loaded."""
+def _explain(name: str, error: Exception, device: Device) -> str:
+    """Why a back end cannot be used, and the cure."""
+    if isinstance(error, self_check.Mismatch):
+        return (
+            f"A {name} kernel failed its self-check against the torch back end ({error}) on "
+            f"{versions.summary(device)}. It has not touched your weights or state. Try another version of "
+            "Triton, and report this with the output of `leanstep check`."
+        )
+    if isinstance(error, Unusable):
+        return f"The {name} back end {error}."
+    return f"The {name} back end failed to load ({type(error).__name__}: {error}). {_CURES[name]}"
+
+
+def was_selected(choice: str, recipe: Recipe, device: Device) -> bool:
+    """Whether `select` has nothing left to compile or to check."""
+    return choice == "torch" or (choice, recipe, device) in _selected
+
+
+def select(choice: str, recipe: Recipe, device: Device) -> str:
+    """The name of the back end that will step a batch, with its kernels loaded and checked."""
     automatic = choice == "auto"
-    if automatic and (recipe, device) in _failed:
+    if automatic and (recipe, device) in failures:
         return "torch"
     name = _NATIVE.get(device.type, "torch") if automatic else choice
-    cure = 'Pass backend="auto" or backend="torch".'
     try:
         obstacle = _load(name, recipe, device)
+    except OutOfMemoryError:  # it says nothing of the kernels, and the program may try again
+        raise
     except Exception as error:  # imports, compilers and drivers fail with any type of exception
-        cause = f"The {name} back end failed to load ({type(error).__name__}: {error})."
+        cause = _explain(name, error, device)
         if not automatic:
-            raise RuntimeError(f"{cause} {cure}") from error
-        _failed.add((recipe, device))
-        if name not in _warned:
-            _warned.add(name)
-            advice = 'leanstep is using its slower torch back end; backend="torch" silences this warning.'
+            raise RuntimeError(f'{cause} To go on without it, pass backend="auto" or "torch".') from error
+        failure = Failure(name, isinstance(error, self_check.Mismatch), cause)
+        is_news = all(known[:2] != failure[:2] for known in failures.values())
+        failures[recipe, device] = failure
+        _selected.add((choice, recipe, device))
+        if is_news:
+            advice = 'leanstep is using its far slower torch back end; backend="torch" silences this warning.'
             warnings.warn(f"{cause} {advice}", RuntimeWarning, stacklevel=2)
         return "torch"
     if obstacle and not automatic:
-        raise RuntimeError(f'backend="{name}" cannot step these parameters: {obstacle}. {cure}')
+        raise RuntimeError(
+            f'backend="{name}" cannot step these parameters: {obstacle}. Pass backend="auto" or "torch".'
+        )
+    _selected.add((choice, recipe, device))
     return "torch" if obstacle else name

@@ -21,6 +21,10 @@ RESIDUAL = 3
 """The slot of the weights' residual."""
 
 
+class Unusable(Exception):
+    """A back end cannot run on this machine. The message continues "The triton back end …"."""
+
+
 class Recipe(NamedTuple):
     """Everything that a kernel is specialized for. Shapes, settings and step counts are not among it."""
 
@@ -101,6 +105,9 @@ class Backend(Protocol):
 
     def prepare(self, recipe: Recipe, tensors: Tensors) -> Runner:
         """A runner for these tensors."""
+
+    def reaches_host(self, device: torch.device) -> bool:
+        """Whether it is known to step a GPU's offloaded state in place, with no copies."""
 
 
 def accumulators(state: State) -> list[Tensor]:

@@ -24,6 +24,10 @@ def prepare(recipe: Recipe, tensors: Tensors) -> "TorchRunner":
     return TorchRunner(recipe)
 
 
+def reaches_host(device: torch.device) -> bool:
+    return False
+
+
 def _scalar(value: float | Tensor, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(device).double().reshape(())
@@ -32,7 +36,8 @@ def _scalar(value: float | Tensor, device: torch.device) -> Tensor:
 
 def _finite_squares(values: Tensor) -> Tensor:
     finite = values.nan_to_num(0.0, 0.0, 0.0)
-    return (finite.cpu() if finite.is_mps else finite).double().square().sum()  # MPS has no float64
+    # Apple's GPUs and some of Intel's have no float64.
+    return (finite if finite.is_cuda else finite.cpu()).double().square().sum()
 
 
 class TorchRunner:

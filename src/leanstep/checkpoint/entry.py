@@ -13,7 +13,7 @@ from leanstep.codes.layout import code_shape, count_scales, scale_key, spans
 from leanstep.codes.nibble import NibbleRelative
 from leanstep.codes.relative import Relative
 from leanstep.rules import Slot
-from leanstep.schema import Array, Schema, as_stepped
+from leanstep.schema import WIDTH_KEY, Array, Schema, as_stepped
 
 _MOMENTS = {"exp_avg", "exp_avg_sq", "exp_avg_slow", "momentum_buffer", "velocity", "sum", "accumulator_0"}
 _MOMENTS |= {"square_avg", "variance"}
@@ -186,13 +186,17 @@ def convert(entry: Entry, layout: Layout, param: Tensor, state: dict[str, Tensor
     if not same:
         chunks, rehearsal = (_consistent(entry, layout, param) for _ in range(2))
         layout.write(state, chunks, rehearsal, state["step"], loading=True)
+    if WIDTH_KEY in entry.extras:  # it is read on the host
+        return {**state, **entry.extras, WIDTH_KEY: entry.extras[WIDTH_KEY].cpu()}
     return {**state, **entry.extras}
 
 
 def copy_extras(entry: Entry, param: Tensor) -> Entry:
     """`entry` with extras of its own, on the parameter's device."""
     extras = {
-        key: value.to(param.device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        key: value.to(param.device, copy=True)
+        if isinstance(value, Tensor) and key != WIDTH_KEY
+        else copy.deepcopy(value)
         for key, value in entry.extras.items()
     }
     return entry._replace(extras=extras)

@@ -90,13 +90,13 @@ class AdamW(Adam):
 
     Args:
         params: Parameters, named parameters or groups.
-        lr: The learning rate. A tensor on the GPU is read there, so a CUDA graph follows it.
+        lr: The learning rate. A tensor is read on its device, so that a CUDA graph can follow it.
         betas: β₁ and β₂.
         eps: Added to the denominator.
         weight_decay: λ.
         amsgrad: Divide by the largest v so far. The state then takes 5.02 bytes per parameter.
         maximize: Ascend the gradient.
-        foreach, fused, capturable: Harmless hints. Every step is fused and capturable.
+        foreach, fused, capturable: Harmless hints.
         differentiable: Must be False.
         state_bits: 8, 16 or 32; or 4, for 1.06 bytes per parameter.
         min_quantized_numel: Tensors with fewer elements keep 32-bit state.
@@ -107,6 +107,9 @@ class AdamW(Adam):
         offload: Keep state in pinned "host" memory for GPU parameters, or on "disk" for CPU parameters.
         offload_dir: The folder for "disk".
         resident_bytes: So much state stays with the parameters in spite of `offload`.
+
+    Nothing here has run on a GPU. The GPU kernels are tested in an emulator, and graphs and host offload in
+    simulation. `leanstep check` tries all three on yours.
 
     Example:
         >>> import torch, leanstep

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -49,6 +49,10 @@ def _distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def _current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
 class BackwardHandle:
     """What `step_in_backward` returns. As a context manager, it calls `remove` on exit."""
 
@@ -62,6 +66,8 @@ class BackwardHandle:
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._hooks: dict[Tensor, Any] = {}
         self._bucket: dict[Tensor, None] = {}
+        self._streams: dict[torch.device, Any] = {}
+        """For each GPU, the stream on which the bucket's gradients arrived."""
         self._stepped: set[Tensor] = set()
         self._bytes = self._buckets = 0
         self._accumulating = self._repeated = False
@@ -106,6 +112,11 @@ class BackwardHandle:
             if self._pass != (current := torch._C._current_graph_task_id()):
                 self._pass, self._update = current, self._begin()
                 torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
+            # Each hook runs on its layer's stream, and autograd joins the streams only at the end.
+            if (stream := _current_stream(param.device)) is not None:
+                if self._streams.get(param.device, stream) != stream:
+                    self._flush()
+                self._streams[param.device] = stream
             self._bucket[param] = None
             self._bytes += param.numel() * param.grad.element_size()
             if self._bytes >= self._bucket_bytes:
@@ -114,8 +125,19 @@ class BackwardHandle:
     def _flush_rest(self) -> None:
         with self._lock:
             self._flush()
+            self._streams = {}
 
     def _flush(self) -> None:
+        """Step the bucket on the streams that own its gradients. What follows on any other stream waits."""
+        with ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            self._step_bucket()
+        for device, stream in self._streams.items():
+            if (current := _current_stream(device)) != stream:
+                current.wait_stream(stream)
+
+    def _step_bucket(self) -> None:
         params = [param for param in self._bucket if param.grad is not None]
         self._bucket, self._bytes = {}, 0
         if not params:

@@ -137,6 +137,7 @@ class FusedOptimizer(Core):
                     )
         outlines = {param: read.extras | read.arrays for param, (read, _) in found.items() if read}
         apportion(parts, outlines, self._placement)
+        self._stepper.state_will_move()
         install(found, states, self._placement)
         return groups
 

@@ -1,13 +1,11 @@
 """What must hold of a parameter and its gradient before a kernel gets their addresses."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep import sharding
-from leanstep.backends import Tensors
 from leanstep.checkpoint.entry import has_memory, is_plain
 from leanstep.optimizers.config import Config
 from leanstep.rules import Rule
@@ -66,18 +64,3 @@ def sharding_problem(param: Any, config: Config, clipped: bool) -> str | None:
                 "model's clip_grad_norm_(), or use fully_shard"
             )
     return None
-
-
-def check_capture(tensors: Tensors, settings: Sequence[float | Tensor], ready: bool) -> None:
-    """Refuse to be captured in a CUDA graph whose replay would be wrong."""
-    if not all(value.is_cuda for value in (*tensors.params, *settings) if isinstance(value, Tensor)):
-        raise RuntimeError(
-            "A CUDA graph would not replay work on the CPU. Put parameters and a tensor lr on the GPU."
-        )
-    if any(grad.is_sparse for grad in tensors.grads):
-        raise RuntimeError("A CUDA graph cannot follow sparse gradients. Use dense ones.")
-    if not ready:
-        raise RuntimeError(
-            "A CUDA graph would create the optimizer's state anew at each replay. Take one ordinary step "
-            "before the capture."
-        )

@@ -9,10 +9,10 @@ from leanstep.backends.base import State
 from leanstep.schema import NORMS, NORMS_KEY
 
 
-def total(squares: Sequence[Tensor]) -> Tensor:
-    """The sum of each batch's squared norms, where the first batch lives."""
+def total(squares: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The sum of each batch's squared norms: where the first batch lives, or on `device` if there is none."""
     if not squares:
-        return torch.zeros((), dtype=torch.float64, device="cpu")
+        return torch.zeros((), dtype=torch.float64, device=device)
     return torch.cat([square.to(squares[0].device) for square in squares]).sum()
 
 

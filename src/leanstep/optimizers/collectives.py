@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,19 @@ from torch import Tensor
 
 from leanstep import sharding
 from leanstep.backends.base import accumulators
+from leanstep.backends.upload import upload
 
 
-def enclosing_partition() -> Any:
-    """The process group of the ZeroRedundancyOptimizer that is building this optimizer, if one is.
+class Partition(NamedTuple):
+    """The ranks among which a ZeroRedundancyOptimizer has shared out a model."""
+
+    group: Any
+    first_param: Tensor
+    """The same parameter on every rank. ZeRO broadcasts it, so the group has a back end for its device."""
+
+
+def enclosing_partition() -> Partition | None:
+    """The ranks of the ZeroRedundancyOptimizer that is building this optimizer, if one is.
 
     It gives each rank's optimizer a part of the model, without a sign that there is more. A norm over that
     part would be silently wrong, so we look for it among our callers.
@@ -24,7 +33,8 @@ def enclosing_partition() -> Any:
     frame = inspect.currentframe() if module else None
     while module and frame:
         if frame.f_globals is vars(module) and (zero := frame.f_locals.get("self")) is not None:
-            return zero.process_group
+            first = next(param for group in zero.param_groups for param in group["params"])
+            return Partition(zero.process_group, first)
         frame = frame.f_back
     return None
 
@@ -48,15 +58,18 @@ def sum_over_shards(squares: list[Tensor], places: Sequence[tuple[Any, Tensor]])
                 lanes[param.device_mesh, dimension].append(index)
     flat = torch.cat([square.to(squares[0].device) for square in squares])
     for lane, indices in lanes.items():
-        chosen = torch.tensor(indices, device="cpu").to(flat.device, non_blocking=True)
+        chosen = upload(indices, torch.int64, flat.device)
         flat[chosen] = _reduce(flat[chosen], *lane, dist.ReduceOp.SUM)
     return list(flat.split([len(square) for square in squares]))
 
 
-def sum_over_partition(total: Tensor, group: Any) -> Tensor:
-    """Add up the squared norms of the parts of the model that the ranks step."""
-    total = total.cuda() if dist.get_backend(group) == "nccl" and total.is_cpu else total
-    dist.all_reduce(total, group=group)
+def sum_over_partition(total: Tensor, partition: Partition) -> Tensor:
+    """Add up the squared norms of the parts of the model that the ranks step.
+
+    The device picks the back end, so all ranks must use the same kind: also one that has no gradients.
+    """
+    total = total.to(partition.first_param.device)
+    dist.all_reduce(total, group=partition.group)
     return total
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.optimizers import backward, options, settings
+from leanstep.optimizers import backward, capture, options, settings
 from leanstep.optimizers.config import Config
 from leanstep.optimizers.group import Group, apportion
 from leanstep.optimizers.settings import Options, Settings
@@ -69,7 +69,10 @@ class Core(torch.optim.Optimizer):
         self.param_groups[-1] = param_group
 
     def _group(self, source: Options, number: int, params: Sequence[Tensor], override: Options) -> Group:
-        parsed = self._settings.parse({**source, **override}, self.defaults)
+        given = {**source, **override}
+        if capture.is_capturing():
+            capture.check_options(given, [*settings.GROUP_PARSERS, *self._settings.parsers])
+        parsed = self._settings.parse(given, self.defaults)
         values, flags = self._arguments(parsed)
         chosen = {name: parsed[name] for name in _CONFIG & parsed.keys()}
         pinned = "state_bits" in override or "min_quantized_numel" in override
@@ -150,7 +153,10 @@ class Core(torch.optim.Optimizer):
         apportion(groups, self.state, self._placement)
         for group in groups:
             stepped = [(param, None) for param in group.params if self.state.get(param)]
-            group.refit(group.misfits(stepped, self.state, self._placement), self.state, self._placement)
+            misfits = group.misfits(stepped, self.state, self._placement)
+            if misfits:
+                self._stepper.state_will_move()
+            group.refit(misfits, self.state, self._placement)
         self._placement.wait()
 
     def set_offload(

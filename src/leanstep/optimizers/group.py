@@ -72,8 +72,6 @@ class Group(NamedTuple):
             with self._naming(param):
                 schema = self.config.schema(param, state, grad)
                 if not (entry.fits(state, schema, param) and placement.is_placed(state, schema, param)):
-                    if state:
-                        placement.wait()
                     found[param] = (
                         entry.identify(state, param, schema, lenient=True) if state else None,
                         schema,
@@ -90,6 +88,8 @@ class Group(NamedTuple):
 
 def install(misfits: Misfits, states: States, placement: Placement) -> None:
     """Convert or create each state, letting go of each old one in turn."""
+    if any(found for found, _ in misfits.values()):
+        placement.wait()
     wanted = [(schema, param) for param, (_, schema) in misfits.items()]
     for (schema, param), fresh in zip(wanted, placement.allocate(wanted), strict=True):
         found, _ = misfits.pop(param)

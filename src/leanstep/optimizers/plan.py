@@ -16,6 +16,7 @@ from torch import Tensor
 from leanstep import backends, sharding
 from leanstep.backends import Inputs, Recipe, Runner, Tensors
 from leanstep.backends.torch import EmptyRunner, SparseRunner
+from leanstep.optimizers import capture
 from leanstep.optimizers.config import Config, by_rows
 
 Route = Literal["direct", "staged", "sparse", "empty"]
@@ -86,6 +87,11 @@ class Batch:
             return group
         return Tensors._make([column[k] for k in self.positions] for column in group)
 
+    def prepare(self, group: Tensors) -> None:
+        """Build the tables now, so that running out of memory for them comes before any batch has stepped."""
+        if self.route == "direct":
+            self._runner = backends.get(self.backend).prepare(self.recipe, self.pick(group))
+
     def _ready(self, tensors: Tensors) -> tuple[Runner, Tensors]:
         if self.route == "empty":
             return EmptyRunner(self.recipe), tensors
@@ -96,8 +102,7 @@ class Batch:
                 list(map(_dense, tensors.params)), list(map(_dense, tensors.grads)), tensors.states
             )
             return backends.get(self.backend).prepare(self.recipe, copies), copies
-        if self._runner is None:
-            self._runner = backends.get(self.backend).prepare(self.recipe, tensors)
+        assert self._runner is not None
         return self._runner, tensors
 
     def squared_norms(self, group: Tensors) -> Tensor:
@@ -134,7 +139,9 @@ def _turns(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
         yield k, turn
 
 
-def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors, clipped: bool) -> list[Batch]:
+def make_batches(
+    config: Config, wholes: Sequence[Tensor], tensors: Tensors, clipped: bool, capturing: bool
+) -> list[Batch]:
     """Sort checked tensors by device and kernel, and load the kernels. No tensor changes."""
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_turns(tensors.params)):
@@ -144,7 +151,10 @@ def make_batches(config: Config, wholes: Sequence[Tensor], tensors: Tensors, cli
             route = "sparse"
         if param.numel() == 0:
             route = "empty"
-        kind = config.recipe(wholes[position], state, grad, clipped), param.device, route
+        recipe = config.recipe(wholes[position], state, grad, clipped)
+        if capturing and route != "empty" and not backends.was_selected(config.backend, recipe, param.device):
+            raise capture.unprepared()
+        kind = recipe, param.device, route
         alike = batches[kind, turn]
         if not alike or (route == "staged" and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
             alike.append(Batch(config, *kind))

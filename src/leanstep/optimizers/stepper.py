@@ -1,6 +1,7 @@
 """One step, from gathered tensors to updated weights."""
 
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep.backends import Inputs, Tensors, glancer
-from leanstep.optimizers import checks, clipping, collectives, interrupts, plan
+from leanstep.backends import Inputs, Tensors, forks, glancer
+from leanstep.optimizers import capture, checks, clipping, collectives, interrupts, plan
 from leanstep.optimizers.config import Config
 from leanstep.optimizers.group import Group, Misfits, States, apportion
 from leanstep.placement import Placement
@@ -58,13 +59,20 @@ class Stepper:
         self.skipped: dict[torch.device, Tensor] = {}
         self.clip: Tensor | None = None
         """The latest factor of max_grad_norm."""
+        self._captured = False
 
     def __getstate__(self) -> dict[str, Any]:
         total = torch.tensor(sum(map(int, self.skipped.values())), device="cpu")
         return {"_plans": {}, "_partition": None, "clip": None, "skipped": {total.device: total}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, _lock=threading.RLock(), _captured=False)
+
+    def state_will_move(self) -> None:
+        """A CUDA graph holds the addresses of the state that it was captured with."""
+        if self._captured:
+            self._captured = False
+            warnings.warn(capture.OUTDATED, RuntimeWarning, stacklevel=2)
 
     def backends(self) -> set[str]:
         """The back ends of the latest step."""
@@ -80,7 +88,8 @@ class Stepper:
     ) -> None:
         """Check every group, and only then change anything. A `bucket` is a number and parts of groups."""
         number, parts = bucket or (0, groups)
-        works, capturing = [], _capturing()
+        works = []
+        capturing = capture.is_capturing()
         with self._lock:
             for index, group in enumerate(parts):
                 clipped = max_norm is not None or group.config.percentile_clipping < NORMS
@@ -90,10 +99,14 @@ class Stepper:
                 apportion(groups, states, placement)
                 for work in stale:
                     self._check(work, states, placement, capturing)
+                if any(found for work in stale for found, _ in work.misfits.values()):
+                    self.state_will_move()
             with interrupts.deferred():
                 for work in stale:
-                    self._set_up(work, states, placement, capturing)
+                    with forks.avoiding_lost_threads():
+                        self._set_up(work, states, placement, capturing)
                 self._run(works, states, max_norm)
+            self._captured |= capturing
 
     def _run(self, works: list[_Work], states: States, max_norm: float | None) -> None:
         factors = self._clip_factors(works, max_norm)
@@ -132,17 +145,22 @@ class Stepper:
             problem = checks.sharding_problem(param, group.config, work.clipped)
             if problem := problem or checks.problem(local, grad, group.config.rule):
                 raise RuntimeError(f"Cannot step {group.label_of(param)}: {problem}.")
-        work.misfits = group.misfits(zip(work.params, grads, strict=True), states, placement)
         if capturing:
-            ready = not work.misfits and all(local.device in self.skipped for local in weights)
-            checks.check_capture(work.tensors, group.settings, ready)
-        work.batches = plan.make_batches(group.config, work.params, work.tensors, work.clipped)
+            capture.check_tensors(work.tensors, group.settings)
+        work.misfits = group.misfits(zip(work.params, grads, strict=True), states, placement)
+        if capturing and (work.misfits or any(local.device not in self.skipped for local in weights)):
+            raise capture.unprepared()
+        work.batches = plan.make_batches(group.config, work.params, work.tensors, work.clipped, capturing)
+        for batch in work.batches if capturing else ():
+            if batch.elements and any(placement.leaves(work.params[k]) for k in batch.positions):
+                capture.check_backend(batch.backend, batch.device)
 
     def _set_up(self, work: _Work, states: States, placement: Placement, capturing: bool) -> None:
         work.tensors = work.tensors._replace(states=())  # lets converted state be freed one at a time
         work.group.refit(work.misfits, states, placement)
         work.tensors = work.tensors._replace(states=[states[param] for param in work.params])
         for batch in work.batches:
+            batch.prepare(work.tensors)
             if batch.device not in self.skipped:
                 self.skipped[batch.device] = torch.zeros((), dtype=torch.int64, device=batch.device)
         if not capturing:
@@ -155,7 +173,8 @@ class Stepper:
         squares = _of_wholes(batches, [batch.squared_norms(work.tensors) for work, batch in batches])
         shared = None
         if max_norm is not None:
-            total = clipping.total(squares)
+            device = torch.device("cpu") if self._partition is None else self._partition.first_param.device
+            total = clipping.total(squares, device)
             if self._partition is not None:
                 total = collectives.sum_over_partition(total, self._partition)
             shared = clipping.global_factor(total, max_norm)
@@ -181,7 +200,3 @@ def _of_wholes(batches: list[tuple[_Work, plan.Batch]], squares: list[Tensor]) -
         return squares
     places = [((work.key, k), work.params[k]) for work, batch in batches for k in batch.positions]
     return collectives.sum_over_shards(squares, places)
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

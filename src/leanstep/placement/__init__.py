@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep.placement import regions
-from leanstep.schema import Schema, as_stepped
+from leanstep.schema import WIDTH_KEY, Schema, as_stepped
 
 
 def _on_gpu(param: Tensor) -> bool:
@@ -57,11 +57,12 @@ class Placement:
         left, self._resident = self.budget, set()
         for schema, param in states if self.budget else ():
             size = sum(regions.padded(*spec) for spec in _movable(schema, param).values())
-            if self._leaves(param) and size <= left:
+            if self.leaves(param) and size <= left:
                 left -= size
                 self._resident.add(id(param))
 
-    def _leaves(self, param: Tensor) -> bool:
+    def leaves(self, param: Tensor) -> bool:
+        """Whether the state of `param` is offloaded."""
         if self.offload == "disk" and not param.is_cpu:
             raise ValueError(
                 f'offload="disk" is for CPU parameters, not for {param.device}. Use offload="host".'
@@ -74,8 +75,8 @@ class Placement:
 
     def is_placed(self, state: dict[str, Tensor], schema: Schema, param: Tensor) -> bool:
         """Whether each tensor of a well-formed state is where it belongs."""
-        away = _movable(schema, param) if self._leaves(param) else {}
-        return all(
+        away = _movable(schema, param) if self.leaves(param) else {}
+        return getattr(state.get(WIDTH_KEY), "is_cpu", True) and all(
             self._place_of(state[key]) == (self.offload, self.folder)
             if key in away
             else state[key].device == _home(key, param) and self._place_of(state[key]) is None
@@ -84,7 +85,7 @@ class Placement:
 
     def allocate(self, states: Sequence[tuple[Schema, Tensor]]) -> Iterator[dict[str, Tensor]]:
         """Zeroed state for each. Offloaded memory is all reserved first, the rest one at a time."""
-        away = [_movable(schema, param) if self._leaves(param) else {} for schema, param in states]
+        away = [_movable(schema, param) if self.leaves(param) else {} for schema, param in states]
         if size := sum(regions.padded(*spec) for specs in away for spec in specs.values()):
             self._devices.update(param.device for _, param in states if param.is_cuda)
             region = (

@@ -1,14 +1,20 @@
-"""Zeroed memory outside torch's allocators, in pinned host pages or in a file."""
+"""Zeroed memory outside torch's allocators, in pinned host pages or in a file.
+
+Pinning has not run on a GPU. The tests simulate the CUDA runtime.
+"""
 
 import contextlib
 import functools
 import math
 import mmap
 import os
+import sys
 import tempfile
-import weakref
-from typing import IO
+import warnings
+from collections.abc import Collection
+from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,24 +27,46 @@ def padded(shape: tuple[int, ...], dtype: torch.dtype) -> int:
     return -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 
-class Region(mmap.mmap):
-    """Memory that tensors are cut from. It lives as long as any of them."""
+class Region(np.ndarray):
+    """Bytes that tensors are cut from. They stay mapped as long as any of those tensors lives."""
 
     place: str
     folder: str | None = None
+    devices: Collection[torch.device] = ()
+    """The GPUs whose kernels may write here."""
+    pinned_by: int | None = None
+    """The process that pinned the pages."""
     _used = 0
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
 
     @functools.cached_property
     def address(self) -> int:
-        return torch.frombuffer(self, dtype=torch.uint8).data_ptr()
+        return self.__array_interface__["data"][0]
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and 0 <= tensor.data_ptr() - self.address < len(self)
 
     def cut(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The next tensor. It has a storage of its own, so that saving it saves nothing else."""
-        offset, self._used = self._used, self._used + padded(shape, dtype)
+        offset = self._used
+        self._used += padded(shape, dtype)
         return torch.frombuffer(self, dtype=dtype, count=math.prod(shape), offset=offset).view(shape).detach()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        """This runs while the pages are still mapped. Neither a fork nor an ending process can use CUDA."""
+        if self.pinned_by is not None and not is_finalizing() and self.pinned_by == os.getpid():
+            _unpin(self)
+
+
+def _region(memory: Any) -> Region:
+    return np.frombuffer(memory, np.uint8).view(Region)
+
+
+def _on_first(devices: Collection[torch.device]) -> Any:
+    """The runtime works on the current device, and would open a context on GPU 0 for a model elsewhere."""
+    return torch.cuda.device(min((device.index for device in devices), default=-1))
 
 
 def _forget_failure() -> None:
@@ -47,32 +75,36 @@ def _forget_failure() -> None:
         torch.ones(1, device="cuda")
 
 
-def _register(region: Region) -> str | None:
-    """Pin the pages, or say why that failed."""
-    runtime = torch.cuda.cudart()
-    status = runtime.cudaHostRegister(region.address, len(region), _PORTABLE_AND_MAPPED)
-    if int(status):
+def _call(devices: Collection[torch.device], function: str, *arguments: int) -> str | None:
+    """Call the CUDA runtime. If that fails, say why."""
+    with _on_first(devices):
+        runtime = torch.cuda.cudart()
+        status = getattr(runtime, function)(*arguments)
+        if not int(status):
+            return None
         _forget_failure()
         return str(runtime.cudaGetErrorString(status))
-    return None
 
 
-def _unregister(address: int, devices: set[torch.device]) -> None:
-    for device in devices:  # a kernel may still be writing to the pages
-        torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(address)
-
-
-def _pin(region: Region, devices: set[torch.device]) -> str | None:
-    failure = _register(region)
+def _pin(region: Region, devices: Collection[torch.device]) -> str | None:
+    failure = _call(devices, "cudaHostRegister", region.address, len(region), _PORTABLE_AND_MAPPED)
     if failure is None:
-        weakref.finalize(region, _unregister, region.address, devices).atexit = False
+        region.devices = devices
+        region.pinned_by = os.getpid()
     return failure
 
 
+def _unpin(region: Region) -> None:
+    for device in region.devices:  # a kernel may still be writing to the pages
+        torch.cuda.synchronize(device)
+    if failure := _call(region.devices, "cudaHostUnregister", region.address):
+        message = f"Could not unpin {len(region):,} bytes of offloaded optimizer state ({failure})."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 @functools.cache
-def _can_pin() -> bool:
-    return _pin(Region(-1, mmap.PAGESIZE), set()) is None
+def _can_pin(devices: frozenset[torch.device]) -> bool:
+    return _pin(_region(mmap.mmap(-1, mmap.PAGESIZE)), devices) is None
 
 
 def on_host(size: int, devices: set[torch.device]) -> Region:
@@ -81,8 +113,8 @@ def on_host(size: int, devices: set[torch.device]) -> Region:
     torch's pinned allocator would round the size up to a power of two, and keep the memory once it is freed.
     """
     try:
-        region = Region(-1, size)
-        failure = _pin(region, devices) if _can_pin() else None
+        region = _region(mmap.mmap(-1, size))
+        failure = _pin(region, devices) if _can_pin(frozenset(devices)) else None
     except OSError as error:
         failure = error.strerror
     if failure:
@@ -104,18 +136,30 @@ def _reserve(file: IO[bytes], size: int) -> None:
         file.flush()
 
 
+def _map(file: IO[bytes], size: int) -> Any:
+    """Python's own mapping would keep the file open, and a process may have only about 1,000 open."""
+    path = f"/dev/fd/{file.fileno()}"
+    if not os.path.exists(path):  # Windows, which has no such limit
+        return mmap.mmap(file.fileno(), size)
+    try:
+        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+    except RuntimeError as error:
+        raise OSError(None, str(error)) from None
+
+
 def on_disk(size: int, folder: str) -> Region:
     """A mapped file that has no name, so no other process opens it and it cannot outlive this one."""
     try:
         os.makedirs(folder, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, prefix="leanstep-") as file:
             _reserve(file, size)
-            region = Region(file.fileno(), size)
+            region = _region(_map(file, size))
     except OSError as error:
         raise OSError(
             error.errno,
             f"Cannot put {size:,} bytes of optimizer state in {folder!r} ({error.strerror}). Make room "
             "there, or set offload_dir to a writable folder on another disk. No state was lost.",
         ) from None
-    region.place, region.folder = "disk", folder
+    region.place = "disk"
+    region.folder = folder
     return region

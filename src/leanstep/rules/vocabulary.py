@@ -23,7 +23,7 @@ maximum = torch.maximum
 sign = torch.sign
 where = torch.where
 divide = torch.div
-"""`/` for a denominator that is not negative. On a GPU that takes three instructions in place of nine."""
+"""`/` for a denominator that is not negative. Triton compiles it to three instructions in place of nine."""
 
 
 def rebind(function: Callable[..., Any], names: Mapping[str, Any]) -> Callable[..., Any]:

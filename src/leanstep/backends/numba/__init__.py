@@ -45,6 +45,10 @@ def prepare(recipe: Recipe, tensors: Tensors) -> "NumbaRunner":
     return (FactoredRunner if recipe.rule.factored else NumbaRunner)(recipe, tensors)
 
 
+def reaches_host(device: torch.device) -> bool:
+    return False
+
+
 class NumbaRunner:
     """Holds a batch's tables, and the job that points the kernels to them."""
 

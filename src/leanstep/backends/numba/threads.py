@@ -1,12 +1,13 @@
 """Run a kernel on several threads. The threads share out the work among themselves."""
 
 import ctypes
-import os
 import sys
 import threading
 from typing import Any
 
 import torch
+
+from leanstep.backends import forks
 
 
 def _find_openmp() -> Any:
@@ -24,12 +25,11 @@ def _find_openmp() -> Any:
 
 
 _openmp = _find_openmp()
-_owner = os.getpid()  # the pool's threads do not survive a fork
 
 
 def run(kernel: Any, job: int, threads: int) -> None:
     """Call `kernel(job)` on `threads` threads, the caller's among them, and wait for all."""
-    if threads > 1 and _openmp and os.getpid() == _owner:
+    if threads > 1 and _openmp and not forks.is_forked():
         _openmp(kernel.address, job, threads, 0)
         return
     helpers = [threading.Thread(target=kernel.ctypes, args=(job,)) for _ in range(threads - 1)]

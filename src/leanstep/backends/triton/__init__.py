@@ -1,4 +1,7 @@
-"""The GPU back end: one Triton launch steps a whole batch, and the host never waits for it."""
+"""The GPU back end: one Triton launch steps a whole batch, and the host does not wait for it.
+
+It has not run on a GPU. The tests run its compiled kernels in an emulator.
+"""
 
 import contextlib
 import functools
@@ -12,13 +15,13 @@ import triton
 from torch import Tensor
 
 from leanstep.backends import factors
-from leanstep.backends.base import FIRST, SIZE, Inputs, Recipe, Runner, Tensors, build_table
+from leanstep.backends.base import FIRST, SIZE, Inputs, Recipe, Runner, Tensors, Unusable, build_table
 from leanstep.backends.torch import TorchRunner
 from leanstep.backends.triton import factored, kernels, streaming
 from leanstep.backends.triton.codes import NAMES
 from leanstep.backends.triton.specialize import specialize
 from leanstep.backends.triton.tiles import TILE
-from leanstep.backends.triton.upload import Upload, upload
+from leanstep.backends.upload import Upload, upload
 from leanstep.codes import BLOCK
 
 
@@ -36,15 +39,29 @@ def _on(device: torch.device) -> Any:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
+def _check_capability() -> None:
+    """Below 7.0 the assembler refuses the kernels' atomics, and Triton prints all of their code."""
+    if triton.knobs.runtime.interpret:
+        return
+    target = triton.runtime.driver.active.get_current_target()
+    if target.backend == "cuda" and target.arch < 70:
+        raise Unusable(f"needs compute capability 7.0 or more, and this GPU has {target.arch / 10}")
+
+
 @functools.cache
 def load(recipe: Recipe, device: torch.device) -> None:
     dtypes = torch.int32, torch.int64, torch.float32, torch.float64
     i32, i64, f32, f64 = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
     constants = specialize(recipe)
     with _on(device):  # a launch of no programs compiles and loads a kernel
+        _check_capability()
         kernels.advance[(0,)](i64, f64, f64, f32, 0, 0, **constants.advance)
+        if recipe.clipped:
+            kernels.sum_squares[(0,)](i64, i32, i64, f64, **constants.sum_squares)
         if recipe.rule.measured:
             kernels.measure[(0,)](i64, i32, i64, f32, f64, **constants.step)
+        if recipe.clipped or recipe.rule.measured:
+            kernels.add_up[(0,)](i64, f64, f64, 0)
         if recipe.rule.factored:
             factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.step)
             for gather in (True, False):
@@ -56,10 +73,18 @@ def load(recipe: Recipe, device: torch.device) -> None:
 def prepare(recipe: Recipe, tensors: Tensors) -> Runner:
     device = tensors.params[0].device
     with _on(device):
-        in_place = streaming.reaches(device, list(tensors.states), recipe.layout)
-    if recipe.rule.factored:  # its strips are not consecutive, so they cannot go through a buffer
-        return FactoredRunner(recipe, tensors) if in_place else TorchRunner(recipe)
-    return (TritonRunner if in_place else StreamingRunner)(recipe, tensors)
+        hosted = list(streaming.hosted_state(tensors.states, recipe.layout, device))
+        access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
+        if access == "none":  # a factored rule's strips are not consecutive, and cannot go through a buffer
+            return TorchRunner(recipe) if recipe.rule.factored else StreamingRunner(recipe, tensors)
+        runner = (FactoredRunner if recipe.rule.factored else TritonRunner)(recipe, tensors)
+        if access == "translated":
+            streaming.translate(runner.table, hosted)
+    return runner
+
+
+def reaches_host(device: torch.device) -> bool:
+    return streaming.known_access.get(device, "none") != "none"
 
 
 def _upload_table(rows: list[list[int]], device: torch.device) -> Tensor:
@@ -83,10 +108,8 @@ class TritonRunner:
         width = self.constants.advance["WIDTH"]
         self.coefficients = torch.empty(len(rows), width, dtype=torch.float32, device=device)
         self.grads, self.settings = Upload(torch.int64, device), Upload(torch.float64, device)
-
-    @functools.cached_property
-    def owners(self) -> Tensor:
-        return _owners(self.table[:, FIRST], self.tiles)
+        self.owners = _owners(self.table[:, FIRST], self.tiles)
+        self._addresses(tensors.grads)
 
     def _add_up(self, sums: Tensor) -> Tensor:
         """Rows of a sum for each tile, as columns of a sum for each tensor."""
