@@ -1,11 +1,15 @@
-"""`leanstep compare`."""
+"""`leanstep compare` and `leanstep check`."""
 
+import json
 import math
 
 import pytest
+import torch
 from helpers import run_python
 
-from leanstep.cli import corpus, main
+import leanstep
+from leanstep.backends import self_check
+from leanstep.cli import corpus, main, trials
 
 TEXT = "The naïve fox jumps over the lazy dog.\n" * 200
 
@@ -85,3 +89,72 @@ def test_bad_input_gets_a_message_before_any_training(arguments, message, tmp_pa
         main(["compare", *arguments.split()])
     output = capsys.readouterr()
     assert message in output.err and not output.out
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_check_passes_every_optimizer_at_every_width(device):
+    result = run_python("-m", "leanstep", "check", "--device", device.upper(), "--json")
+    report = json.loads(result.stdout)
+    backend = {"cpu": "numba", "cuda": "triton"}[device]
+    assert report["ok"] and report["backend"] == backend and report["versions"]["torch"] == torch.__version__
+    assert {(check["ok"], check["backend"]) for check in report["checks"]} == {(True, backend)}
+    names = {check["name"] for check in report["checks"]}
+    classes = set(leanstep.__all__) - {"analysis", "parameter_groups"}
+    assert {f"{name}, {bits} bits" for name in classes for bits in (32, 16, 8)} | {"AdamW, 4 bits"} <= names
+    assert ({"CUDA graph replay", "Host offload"} <= names) == (device == "cuda")
+    assert report["timing"]["ratio"] > 0 and f"/{len(names)}" in result.stderr
+
+
+@pytest.fixture
+def short_check(first_use, monkeypatch, capsys):
+    """Runs the command's first trials on the CPU, and gives its status and output."""
+    first = list(trials.trials(torch.device("cpu")))[:4]
+    monkeypatch.setattr(trials, "trials", lambda _: first)
+    monkeypatch.setattr(trials, "time_adamw", lambda _: trials.Timing(5000, 1.0, 4.0, 0.25))
+
+    def run():
+        try:
+            main(["check", "--device", "cpu"])
+        except SystemExit as stop:
+            return stop.code, capsys.readouterr().out
+        return 0, capsys.readouterr().out
+
+    return run
+
+
+def test_check_exits_with_1_where_a_step_is_slightly_wrong(short_check, monkeypatch):
+    from leanstep.backends.numba import NumbaRunner
+
+    def step(runner, tensors, inputs, skipped, right=NumbaRunner.step):
+        lr, *others = inputs.settings
+        right(runner, tensors, inputs._replace(settings=(1.01 * lr, *others)), skipped)
+
+    monkeypatch.setattr(NumbaRunner, "step", step)
+    status, output = short_check()
+    assert (
+        status == 1 and "FAILED: Mismatch: the weights differ" in output and "4 of 4 checks FAILED" in output
+    )
+
+
+def test_check_says_why_a_back_end_fell_back(short_check, monkeypatch):
+    monkeypatch.setattr("leanstep.backends.numba.load", lambda *_: 1 / 0)
+    status, output = short_check()
+    assert status == 0 and "Back end:  torch. The numba back end failed to load (ZeroDivisionError" in output
+
+
+@pytest.mark.emulated(contract=True, perturb=3)
+@pytest.mark.parametrize("is_right", [True, False])
+def test_check_passes_triton_unless_a_kernel_fails_its_self_check(is_right, short_check, monkeypatch):
+    monkeypatch.setattr("leanstep.backends._NATIVE", {"cpu": "triton"})
+    if not is_right:
+        monkeypatch.setattr(self_check, "differs", lambda *_: True)
+    status, output = short_check()
+    assert status == (not is_right) and ("Back end:  triton" in output) == is_right
+    assert ("FAILED: a kernel failed its self-check" in output) != is_right
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "abacus", "meta"])
+def test_check_refuses_a_device_that_does_not_exist(device, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--device", device])
+    assert f"cannot use the device '{device}'" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from leanstep import __version__
-from leanstep.cli import compare, report
+from leanstep.cli import check, compare, report
 from leanstep.cli.errors import UsageError
 
 
@@ -12,6 +12,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="leanstep", description="Memory-efficient PyTorch optimizers.")
     parser.add_argument("--version", action="version", version=f"leanstep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    check.register(commands)
     compare.register(commands)
     report.register(commands)
     arguments = parser.parse_args(argv)

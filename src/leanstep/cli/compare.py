@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from leanstep.cli import contenders, corpus, training
+from leanstep.cli import contenders, corpus, devices, training
 from leanstep.cli.contenders import CONTENDERS
 from leanstep.cli.errors import UsageError
 from leanstep.cli.gpt import GPT
@@ -57,7 +57,7 @@ def register(commands: Any) -> None:
     add("--steps", type=_option(options.count, 1, 10**7), default=250, metavar="N", help="default: 250")
     add("--lr", type=_option(options.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
     add("--seed", type=_option(options.count, 0, 2**32), default=0, metavar="N", help="default: 0")
-    add("--device", help="such as cpu or cuda:1 (default: the best one present)")
+    add("--device", help=devices.HELP)
     add("--plot", type=Path, metavar="FILE", help=f"draw the loss curves, as {', '.join(PLOT_FORMATS)}")
     parser.set_defaults(run=run)
 
@@ -70,16 +70,6 @@ def _choose_names(given: list[str]) -> list[str]:
         if not CONTENDERS[name].installed:
             raise UsageError(f"{name} is not installed. Run: pip install {CONTENDERS[name].package}")
     return names
-
-
-def _choose_device(name: str | None) -> torch.device:
-    try:
-        probe = torch.zeros((), device=name.lower() if name else training.best_device())
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise UsageError(f"cannot use the device {name!r} ({reason}). Try --device cpu.") from None
-    return probe.device
 
 
 def _check_plot(path: Path) -> None:
@@ -148,7 +138,7 @@ def _plot(results: dict[str, Result], parameters: int, path: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names, device = _choose_names(arguments.optimizers), _choose_device(arguments.device)
+    names, device = _choose_names(arguments.optimizers), devices.choose(arguments.device)
     if arguments.plot:
         _check_plot(arguments.plot)
     text = corpus.Corpus(
