@@ -5,11 +5,21 @@ import platform
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from leanstep.cli.contenders import CONTENDERS, Contender
 from leanstep.cli.training import best_device
+
+
+class CompiledAdamW(torch.optim.AdamW):
+    """torch's AdamW with its step under torch.compile, which wants the rate as a tensor."""
+
+    def __init__(self, params: Iterable[torch.Tensor], lr: float, **options: Any) -> None:
+        super().__init__(params, torch.tensor(lr), **options)
+        self.step = torch.compile(self.step)
+
 
 OPTIMIZERS = {
     **CONTENDERS,
@@ -21,6 +31,8 @@ OPTIMIZERS = {
     "fairseq": Contender("leanstep.FairseqAdam"),
     "fairseq-original": Contender("funasr.optimizers.fairseq_adam.FairseqAdam"),
     "sm3-original": Contender("torch_optimizer.sm3.SM3"),
+    "optimi": Contender("optimi.AdamW"),
+    "torch-compiled": Contender("common.CompiledAdamW"),
     "leanstep-compensated": Contender("leanstep.AdamW", {"weight_rounding": "compensated"}),
 }
 

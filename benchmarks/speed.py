@@ -6,8 +6,10 @@ every gradient to new memory before the step, as zero_grad() and backward do. "O
 step must read and write, per second, as a share of what a copy or an in-place add moves.
 """
 
+import json
 import statistics
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from common import OPTIMIZERS, make_parser, print_header, print_machine, print_row
@@ -26,6 +28,7 @@ DEFAULT = [
     "leanstep-32",
     "bitsandbytes",
     "flashoptim",
+    "optimi",
 ]
 
 
@@ -51,7 +54,10 @@ def link_seconds(size: int, device: torch.device) -> float:
     return min(timed(exchange, device) for _ in range(9)) * size / sample
 
 
-def measure(workload: str, names: list[str], device: torch.device, rounds: int) -> None:
+def measure(
+    workload: str, names: list[str], device: torch.device, rounds: int
+) -> dict[str, dict[str, float]]:
+    """Print the table. Return each optimizer's ratio to the first, and its share of copy bandwidth."""
     params = parameters(workload, device)
     count, size = sum(param.numel() for param in params), sum(param.nbytes for param in params)
     optimizers, failures = {}, {}
@@ -79,21 +85,25 @@ def measure(workload: str, names: list[str], device: torch.device, rounds: int) 
     print_header(
         title, "optimizer", "ms", f"time / {base}", "fresh ms", f"fresh / {base}", "of copy", "bytes/param"
     )
+    figures = {}
     for name, optimizer in optimizers.items():
         cells = []
+        ratios = []
         for times in (fixed, fresh):
-            ratio = statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
-            cells += [f"{statistics.median(times[name]) * 1e3:.2f}", f"{ratio:.2f}"]
+            ratios.append(statistics.median(a / b for a, b in zip(times[name], times[base], strict=True)))
+            cells += [f"{statistics.median(times[name]) * 1e3:.2f}", f"{ratios[-1]:.2f}"]
         state = state_bytes(optimizer)
         # A norm pass reads the gradients. LAMB's and LARS's read the weights too, and LAMB's the state.
         norms = {"leanstep-clip": size, "lars": 2 * size, "lamb": 2 * size + state}.get(name, 0)
         share = (3 * size + 2 * state + norms) / statistics.median(fixed[name]) / bandwidth
         print_row([name, *cells, f"{share:.0%}", f"{state / count:.3f}"])
+        figures[name] = {f"time / {base}": ratios[0], "of copy": share}
     if "leanstep-host" in optimizers and device.type == "cuda":
         size = optimizers["leanstep-host"].memory()["places"]["host"]
         print_row(["the link alone", f"{link_seconds(size, device) * 1e3:.2f}", *[""] * 5])
     for name, error in failures.items():
         print_row([name, f"did not run ({error})", *[""] * 5])
+    return figures
 
 
 def main() -> None:
@@ -101,10 +111,14 @@ def main() -> None:
     names = list(workloads(torch.device("cpu")))
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the ratios there")
     arguments = parser.parse_args()
     print_machine(arguments.device)
+    figures = {}
     for workload in arguments.workloads:
-        measure(workload, arguments.optimizers, arguments.device, arguments.rounds)
+        figures[workload] = measure(workload, arguments.optimizers, arguments.device, arguments.rounds)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(figures, indent=2), encoding="utf-8")
 
 
 if __name__ == "__main__":

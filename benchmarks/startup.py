@@ -5,12 +5,15 @@
 is the resident size, which needs Linux.
 """
 
+import gc
 import multiprocessing
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from common import OPTIMIZERS, make_parser, print_header, print_machine, print_row
@@ -46,9 +49,21 @@ def measure(name: str, workload: str, device: torch.device) -> tuple[float, floa
     return seconds, state_bytes(optimizer) / count, extra / count
 
 
-def in_new_process(name: str, workload: str, device: torch.device) -> tuple[float, float, float]:
+def print_memory(names: list[str], workload: str, device: torch.device) -> None:
+    print_header(workload, "optimizer", "state bytes/param", "peak extra bytes/param")
+    for name in names:
+        try:
+            _, state, extra = measure(name, workload, device)
+        except Exception as error:  # a peer may not run on this device
+            print_row([name, f"did not run ({type(error).__name__})", ""])
+        else:
+            print_row([name, f"{state:.3f}", f"{extra:.3f}"])
+        gc.collect()
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, name, workload, device).result()
+        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:
@@ -63,12 +78,17 @@ def main() -> None:
             "bitsandbytes",
             "flashoptim",
             "torchao",
+            "optimi",
         ],
     )
     parser.add_argument("--workload", choices=workloads(torch.device("cpu")), default="llama-fp32")
+    parser.add_argument("--memory-only", action="store_true", help="in one process, with the usual caches")
     arguments = parser.parse_args()
     print_machine(arguments.device)
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or freed temporaries would stay resident, and hide
+    if arguments.memory_only:
+        in_new_process(print_memory, arguments.optimizers, arguments.workload, arguments.device)
+        return
     print_header(
         arguments.workload, "optimizer", "cold s", "cached s", "state bytes/param", "peak extra bytes/param"
     )
@@ -76,7 +96,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             os.environ.update(NUMBA_CACHE_DIR=cache, TRITON_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
             try:
-                cold, cached = (in_new_process(name, arguments.workload, arguments.device) for _ in range(2))
+                cold, cached = (
+                    in_new_process(measure, name, arguments.workload, arguments.device) for _ in range(2)
+                )
             except Exception as error:  # a peer may not run on this device
                 print_row([name, f"did not run ({type(error).__name__})", "", "", ""])
             else:
