@@ -54,6 +54,8 @@ class AnalysisAdam(FairseqAdam):
         bnb_analysis: "dynamic-blockwise", "dynamic", "linear" or "quantile"; leanstep's codes as "leanstep"
             or "minifloat"; or your own one-byte `Code`, or a pair of them for the two moments.
         savedir: Where rank 0 writes a tensor's tables at every 100th of its steps. None or "" writes nothing.
+        foreach, fused, capturable: Harmless hints.
+        differentiable: Must be False.
     """
 
     _settings = Settings(
@@ -75,8 +77,17 @@ class AnalysisAdam(FairseqAdam):
         amsgrad: bool = False,
         bnb_analysis: str | Code | Sequence[Code] = "dynamic-blockwise",
         savedir: str | os.PathLike[str] | None = None,
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
+        # Only checked: a distributed checkpoint must hold every key of a live group.
+        hints = dict(foreach=foreach, fused=fused, capturable=capturable, differentiable=differentiable)
+        for name, parse in options.torch_hints("foreach", "fused", "capturable").items():
+            parse(name, hints[name])
         self.analysis: Any = bnb_analysis
         self.savedir = savedir
         self._mode()
