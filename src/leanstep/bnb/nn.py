@@ -28,6 +28,8 @@ class Embedding(nn.Embedding):
         *,
         _freeze: bool = False,
     ) -> None:
+        if _weight is not None:  # torch would drop device and dtype
+            _weight = _weight.to(device=device, dtype=dtype)
         lookup = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         super().__init__(num_embeddings, embedding_dim, *lookup, _weight, _freeze, device, dtype)
         self._finish()
@@ -45,8 +47,7 @@ class Embedding(nn.Embedding):
 
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
-        if self.padding_idx is not None:
-            nn.init.zeros_(self.weight.detach()[self.padding_idx])
+        self._fill_padding_idx_with_zero()
 
 
 class StableEmbedding(Embedding):
@@ -57,6 +58,9 @@ class StableEmbedding(Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        if type(self.norm) is not nn.LayerNorm:  # the user's own, which may need its parameters' dtype
+            dtype = next((param.dtype for param in self.norm.parameters()), dtype)
+            return self.norm(super().forward(input).to(dtype)).to(self.weight.dtype)
         rows, gain, bias = (x.to(dtype) for x in (super().forward(input), self.norm.weight, self.norm.bias))
         return nn.functional.layer_norm(rows, (self.embedding_dim,), gain, bias, self.norm.eps).to(
             self.weight.dtype
