@@ -1,4 +1,4 @@
-"""The names of bitsandbytes' Adam family, on leanstep's kernels: `import leanstep.bnb as bnb`."""
+"""bitsandbytes' optimizers, embeddings and quantizers, on leanstep: `import leanstep.bnb as bnb`."""
 
 from leanstep.bnb import functional, nn, optim
 

@@ -53,7 +53,7 @@ class Adam32bit(Adam):
 
 
 class PagedAdam(Adam):
-    """`Adam` whose state lives in host memory."""
+    """`Adam` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True
 

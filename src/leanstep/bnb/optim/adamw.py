@@ -25,7 +25,7 @@ class AdamW32bit(AdamW):
 
 
 class PagedAdamW(AdamW):
-    """`AdamW` whose state lives in host memory."""
+    """`AdamW` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True
 

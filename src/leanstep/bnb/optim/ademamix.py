@@ -60,18 +60,18 @@ class AdEMAMix32bit(AdEMAMix):
 
 
 class PagedAdEMAMix(AdEMAMix):
-    """`AdEMAMix` whose state lives in host memory."""
+    """`AdEMAMix` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True
 
 
 class PagedAdEMAMix8bit(AdEMAMix8bit):
-    """`AdEMAMix8bit` whose state lives in host memory."""
+    """`AdEMAMix8bit` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True
 
 
 class PagedAdEMAMix32bit(AdEMAMix32bit):
-    """`AdEMAMix32bit` whose state lives in host memory."""
+    """`AdEMAMix32bit` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True

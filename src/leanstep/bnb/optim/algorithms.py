@@ -33,7 +33,8 @@ _PARSERS = {
     "skip_zeros": options.flag,
     "max_unorm": options.non_negative,
 }
-_ALIASES = {"optim_bits": "state_bits", "min_8bit_size": "min_quantized_numel"}
+ALIASES = {"optim_bits": "state_bits", "min_8bit_size": "min_quantized_numel"}
+_OWN_NAMES = {**ALIASES, "adam_w_mode": "decoupled_weight_decay"}
 
 
 class Algorithm(NamedTuple):
@@ -48,6 +49,37 @@ class Algorithm(NamedTuple):
     @property
     def dialect(self) -> Dialect:
         return self.native._dialect
+
+    @property
+    def synonyms(self) -> tuple[str, ...]:
+        """Other names for the options in a group, or for the parts of its "betas"."""
+        lamb = ("adam_w_mode",) if "decoupled_weight_decay" in self.extras else ()
+        return *ALIASES, *self.dialect.betas, *lamb
+
+    @property
+    def option_names(self) -> set[str]:
+        """Every name under which a group can choose something."""
+        return {*GROUP_PARSERS, *self.settings.parsers, *self.synonyms} - self.settings.fixed.keys()
+
+    def value_of(self, group: Options, synonym: str) -> Any:
+        """What `group` holds for one of the `synonyms`."""
+        if synonym in self.dialect.betas:
+            return _PARSERS["betas"]("betas", group["betas"])[self.dialect.betas.index(synonym)]
+        return group[_OWN_NAMES[synonym]]
+
+    def translate(self, group: Options, changes: Options) -> dict[str, Any]:
+        """Those `changes` to `group` that this algorithm has options for, checked and under their keys."""
+        translated = {}
+        for given, value in changes.items():
+            name = _OWN_NAMES.get(given, given)
+            if parse := self.settings.parsers.get(name, GROUP_PARSERS.get(name)):
+                translated[name] = parse(given, value)
+        for position, name in enumerate(self.dialect.betas):
+            if name in changes:
+                betas = list(_PARSERS["betas"]("betas", translated.get("betas", group["betas"])))
+                betas[position] = options.fraction(name, changes[name])
+                translated["betas"] = tuple(betas)
+        return translated
 
     def rule(self, group: Options) -> Rule:
         return self.limited if self.limited and self._limits(group) else self.native._rule
@@ -68,7 +100,7 @@ class Algorithm(NamedTuple):
 
 def _algorithm(native: Any, limited: Rule | None = None, **extras: Any) -> Algorithm:
     own = {name: native._settings.parsers[name] for name in extras}
-    return Algorithm(native, Settings({**_PARSERS, **own}, aliases=_ALIASES), extras, limited)
+    return Algorithm(native, Settings({**_PARSERS, **own}, aliases=ALIASES), extras, limited)
 
 
 _LAMB = {"bias_correction": True, "corrected_norm": False, "decoupled_weight_decay": True, "amsgrad": False}
@@ -77,18 +109,18 @@ _SGD = _algorithm(SGD, bitsandbytes.LARS, nesterov=False)
 TWO_STATE = {
     "adam": Algorithm(
         AdamFamily,
-        Settings({**_PARSERS, **PARSERS}, {"decoupled_weight_decay": True}, _ALIASES),
+        Settings({**_PARSERS, **PARSERS}, {"decoupled_weight_decay": True}, ALIASES),
         {"amsgrad": False},
         bitsandbytes.LAMB,
     ),
     "lamb": Algorithm(
         AdamFamily,
-        Settings({**_PARSERS, **dict.fromkeys(_LAMB, options.flag)}, aliases=_ALIASES),
+        Settings({**_PARSERS, **dict.fromkeys(_LAMB, options.flag)}, aliases=ALIASES),
         _LAMB,
         bitsandbytes.LAMB,
     ),
     "ademamix": Algorithm(
-        AdEMAMix, Settings({**_PARSERS, **AdEMAMix._settings.parsers}, aliases=_ALIASES), {}
+        AdEMAMix, Settings({**_PARSERS, **AdEMAMix._settings.parsers}, aliases=ALIASES), {}
     ),
 }
 ONE_STATE = {
@@ -109,11 +141,15 @@ def _betas(name: str, value: Any) -> Any:
     return options.fractions(3 if three else 2)(name, value)
 
 
-_OVERRIDABLE = {
+OVERRIDABLE = {
     **{name: parse for name, parse in GROUP_PARSERS.items() if name != "max_grad_norm"},
+    **AdEMAMix._settings.parsers,
     **_PARSERS,
+    **dict.fromkeys(("momentum", "dampening"), options.fraction),
+    **dict.fromkeys(("lr_decay", "initial_accumulator_value"), options.non_negative),
+    **dict.fromkeys((*_LAMB, "adam_w_mode", "nesterov", "centered"), options.flag),
+    "is_sparse": options.flag,  # bitsandbytes' manual shows it, although no algorithm reads it
     "state_bits": options.one_of(32, 16, 8),
-    "amsgrad": options.flag,
     "betas": _betas,
 }
 
@@ -122,9 +158,9 @@ def parse_override(config: Mapping[str, Any]) -> dict[str, Any]:
     """Options for single parameters, checked and under our names."""
     parsed = {}
     for given, (name, value) in zip(config, _SGD.settings.renamed(config).items(), strict=True):
-        if name not in _OVERRIDABLE:
-            names = ", ".join([*_ALIASES, *_OVERRIDABLE])
+        if name not in OVERRIDABLE:
+            names = ", ".join([*ALIASES, *OVERRIDABLE])
             raise ValueError(f"{name!r} cannot be overridden for a parameter. These can: {names}.")
-        parsed[name] = _OVERRIDABLE[name](given, value)
+        parsed[name] = OVERRIDABLE[name](given, value)
     options.non_negative("lr", parsed.get("lr", 0))
     return parsed

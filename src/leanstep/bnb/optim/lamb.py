@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from leanstep.bnb.optim.arguments import warn_if_replaced
 from leanstep.bnb.optim.optimizer import Optimizer2State
 from leanstep.bnb.optim.signatures import positional
 
@@ -44,6 +45,8 @@ class LAMB(Optimizer2State):
         options.update(optim_bits=optim_bits, args=args, min_8bit_size=min_8bit_size)
         options.update(percentile_clipping=percentile_clipping, max_unorm=max_unorm, amsgrad=amsgrad)
         super().__init__("lamb", params, lr, betas, eps, weight_decay, **options)
+        decoupled = self.defaults["decoupled_weight_decay"]
+        warn_if_replaced(type(self), "adam_w_mode", adam_w_mode, "decoupled_weight_decay", decoupled)
 
 
 class LAMB8bit(LAMB):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from leanstep.bnb.optim.arguments import warn_if_betas_replace, without_hints
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import positional
 from leanstep.optimizers import options as parsers
@@ -40,6 +41,7 @@ class LARS(Optimizer1State):
         options.update(percentile_clipping=percentile_clipping, max_unorm=max_unorm, nesterov=nesterov)
         options = {"betas": (momentum, dampening), "eps": 0.0, **options}
         super().__init__("lars", params, lr, weight_decay=weight_decay, **options)
+        warn_if_betas_replace(type(self), self.defaults["betas"], momentum=momentum, dampening=dampening)
 
 
 class LARS8bit(LARS):
@@ -57,7 +59,7 @@ class LARS32bit(LARS):
 
 
 class PytorchLARS(sgd.SGD):
-    """`LARS32bit` with the groups and state of torch's SGD."""
+    """`LARS32bit` with the groups and state of torch's SGD. As in bitsandbytes, it follows no overrides."""
 
     _rule = bitsandbytes.LARS
     _settings = Settings({**sgd.SGD._settings.parsers, "max_unorm": parsers.non_negative})
@@ -73,7 +75,9 @@ class PytorchLARS(sgd.SGD):
         max_unorm: float = 0.02,
         **options: Any,
     ) -> None:
-        options = {**AS_ORIGINAL, **options, "max_unorm": max_unorm}
+        # The groups of torch's SGD hold its hints, among which capturable is not.
+        hints: Options = {name: options[name] for name in ("foreach", "fused") if name in options}
+        options = {**AS_ORIGINAL, **without_hints(options), **hints, "max_unorm": max_unorm}
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)
 
     @staticmethod

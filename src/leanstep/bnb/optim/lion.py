@@ -52,18 +52,18 @@ class Lion32bit(Lion):
 
 
 class PagedLion(Lion):
-    """`Lion` whose state lives in host memory."""
+    """`Lion` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True
 
 
 class PagedLion8bit(Lion8bit):
-    """`Lion8bit` whose state lives in host memory."""
+    """`Lion8bit` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True
 
 
 class PagedLion32bit(Lion32bit):
-    """`Lion32bit` whose state lives in host memory."""
+    """`Lion32bit` with `is_paged=True`, which `Optimizer2State` describes."""
 
     _paged = True

@@ -1,36 +1,85 @@
-"""Options for single parameters, which every `leanstep.bnb` optimizer in the process follows."""
+"""Options for single parameters, which `Optimizer1State`, `Optimizer2State` and their subclasses follow."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from leanstep.bnb.optim.algorithms import parse_override
+from leanstep.bnb.optim.algorithms import ALIASES, parse_override
 
-_by_tensor = WeakIdKeyDictionary()
-_by_module: weakref.WeakKeyDictionary[nn.Module, dict[str, dict[str, Any]]] = weakref.WeakKeyDictionary()
+_Triple = tuple[nn.Module, str, Mapping[str, Any]]
+_THEIR_NAMES = {ours: theirs for theirs, ours in ALIASES.items()}
 
 
-def overrides() -> dict[int, Mapping[str, Any]]:
-    """The overridden options of each living parameter, by its id."""
-    found: dict[int, Mapping[str, Any]] = {}
-    for module, configs in list(_by_module.items()):
-        for name, config in configs.items():
-            key = id(getattr(module, name, None))
-            found[key] = {**found.get(key, {}), **config}
-    for param, config in list(_by_tensor.items()):
-        found[id(param)] = {**found.get(id(param), {}), **config}
-    return found
+def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A checked copy, under bitsandbytes' names."""
+    return {_THEIR_NAMES.get(name, name): value for name, value in parse_override(config).items()}
+
+
+class _ModuleOverrides(MutableSequence[_Triple]):
+    """A list with one (module, parameter's name, options) for each parameter. It keeps no module alive."""
+
+    def __init__(self) -> None:
+        self._configs: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+    def copy(self) -> list[_Triple]:
+        return [
+            (module, *pair) for module, configs in list(self._configs.items()) for pair in configs.items()
+        ]
+
+    def __iter__(self) -> Iterator[_Triple]:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __eq__(self, other: object) -> bool:
+        return self.copy() == other
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.copy()[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        triples = self.copy()
+        triples[index] = value
+        checked = _ModuleOverrides()
+        checked.extend(triples)
+        self._configs = checked._configs
+
+    def __delitem__(self, index: Any) -> None:
+        for module, name, _ in self[index] if isinstance(index, slice) else [self[index]]:
+            del self._configs[module][name]
+
+    def insert(self, index: int, value: _Triple) -> None:
+        self.append(value)
+
+    def append(self, value: _Triple) -> None:
+        module, name, config = value
+        if not isinstance(getattr(module, name, None), Tensor):
+            raise ValueError(f"{type(module).__name__} has no parameter {name!r}. Check the name.")
+        checked = _checked(config)
+        configs = self._configs.setdefault(module, {})
+        configs[name] = {**configs.get(name, {}), **checked}
 
 
 class GlobalOptimManager:
     """Get it with `get_instance()`. An override beats the group's value, and so a scheduler's.
 
-    Overrides follow the parameter itself, act from the next step, and end with its life.
+    Overrides follow the parameter itself, act from the next step, and end with its life. An optimizer warns
+    of an override that its algorithm has no use for.
+
+    Attributes:
+        pid2config: Options by the id of a parameter, from `override_config`.
+        module_weight_config_triple: What `register_module_override` was given. `pid2config` beats it.
+        index2config: Options by (number of the group, position in it), for every optimizer. It holds only
+            what is written to it directly, and the other two beat it.
+        uses_config_override: Whether `override_config` has been called. As in bitsandbytes, nothing reads it.
     """
 
     def __init__(self) -> None:
@@ -42,8 +91,19 @@ class GlobalOptimManager:
 
     def initialize(self) -> None:
         """Forget every override."""
-        _by_tensor.clear()
-        _by_module.clear()
+        self.pid2config: dict[int, dict[str, Any]] = {}
+        self.index2config: dict[tuple[int, int], dict[str, Any]] = {}
+        self.uses_config_override = False
+        self._by_module = _ModuleOverrides()
+        self._references: dict[int, weakref.ref[Tensor]] = {}
+
+    @property
+    def module_weight_config_triple(self) -> MutableSequence[_Triple]:
+        return self._by_module
+
+    @module_weight_config_triple.setter
+    def module_weight_config_triple(self, triples: Iterable[_Triple]) -> None:
+        self._by_module[:] = triples
 
     def register_parameters(self, params: Iterable[Any]) -> None:
         """Harmless: overrides need no registration, so this does nothing."""
@@ -58,19 +118,29 @@ class GlobalOptimManager:
         """Override one option, or a dict of them, for one parameter or several."""
         if (key is None) == (key_value_dict is None):
             raise ValueError("Give override_config either a key and a value, or key_value_dict.")
-        config = parse_override(key_value_dict or {} if key is None else {key: value})
+        config = _checked(key_value_dict or {} if key is None else {key: value})
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if not all(isinstance(param, Tensor) for param in params):
             raise TypeError("override_config takes a parameter or a list of them. Pass module.parameters().")
+        self.uses_config_override = True
         for param in params:
-            _by_tensor[param] = {**_by_tensor.get(param, {}), **config}
+            self.pid2config[id(param)] = {**self.pid2config.get(id(param), {}), **config}
+            self._forget_after_life(param)
+
+    def _forget_after_life(self, param: Tensor) -> None:
+        """Python gives the id of a dead tensor to a new one, which must not inherit the override."""
+        key = id(param)
+
+        def forget(_: object) -> None:
+            self.pid2config.pop(key, None)
+            self._references.pop(key, None)
+
+        self._references[key] = weakref.ref(param, forget)
 
     def register_module_override(self, module: nn.Module, param_name: str, config: Mapping[str, Any]) -> None:
         """Override options for whichever parameter `module` holds under this name at each step."""
-        if not isinstance(getattr(module, param_name, None), Tensor):
-            raise ValueError(f"{type(module).__name__} has no parameter {param_name!r}. Check the name.")
-        parsed, configs = parse_override(config), _by_module.setdefault(module, {})
-        configs[param_name] = {**configs.get(param_name, {}), **parsed}
+        self._by_module.append((module, param_name, config))
 
 
 _INSTANCE = object.__new__(GlobalOptimManager)
+_INSTANCE.initialize()

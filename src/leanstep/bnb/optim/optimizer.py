@@ -1,23 +1,36 @@
 """The bases of bitsandbytes' optimizers."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from leanstep.bnb.optim.algorithms import ONE_STATE, TWO_STATE, Algorithm
-from leanstep.bnb.optim.manager import GlobalOptimManager, overrides
+from leanstep.bnb.optim import methods, trainer
+from leanstep.bnb.optim.algorithms import (
+    ALIASES,
+    ONE_STATE,
+    OVERRIDABLE,
+    TWO_STATE,
+    Algorithm,
+    parse_override,
+)
+from leanstep.bnb.optim.arguments import warn_if_replaced, without_hints
+from leanstep.bnb.optim.changes import ARGS, Changes, read_args
+from leanstep.bnb.optim.manager import GlobalOptimManager
+from leanstep.bnb.optim.overrides import Overrides
 from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.unused import unused_options
+from leanstep.checkpoint import load
 from leanstep.optimizers import options as parsers
+from leanstep.optimizers.backward import BackwardHandle
 from leanstep.optimizers.base import FusedOptimizer
 from leanstep.optimizers.group import Group
 from leanstep.optimizers.settings import Options
 from leanstep.rules import Rule
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State"]
-
-_ARGS = "optim_bits", "min_8bit_size", "percentile_clipping", "block_wise", "max_unorm", "skip_zeros"
 
 
 class _Args:
@@ -27,13 +40,14 @@ class _Args:
         vars(self).update(values)
 
 
-class _Adapter(FusedOptimizer):
+class _Adapter(methods.Methods, FusedOptimizer):
     """Runs the algorithm that `optimizer_name` picks."""
 
     _algorithms: ClassVar[Mapping[str, Algorithm]]
     _keeps_saved_width = True
     _bits: ClassVar[int | None] = None
     _paged: ClassVar[bool] = False
+    mng = GlobalOptimManager.get_instance()
 
     def __init__(
         self,
@@ -45,22 +59,63 @@ class _Adapter(FusedOptimizer):
         is_paged: bool,
         options: Options,
     ) -> None:
-        """`storage` has the values of the options in _ARGS."""
+        """`storage` has the values of the options in ARGS."""
         self.optimizer_name = str(parsers.one_of(*self._algorithms)("optimizer_name", name))
-        given = dict(zip(_ARGS, storage, strict=True))
+        given = dict(zip(ARGS, storage, strict=True))
         bits = parsers.one_of(32, 8)("optim_bits", given["optim_bits"])
         if (self._bits, bits) == (32, 8):
             raise ValueError(f"{type(self).__name__} cannot have optim_bits=8. Use the class ending in 8bit.")
-        given["optim_bits"] = self._bits or bits
-        if args is not None and not any(hasattr(args, key) for key in _ARGS):
+        if args is not None and not read_args(args):
             raise ValueError(
-                f"args has none of the attributes {', '.join(_ARGS)}. Give it some, or pass None."
+                f"args has none of the attributes {', '.join(ARGS)}. Give it some, or pass None."
             )
-        self.args = _Args(given) if args is None else args
-        self.is_paged = parsers.flag("is_paged", is_paged) or self._paged
-        chosen = self._settings.renamed({key: getattr(self.args, key, x) for key, x in given.items()})
-        ours = {"maximize": False, "weight_rounding": "nearest", "offload": "host" if self.is_paged else None}
-        super().__init__(params, {**self._algorithm.extras, **rule, **chosen, **ours}, options)
+        chosen = self._settings.renamed({**given, "optim_bits": self._bits or bits, **read_args(args)})
+        paged = parsers.flag("is_paged", is_paged) or self._paged
+        ours = {"maximize": False, "weight_rounding": "nearest", "offload": "host" if paged else None}
+        self.args = args
+        self._changes = Changes(args)
+        self._start_records()
+        super().__init__(params, {**self._algorithm.extras, **rule, **chosen, **ours}, without_hints(options))
+        self._warn_of_replaced(given, is_paged, options)
+        if args is None:
+            self.args = _Args({key: self.defaults[ALIASES.get(key, key)] for key in ARGS})
+            self._changes = Changes(self.args)
+        trainer.follow_embedding_rule()
+
+    def _start_records(self) -> None:
+        self._warned: set[str] = set()
+        self._called: set[str] = set()
+        """Which of the user's methods that run once have run."""
+        self._loading_packed: set[int] = set()
+        """During a load, the numbers of the groups that were saved packed."""
+
+    def _warn_of_replaced(self, given: Options, is_paged: bool, options: Options) -> None:
+        from_args = read_args(self.args)
+        for name, value in given.items():
+            own = ALIASES.get(name, name)
+            rival = own if own in options else "args" if name in from_args else "the class's name"
+            warn_if_replaced(type(self), name, value, rival, self.defaults[own])
+            if own in options and name in from_args:
+                warn_if_replaced(type(self), name, from_args[name], rival, self.defaults[own])
+        warn_if_replaced(type(self), "is_paged", is_paged, "offload", self.defaults["offload"] == "host")
+
+    def _warn(self, message: str) -> None:
+        """Warn once, since a step finds the same cause each time."""
+        if message not in self._warned:
+            warnings.warn(f"{type(self).__name__} {message}", stacklevel=2)
+            self._warned.add(message)
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether `offload` is "host". Setting it calls `set_offload`."""
+        return bool(self.defaults["offload"] == "host")
+
+    @is_paged.setter
+    def is_paged(self, value: bool) -> None:
+        paged = parsers.flag("is_paged", value)
+        # Before construction the constructor's argument decides, as in bitsandbytes.
+        if hasattr(self, "defaults") and paged != self.is_paged:
+            self.set_offload("host" if paged else None)
 
     @property
     def _algorithm(self) -> Algorithm:
@@ -80,31 +135,108 @@ class _Adapter(FusedOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters. It may give the options in "betas" under their own names."""
+        if self._changes.args_differ(self.args):  # or they would replace the new group's own options
+            self._apply_changes()
         names = self._algorithm.dialect.betas
         if isinstance(param_group, dict) and any(name in param_group for name in names):
             pairs = zip(names, param_group.get("betas", self.defaults["betas"]), strict=False)
             param_group["betas"] = tuple(param_group.pop(name, value) for name, value in pairs)
         super().add_param_group(param_group)
+        self._warn_of_unused(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        known = overrides()
-        own = [(p, known[id(p)]) for group in self.param_groups for p in group["params"] if id(p) in known]
-        attributes = {name: getattr(self, name) for name in ("optimizer_name", "args", "is_paged")}
+        overrides = Overrides()
+        own = [
+            (param, {name: value for name, value in config.items() if name in OVERRIDABLE})
+            for number, group in enumerate(self.param_groups)
+            for config, params in overrides.split(group["params"], number)
+            for param in params
+            if config
+        ]
+        attributes = {name: getattr(self, name) for name in ("optimizer_name", "args", "_changes")}
         return {**super().__getstate__(), **attributes, "overrides": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, config in state.pop("overrides", ()):  # a copy has parameters of its own
-            GlobalOptimManager.get_instance().override_config(param, key_value_dict=config)
+            self.mng.override_config(param, key_value_dict=config)
+        if "defaults" in state:  # a copy, and not a load
+            state.setdefault("_changes", Changes(state["args"]))
+            self._start_records()
+        else:
+            self._changes.forget_groups()
         super().__setstate__(state)
 
+    def _apply_changes(self) -> None:
+        def check(group: Options) -> None:
+            self._arguments(self._settings.parse(group, self.defaults))
+
+        self._changes.apply(self._algorithm, self.args, self.param_groups, self.defaults, check)
+
+    def _warn_of_unused(self, group: Options) -> None:
+        for name in unused_options(self.optimizer_name, group, self.defaults):
+            self._warn(f"has no use for {name} in a parameter group or an override. Remove it.")
+
+    def _groups(self) -> list[Group]:
+        self._apply_changes()
+        overrides = Overrides()
+        groups = enumerate(self.param_groups)
+        return [part for number, source in groups for part in self._parts(source, number, overrides)]
+
     def _split(self, source: Options, number: int) -> list[Group]:
-        known = overrides()
-        if known.keys().isdisjoint(map(id, source["params"])):
-            return super()._split(source, number)
-        parts: dict[tuple[Any, ...], list[Tensor]] = {}
-        for param in source["params"]:
-            parts.setdefault(tuple(known.get(id(param), {}).items()), []).append(param)
-        return [self._group(source, number, params, dict(override)) for override, params in parts.items()]
+        return self._parts(source, number, Overrides())
+
+    def _parts(self, source: Options, number: int, overrides: Overrides) -> list[Group]:
+        self._warn_of_unused(source)
+        return [
+            self._group(source, number, params, self._override(source, number, config) if config else {})
+            for config, params in overrides.split(source["params"], number)
+        ]
+
+    def _override(self, source: Options, number: int, config: Options) -> Options:
+        """The keys of a group that `config` replaces, checked."""
+        for name in config.keys() - OVERRIDABLE.keys():
+            self._warn(f"cannot override {name} for a parameter. Remove it from the GlobalOptimManager.")
+        parsed = parse_override({name: value for name, value in config.items() if name in OVERRIDABLE})
+        self._warn_of_unused(parsed)
+        if number in self._loading_packed:
+            # Packed state is read at the width that it was saved with. The next step converts it.
+            parsed = {name: value for name, value in parsed.items() if name not in ALIASES.values()}
+        return self._algorithm.translate(source, parsed)
+
+    def _prepare(self) -> bool:
+        """Refuse or call the user's methods that come before a first step. Return whether any was called."""
+        methods.refuse_overrides(self, self._warn)
+        before = len(self._called)
+        for name in ("check_overrides", "to_gpu"):
+            if name not in self._called and (method := methods.override_of(self, name, 0, self._warn)):
+                methods.call(name, method)
+                self._called.add(name)
+        return len(self._called) > before
+
+    def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
+        if self._prepare() and not bucket:
+            groups = self._groups()
+        if prefetch := methods.override_of(self, "prefetch_state", 1, self._warn):
+            for group in bucket[1] if bucket else groups:
+                for param in group.params:
+                    if param.grad is not None:
+                        methods.call("prefetch_state", prefetch, param)
+        super()._update(groups, bucket)
+
+    def step_in_backward(self, bucket_bytes: int = 32 << 20) -> BackwardHandle:
+        """Step the parameters during backward from now on, as `leanstep.AdamW.step_in_backward` does."""
+        self._prepare()
+        return super().step_in_backward(bucket_bytes)
+
+    def _read(self, saved: StateDict, states: dict[Tensor, Any]) -> list[dict[str, Any]]:
+        self._apply_changes()
+        load.check_outline(saved, self.param_groups)
+        forms = list(map(load.saved_form, saved["param_groups"]))
+        self._loading_packed.update(number for number, form in enumerate(forms) if form == "packed")
+        try:
+            return super()._read(saved, states)
+        finally:
+            self._loading_packed.clear()
 
     def load_state_dict(self, state_dict: StateDict, move_to_device: bool = True) -> None:
         """Load a checkpoint of bitsandbytes, of leanstep or of torch.
@@ -118,18 +250,22 @@ class Optimizer2State(_Adapter):
     """bitsandbytes' base class for the algorithms "adam", "lamb" and "ademamix".
 
     Args:
-        optim_bits: 32 or 8. A class whose name has a width uses that.
+        optim_bits: 32 or 8. A class whose name has a width uses that, so 32 is harmless on an 8-bit class.
         args: An object whose attributes replace `optim_bits`, `min_8bit_size`, `percentile_clipping`,
-            `block_wise`, `max_unorm` and `skip_zeros`, and the width in the class's name.
+            `block_wise`, `max_unorm` and `skip_zeros`, and the width in the class's name. It stays as
+            `optimizer.args`, and a later change to an attribute goes to every group.
         min_8bit_size: Tensors with fewer elements keep 32-bit state.
         percentile_clipping: Below 100, clip each gradient to the norm of this rank among its last 100.
         block_wise: False stores bitsandbytes' code book with one scale per tensor, on the torch back end.
         max_unorm: Above 0, shorten each tensor's step as `LAMB` and `LARS` do.
         skip_zeros: Leave an element and its state alone where its gradient is zero.
-        is_paged: Keep the state of GPU parameters in host memory, as `offload="host"` does.
+        is_paged: Keep the state of GPU parameters in host memory, as `offload="host"` does. That has not
+            run on a GPU, and is tested only with a simulated CUDA runtime. A `Paged` class always has it.
         alpha, t_alpha, t_beta3: For "ademamix".
-        options: The keyword options of `leanstep.AdamW`, and `maximize`. `state_bits` and
-            `min_quantized_numel` beat all of the above. `weight_rounding` defaults to "nearest".
+        options: The keyword options of `leanstep.AdamW`, and `maximize`. `state_bits`,
+            `min_quantized_numel` and `offload` beat all of the above. `weight_rounding` defaults to
+            "nearest". `fused`, `foreach` and `capturable` are harmless hints, and `differentiable` must be
+            False.
     """
 
     _algorithms = TWO_STATE
@@ -169,8 +305,8 @@ class Optimizer1State(_Adapter):
     """bitsandbytes' base class for the algorithms "momentum", "lars", "lion", "rmsprop" and "adagrad".
 
     `betas` holds momentum and dampening for the first two, and alpha and momentum for "rmsprop". Where an
-    algorithm has no use for `betas` or `eps`, they are harmless. The other arguments are those of
-    `Optimizer2State`.
+    algorithm has no use for `betas` or `eps`, their defaults are harmless and another value gives a warning.
+    The other arguments are those of `Optimizer2State`.
     """
 
     _algorithms = ONE_STATE

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from leanstep.bnb.optim.arguments import warn_if_betas_replace
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import positional
 
@@ -37,6 +38,7 @@ class RMSprop(Optimizer1State):
         options.update(percentile_clipping=percentile_clipping, block_wise=block_wise, centered=centered)
         options.setdefault("betas", (alpha, momentum))
         super().__init__("rmsprop", params, lr, eps=eps, weight_decay=weight_decay, **options)
+        warn_if_betas_replace(type(self), self.defaults["betas"], alpha=alpha, momentum=momentum)
 
 
 class RMSprop8bit(RMSprop):

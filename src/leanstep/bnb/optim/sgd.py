@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from leanstep.bnb.optim.arguments import warn_if_betas_replace
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import positional
 
@@ -36,6 +37,7 @@ class SGD(Optimizer1State):
         options.update(percentile_clipping=percentile_clipping, block_wise=block_wise, nesterov=nesterov)
         options = {"betas": (momentum, dampening), "eps": 0.0, **options}
         super().__init__("momentum", params, lr, weight_decay=weight_decay, **options)
+        warn_if_betas_replace(type(self), self.defaults["betas"], momentum=momentum, dampening=dampening)
 
 
 class SGD8bit(SGD):
