@@ -5,7 +5,14 @@ from pathlib import Path
 
 import leanstep
 
-LAYERS = ["rules codes sharding", "schema", "backends placement", "checkpoint", "optimizers", "groups"]
+LAYERS = [
+    "rules codes sharding tensors",
+    "schema",
+    "backends placement",
+    "checkpoint",
+    "optimizers",
+    "groups",
+]
 LAYERS += ["analysis", "__init__ __version__", "bnb cli", "__main__"]
 HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from leanstep.optimizers import options
-from leanstep.optimizers.settings import GROUP_PARSERS
+from leanstep.optimizers.settings import DEFAULT_GROUP_DECAY, GROUP_PARSERS
 
 
 def _matches(selector: type | str, module: nn.Module, name: str) -> bool:
@@ -19,14 +19,14 @@ def _matches(selector: type | str, module: nn.Module, name: str) -> bool:
 
 
 def parameter_groups(
-    model: nn.Module, weight_decay: float = 0.01, state_bits: Mapping[Any, int] | None = None
+    model: nn.Module, weight_decay: float = DEFAULT_GROUP_DECAY, state_bits: Mapping[Any, int] | None = None
 ) -> list[dict[str, Any]]:
     """Groups of the trainable parameters: no weight decay on norms and biases, and chosen widths of state.
 
     Args:
         model: A tied parameter appears once, and answers to each of its names.
         weight_decay: For all but biases, the parameters of modules with "Norm" in their class's name, and
-            those with fewer than two axes.
+            those with fewer than two axes. It beats the optimizer's own, also when it is the default of 0.01.
         state_bits: Widths by selector: a module class or its name, for the parameters that such a module
             holds itself, or a pattern such as "*.lm_head.*" for a parameter's whole name. The first that
             matches wins, and each must match something. The rest get the optimizer's own `state_bits`.

@@ -13,6 +13,12 @@ from leanstep.rules import Slot
 WIDTH_KEY = "state_bits"
 """State that holds this key keeps that width, whatever its group says."""
 
+SHAPE_ATTRIBUTE = "leanstep_shape"
+"""A tensor of scales remembers the shape that it was made for in this attribute, which torch.save keeps.
+
+A new key would keep older distributed checkpoints from loading, since they must hold every key.
+"""
+
 NORMS_KEY = "gnorm_vec"
 """The squared norms of a tensor's last 100 gradients, for percentile clipping."""
 

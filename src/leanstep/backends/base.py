@@ -43,6 +43,8 @@ class Recipe(NamedTuple):
     maximize: bool = False
     skip_zeros: bool = False
     """An element whose gradient is zero keeps its weight and state."""
+    tiny_squares: tuple[int, ...] | None = None
+    """If eps is next to zero, the slots whose denormal values must survive. `tiny.py` says how."""
 
     @property
     def compensated(self) -> bool:
@@ -124,10 +126,14 @@ SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 8, 12
 
 def build_table(layout: Layout, tensors: Tensors, piece: int) -> tuple[list[list[int]], int]:
     """The table's rows, and the number of pieces of at most `piece` elements that cover the tensors."""
-    keys = ["step", *layout.names, *map(scale_key, layout.names)]
+    codes = [name if code else None for name, code in zip(*layout, strict=True)]
+    scales = [
+        scale_key(name) if code and code.scale_dtype else None for name, code in zip(*layout, strict=True)
+    ]
+    keys = ["step", *codes, *scales]
     rows, pieces = [], 0
     for param, state in zip(tensors.params, tensors.states, strict=True):
-        addresses = [state[key].data_ptr() if key in state else 0 for key in keys]
+        addresses = [state[key].data_ptr() if key else 0 for key in keys]
         rows.append([param.numel(), pieces, param.data_ptr(), *addresses])
         pieces += -(-param.numel() // piece)
     return rows, pieces

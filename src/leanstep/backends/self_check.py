@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leanstep.backends.base import RESIDUAL, Backend, Inputs, Recipe, Tensors
 from leanstep.backends.torch import TorchRunner
-from leanstep.codes import BLOCK, residual
+from leanstep.codes import BLOCK, choice, residual
 from leanstep.codes.layout import to_blocks
 from leanstep.schema import accumulator_key, accumulator_shape
 
@@ -118,6 +118,9 @@ def _decoded(recipe: Recipe, param: Tensor, state: Mapping[str, Tensor]) -> dict
     """The weights and each part of the state: their values, and the tensor that stores them."""
     size = param.numel()
     slots = recipe.layout.read(state, slice(0, size), CPU)
+    if choice.is_relative(recipe.layout.codes[0]):  # it is defined only beside positive second moments
+        undefined = to_blocks(slots[1].view(-1)[:size] <= 0).any(1, keepdim=True)
+        slots[0] = slots[0].masked_fill(undefined, 0)
     weights = residual.join(param, state[residual.KEY]) if recipe.compensated else param
     parts = {"weights": (weights, weights)}
     for name, values in zip(recipe.layout.names[:RESIDUAL], slots, strict=False):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from leanstep.backends import tiny
 from leanstep.backends.base import RESIDUAL, Inputs, Recipe, State, Tensors, accumulators
 from leanstep.codes import LIMIT, dither, residual
 from leanstep.codes.layout import spans, to_blocks
@@ -116,7 +117,7 @@ class TorchRunner:
         p = residual.join(weights, old[RESIDUAL]) if recipe.compensated else weights.to(self.precision)
         g = grads.to(self.precision) * (-clip if recipe.maximize else clip)
         slots = (slot.to(self.precision) for slot in old[:RESIDUAL])
-        return p, g, recipe.rule.update(p, g, *slots, tuple(h), recipe.options)
+        return p, g, tiny.evaluate(recipe.rule.update, torch.where, recipe, [p, g, *slots], h)
 
     def _apply(
         self,

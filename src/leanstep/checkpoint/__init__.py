@@ -12,3 +12,6 @@ FORM_KEY = "leanstep_form"
 
 CODE_KEY = "leanstep_code"
 """The name of the code, in a group with 4-bit state."""
+
+WRAPPER_KEYS = "leanstep_wrapper_keys"
+"""In a saved group, the keys of a wrapper that would pass for another algorithm's moments, if it has any."""

@@ -13,6 +13,7 @@ from leanstep.codes import BLOCK, Code, Layout, books
 from leanstep.codes.floats import FLOAT32
 from leanstep.codes.layout import scale_key
 from leanstep.schema import NORMS_KEY, Schema
+from leanstep.tensors import has_memory, is_plain
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _OLD_BLOCK = 2048
@@ -38,7 +39,9 @@ def _unshift(scales: Tensor, second: Any) -> Tensor:
 
     That leaves the last place zero. It is rightly zero only if the block had no gradients at all.
     """
-    used = scales[0, -1] > 0 or (isinstance(second, Tensor) and second.numel() and second.ravel()[-1] != 0)
+    used = scales[0, -1] > 0 or (
+        is_plain(second) and has_memory(second) and second.numel() and second[(-1,) * second.dim()] != 0
+    )
     return torch.stack([scales[0], scales.view(-1).roll(1).view_as(scales)[1]]) if used else scales
 
 

@@ -1,23 +1,18 @@
 """One parameter's state: find out how it is stored, check it, and convert it."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from leanstep import tensors
+from leanstep.checkpoint import extras
 from leanstep.codes import BLOCK, Code, Layout, choice
 from leanstep.codes.floats import FLOAT64
 from leanstep.codes.layout import code_shape, count_scales, scale_key, spans
-from leanstep.codes.nibble import NibbleRelative
-from leanstep.codes.relative import Relative
 from leanstep.rules import Slot
-from leanstep.schema import WIDTH_KEY, Array, Schema, as_stepped
-
-_MOMENTS = {"exp_avg", "exp_avg_sq", "exp_avg_slow", "momentum_buffer", "velocity", "sum", "accumulator_0"}
-_MOMENTS |= {"square_avg", "variance"}
-"""Where an optimizer has no such key, it shows that the state is another algorithm's."""
+from leanstep.schema import SHAPE_ATTRIBUTE, WIDTH_KEY, Array, Schema, as_stepped
 
 
 class StateError(ValueError):
@@ -32,41 +27,44 @@ class Entry(NamedTuple):
     step: Tensor
     arrays: dict[str, Tensor]
     extras: dict[str, Any]
-    """What wrappers such as Lookahead keep beside our state. It is carried along."""
+    """What wrappers keep beside our state."""
+    other_forms: tuple[tuple[int, Slot], ...] = ()
+    """The slots that were found in their other form, with their places."""
 
     def read(self, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
         """Each span of the parameter, with the decoded blocks of each slot on its device."""
         for span in spans(as_stepped(param)) if self.tensors else ():
-            yield span, self.layout.read(self.tensors, span, param.device)
+            values = self.layout.read(self.tensors, span, param.device)
+            for index, slot in self.other_forms:
+                assert slot.other_form
+                values[index] = slot.other_form.convert(*values[:-1])
+            yield span, values
 
 
-def is_plain(value: Any) -> bool:
-    """Whether this is an ordinary dense tensor."""
-    return (
-        type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
-    )
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """Whether the storage holds every element. Sharding tools shrink storage under a live tensor."""
-    if tensor.numel() == 0:
-        return True
-    last = tensor.storage_offset() + sum(
-        (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return not tensor.is_meta and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
-
-
-def take_tensor(state: Mapping[str, Any], key: str, shape: Sequence[int] | None, why: str = "") -> Tensor:
-    """The contiguous tensor under `key`, which must have this shape if one is given."""
+def check_tensor(state: Mapping[str, Any], key: str) -> Tensor:
+    """The tensor under `key`, as it is."""
     if key not in state:
         raise StateError(f"lacks {key!r}; it holds {', '.join(map(repr, state))}")
     value = state[key]
-    if not is_plain(value) or not has_memory(value):
+    if not tensors.is_plain(value) or not (tensors.has_memory(value) or tensors.is_zero_tensor(value)):
         raise StateError(f"has a {type(value).__name__} for {key!r}, not a plain tensor with data")
-    if shape is not None and value.shape != tuple(shape):
+    return value
+
+
+def take_tensor(state: Mapping[str, Any], key: str, shape: Sequence[int], why: str = "") -> Tensor:
+    """The tensor under `key`, as ordinary memory. The shape comes first: an expanded view may be huge."""
+    value = check_tensor(state, key)
+    if value.shape != tuple(shape):
         raise StateError(f"has shape {tuple(value.shape)} for {key!r}, where {tuple(shape)} is needed{why}")
-    return value.detach().resolve_conj().resolve_neg().contiguous()
+    return tensors.ordinary(value.detach())
+
+
+def take_floats(state: Mapping[str, Any], key: str, param: Tensor) -> Tensor:
+    """A slot that is not quantized, with complex numbers as pairs of reals."""
+    shape = as_stepped(param).shape
+    if param.is_complex() and check_tensor(state, key).is_complex():
+        return as_stepped(take_tensor(state, key, shape[:-1]))
+    return take_tensor(state, key, shape)
 
 
 def take_step(state: Mapping[str, Any]) -> Tensor:
@@ -74,31 +72,50 @@ def take_step(state: Mapping[str, Any]) -> Tensor:
     step = state.get("step")
     if isinstance(step, int | float) and abs(step) < 2**53:
         return torch.tensor(step, dtype=torch.float64, device="cpu")
-    if isinstance(step, Tensor) and is_plain(step) and step.numel() == 1 and not step.is_complex():
+    if isinstance(step, Tensor) and tensors.is_plain(step) and step.numel() == 1 and not step.is_complex():
         return take_tensor(state, "step", step.shape).reshape(())
     raise StateError(f"needs one number for 'step', not {step!r:.60}")
 
 
+def source_of(slot: Slot, state: Mapping[str, Any]) -> str:
+    """The key under which `state` has this slot."""
+    other = slot.other_form
+    return (
+        other.name if other and other.name in state and (other.wins or slot.name not in state) else slot.name
+    )
+
+
 def _take_slot(state: Mapping[str, Any], slot: Slot, param: Tensor) -> tuple[Code, dict[str, Tensor]]:
-    name, key, real = slot.name, scale_key(slot.name), as_stepped(param)
-    found = take_tensor(state, name, None)
-    values = as_stepped(found) if param.is_complex() else found
-    dtype = torch.float32 if values.dtype == torch.float16 else values.dtype
+    name = source_of(slot, state)
+    key = scale_key(name)
+    real = as_stepped(param)
+    found = check_tensor(state, name)
+    dtype = found.dtype.to_real() if param.is_complex() else found.dtype
+    dtype = torch.float32 if dtype == torch.float16 else dtype
     codes = [code for code in choice.candidates(slot.kind, slot.signed) if code.dtype == dtype]
     if not codes:
-        raise StateError(f"has the unknown dtype {values.dtype} for {name!r}")
+        raise StateError(f"has the unknown dtype {found.dtype} for {name!r}")
     scale_dtype = getattr(state.get(key), "dtype", None)
-    code = max(codes, key=lambda x: (code_shape(x, real.shape) == values.shape, x.scale_dtype == scale_dtype))
-    take_tensor({name: values}, name, code_shape(code, real.shape))
+    code = max(codes, key=lambda x: (code_shape(x, real.shape) == found.shape, x.scale_dtype == scale_dtype))
     if code.scale_dtype is None:
+        values = take_floats(state, name, param)
         if key in state:
             raise StateError(f"has block scales beside a {values.dtype} {name!r}, so its codes were cast")
-        return code, {name: values}
+        return code, {slot.name: values}
+    values = take_tensor(state, name, code_shape(code, real.shape))
     why = f" ({code.name} has {code.scale_dtype} scales, and blocks have {BLOCK} elements)"
     scales = take_tensor(state, key, (count_scales(code, real.numel()),), why)
     if scales.dtype != code.scale_dtype:
         raise StateError(f"has {scales.dtype} for {key!r}, where {code.scale_dtype} is needed")
-    return code, {name: values, key: scales}
+    if not _made_for(state[key], real):
+        shape = getattr(state[key], SHAPE_ATTRIBUTE)
+        raise StateError(f"has {key!r} for the shape {shape!r:.60}, where {tuple(real.shape)} is needed")
+    return code, {slot.name: values, scale_key(slot.name): scales}
+
+
+def _made_for(scales: Tensor, weights: Tensor) -> bool:
+    shape = getattr(scales, SHAPE_ATTRIBUTE, weights.shape)
+    return isinstance(shape, tuple) and shape == weights.shape
 
 
 def take_arrays(state: Mapping[str, Any], arrays: Sequence[Array]) -> dict[str, Tensor]:
@@ -110,67 +127,76 @@ def take_arrays(state: Mapping[str, Any], arrays: Sequence[Array]) -> dict[str, 
     return found
 
 
+def own_keys(schema: Schema) -> set[str]:
+    """The keys of the slots, their scales and the arrays. A slot counts whether it is in use or not."""
+    names = list(filter(None, schema.layout.names))
+    return {*names, *map(scale_key, names), *(array.name for array in schema.arrays)}
+
+
+def _is_absent(value: Any) -> bool:
+    """torch has None for a buffer that it has not needed yet, and the original SM3 has 0.0."""
+    return value is None or (isinstance(value, float) and value == 0)
+
+
+def is_blank(state: Mapping[str, Any], schema: Schema) -> bool:
+    """Whether `state` holds only what a wrapper has put there before the first step."""
+    step = state.get("step", 0)
+    return own_keys(schema).isdisjoint(state) and isinstance(step, int | float) and step == 0
+
+
+def blank(state: Mapping[str, Any], schema: Schema) -> Entry:
+    layout = schema.layout._replace(codes=(None,) * len(schema.slots))
+    others = {key: value for key, value in state.items() if key != "step"}
+    return Entry(layout, {}, torch.zeros((), dtype=torch.int64, device="cpu"), {}, others)
+
+
 def identify(state: Mapping[str, Any], param: Tensor, schema: Schema, lenient: bool = False) -> Entry:
     """Check the structure of `state`. With `lenient`, an optional slot may be missing."""
     codes: list[Code | None] = []
-    tensors: dict[str, Tensor] = {}
-    for slot in schema.slots:
-        # The original SM3 has the number 0.0 for a buffer that it has not needed yet.
-        absent = slot.name not in state or (isinstance(state[slot.name], float) and state[slot.name] == 0)
-        if slot.kind == "unused" or (lenient and slot.optional and absent):
+    found: dict[str, Tensor] = {}
+    ours = {"step", *own_keys(schema)}
+    other_forms = []
+    for index, slot in enumerate(schema.slots):
+        if slot.kind == "unused" or (lenient and slot.optional and _is_absent(state.get(slot.name))):
             codes.append(None)
             continue
-        code, found = _take_slot(state, slot, param)
+        code, stored = _take_slot(state, slot, param)
         codes.append(code)
-        tensors.update(found)
+        found.update(stored)
+        if (source := source_of(slot, state)) != slot.name:
+            other_forms.append((index, slot))
+            ours |= {source, scale_key(source)}
     if surplus := schema.surplus(state):
         raise StateError(f"has {surplus!r}, which is one accumulator too many")
-    names, arrays = schema.layout.names, take_arrays(state, schema.arrays)
-    ours = {"step", *names, *map(scale_key, names), *arrays}
-    extras = {key: value for key, value in state.items() if key not in ours}
-    if foreign := sorted(_MOMENTS & extras.keys()):
-        raise StateError(f"has {foreign[0]!r}, which this optimizer, with these options, does not keep")
-    return Entry(Layout(names, tuple(codes)), tensors, take_step(state), arrays, extras)
-
-
-def check_values(entry: Entry, param: Tensor, slots: Sequence[Slot]) -> None:
-    """Refuse numbers that no step could have made. This reads all of the state."""
-    step = float(entry.step)
-    if not (0 <= step < 2**53 and step.is_integer()):
-        raise StateError(f"has the step count {step}, which is not a whole number from 0 up")
-    for name, value in entry.arrays.items():
-        _check_range(name, value, signed=False)
-    for _, values in entry.read(param):
-        for slot, blocks in zip(slots, values, strict=True):
-            _check_range(slot.name, blocks, slot.signed)
-
-
-def _check_range(name: str, values: Tensor, signed: bool) -> None:
-    low, high = map(float, values.aminmax()) if values.numel() else (0.0, 0.0)
-    if not -float("inf") < low <= high < float("inf"):
-        raise StateError(f"has NaN or infinity in {name!r}: it is damaged, or its run had diverged")
-    if low < 0 and not signed:
-        raise StateError(f"has negative values in {name!r}")
+    for slot in (slot for slot in schema.slots if slot.starts_count and lenient):
+        if slot.name not in found and not slot.idle:
+            state = {**state, "step": 0}
+        elif "step" not in state:
+            state = {**state, "step": int(slot.name in found)}
+    arrays = take_arrays(state, schema.arrays)
+    others = {key: value for key, value in state.items() if key not in ours}
+    layout = Layout(schema.layout.names, tuple(codes))
+    return Entry(layout, found, take_step(state), arrays, others, tuple(other_forms))
 
 
 def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
     """Whether `state` has just the tensors that a kernel expects, wherever they are."""
     wanted = schema.tensors(param)
+    weights = as_stepped(param)
     for key, description in wanted.items():
-        value = state.get(key)
-        if not (
-            isinstance(value, Tensor) and is_plain(value) and value.is_contiguous() and has_memory(value)
-        ):
+        value: Any = state.get(key)
+        if not (tensors.is_plain(value) and tensors.is_ordinary(value) and tensors.has_memory(value)):
             return False
-        if (value.shape, value.dtype) != description:
+        if (value.shape, value.dtype) != description or value.is_inference() or not _made_for(value, weights):
             return False
-    keys = (key for name in schema.layout.names for key in (name, scale_key(name)))
-    return not schema.surplus(state) and not any(key in state and key not in wanted for key in keys)
+    if any(source_of(slot, state) != slot.name for slot in schema.slots):
+        return False
+    return not schema.surplus(state) and (own_keys(schema) - wanted.keys()).isdisjoint(state)
 
 
 def _consistent(entry: Entry, layout: Layout, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     for span, values in entry.read(param):
-        if isinstance(layout.codes[0], Relative | NibbleRelative):
+        if choice.is_relative(layout.codes[0]):
             # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
             # block's momentum. Our own steps flush v only beside a far smaller m.
             m, v = values[:2]
@@ -178,9 +204,16 @@ def _consistent(entry: Entry, layout: Layout, param: Tensor) -> Iterator[tuple[s
         yield span, values
 
 
+def is_stored_as(entry: Entry, layout: Layout) -> bool:
+    """Whether its tensors can be copied as they are."""
+    if entry.layout != layout or entry.other_forms:
+        return False
+    return all(entry.tensors[name].dtype == code.dtype for name, code in zip(*layout, strict=True) if code)
+
+
 def convert(entry: Entry, layout: Layout, param: Tensor, state: dict[str, Tensor]) -> dict[str, Any]:
     """Fill the new `state`, which is in `layout`, from `entry`. Only a span at a time is ever decoded."""
-    same = entry.layout == layout and all(x.dtype == state[key].dtype for key, x in entry.tensors.items())
+    same = is_stored_as(entry, layout)
     for key, value in {"step": entry.step, **entry.arrays, **(entry.tensors if same else {})}.items():
         state[key].copy_(value)
     if not same:
@@ -193,13 +226,10 @@ def convert(entry: Entry, layout: Layout, param: Tensor, state: dict[str, Tensor
 
 def copy_extras(entry: Entry, param: Tensor) -> Entry:
     """`entry` with extras of its own, on the parameter's device."""
-    extras = {
-        key: value.to(param.device, copy=True)
-        if isinstance(value, Tensor) and key != WIDTH_KEY
-        else copy.deepcopy(value)
-        for key, value in entry.extras.items()
+    copies = {
+        key: extras.copied(x, None if key == WIDTH_KEY else param.device) for key, x in entry.extras.items()
     }
-    return entry._replace(extras=extras)
+    return entry._replace(extras=copies)
 
 
 def decode(

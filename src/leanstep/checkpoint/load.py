@@ -6,10 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY, bitsandbytes, entry, sharded
+from leanstep.checkpoint import (
+    CODE_KEY,
+    FORM_KEY,
+    FORMAT,
+    FORMAT_KEY,
+    WRAPPER_KEYS,
+    bitsandbytes,
+    entry,
+    extras,
+    sharded,
+    values,
+)
 from leanstep.checkpoint.dialects import Dialect
 from leanstep.codes import Layout, choice
-from leanstep.schema import WIDTH_KEY, Schema
+from leanstep.codes.layout import scale_key
+from leanstep.schema import NORMS_KEY, WIDTH_KEY, Schema
 
 SchemaOf = Callable[[Mapping[str, Any]], Schema]
 
@@ -19,7 +31,6 @@ CURE = "Load a checkpoint that this kind of optimizer saved for this model. Noth
 class Reader(NamedTuple):
     """How an optimizer takes other libraries' state."""
 
-    from_torch: Callable[[Mapping[str, Any]], Mapping[str, Any]]
     dialect: Dialect | None
     keeps_width: bool
     """State from bitsandbytes stays as wide as it was saved, as it would there."""
@@ -60,25 +71,42 @@ def check_outline(saved: Any, groups: Sequence[Mapping[str, Any]]) -> None:
         if list(names) != our_names and sorted(map(str, names)) == sorted(our_names):
             raise _refuse(f"Group {index} lists the same named parameters in another order in the checkpoint")
         listed.update(keys)
-    if strays := [key for key in saved["state"] if key not in listed]:
-        raise _refuse(f"The checkpoint has state for {strays[0]!r}, which none of its groups lists")
+        declared = theirs.get(WRAPPER_KEYS, [])
+        if not (isinstance(declared, list | tuple) and all(isinstance(key, str) for key in declared)):
+            raise _refuse(f"Group {index} of the checkpoint has no list of names for {WRAPPER_KEYS!r}")
+    for key, value in unlisted(saved).items():
+        if type(key) in set(map(type, listed)) and extras.is_parameters_state(key, value):
+            raise _refuse(f"The checkpoint has state for {key!r}, which none of its groups lists")
 
 
-def _check_form(found: Layout, wanted: Layout, form: str | None) -> None:
+def unlisted(saved: Mapping[str, Any]) -> dict[Any, Any]:
+    """What a state dict holds at the top of its "state" for no parameter."""
+    listed = {key for group in saved["param_groups"] for key in group["params"]}
+    return {key: value for key, value in saved["state"].items() if key not in listed}
+
+
+def is_from_bitsandbytes(saved: Mapping[str, Any]) -> bool:
+    groups = (group for group in saved["param_groups"] if WRAPPER_KEYS not in group)
+    return any(
+        bitsandbytes.recognizes(saved["state"].get(key)) for group in groups for key in group["params"]
+    )
+
+
+def _check_form(found: entry.Entry, wanted: Layout, form: str | None) -> None:
     """Distributed checkpoints cast what they load to the dtypes of a template, codes included."""
-    for name, code, expected in zip(found.names, found.codes, wanted.codes, strict=True):
-        if code and code.scale_dtype and form is None:
+    for name, code, expected in zip(*found.layout, wanted.codes, strict=True):
+        if code is None:
+            continue
+        if code.scale_dtype and form is None:
             raise entry.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
-        if code and code.scale_dtype and form == "decoded":
+        if code.scale_dtype and form == "decoded":
             raise entry.StateError(
                 f"has {code.name} for {name!r}, but its group says that it was saved decoded"
             )
-        if (
-            code
-            and expected
-            and form == "packed"
-            and min(code.dtype.itemsize, 4) != min(expected.dtype.itemsize, 4)
-        ):
+        if not (expected and form == "packed") or bool(code.scale_dtype) == bool(expected.scale_dtype):
+            continue
+        # Moments that the user has put under our own groups are floats too, but are no codes.
+        if code.scale_dtype or values.are_cast_codes(found.tensors[name]):
             raise entry.StateError(
                 f"has {code.name} for {name!r}, but its group says {expected.name}, packed"
             )
@@ -98,31 +126,57 @@ def saved_form(group: Mapping[str, Any]) -> str | None:
     return form
 
 
-def read_state(
-    saved: Any, param: Tensor, label: str, form: str | None, schema_of: SchemaOf, reader: Reader
+def _read_bitsandbytes(
+    saved: Mapping[str, Any], param: Tensor, schema_of: SchemaOf, reader: Reader
 ) -> tuple[entry.Entry, Schema]:
-    """One parameter's saved state, checked, and what it is to become.
+    if reader.dialect is None:
+        raise entry.StateError("comes from bitsandbytes, whose formulas differ from this optimizer's")
+    schema = schema_of(saved)
+    found = bitsandbytes.read(saved, param, schema, reader.dialect)
+    pin = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
+    if reader.keeps_width and schema_of(pin) != schema:
+        return found._replace(extras={**found.extras, **pin}), schema_of(pin)
+    return found, schema
 
-    `form` is its group's `saved_form`. `schema_of(state)` says what the state should become.
+
+def _read_moments(saved: Mapping[str, Any], param: Tensor, schema: Schema, form: str | None) -> entry.Entry:
+    """State under torch's keys: ours, or another library's, which may stand under our own groups."""
+    is_ours = form is not None and getattr(saved.get("step"), "dtype", None) == torch.int64
+    found = entry.identify(sharded.split(saved, param, schema), param, schema, lenient=not is_ours)
+    if foreign := sorted(extras.MOMENTS & found.extras.keys()):
+        raise entry.StateError(f"has {foreign[0]!r}, which this optimizer, with these options, does not keep")
+    _check_form(found, schema.layout, form)
+    return found
+
+
+def _without_placeholders(saved: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+    """A flattened distributed checkpoint gives {} for each key that only the live state has."""
+    ours = {WIDTH_KEY, NORMS_KEY, *entry.own_keys(schema), *extras.MOMENTS, *map(scale_key, extras.MOMENTS)}
+    return {key: x for key, x in saved.items() if not (key in ours and isinstance(x, dict) and not x)}
+
+
+def read_state(
+    saved: Any, group: Mapping[str, Any], param: Tensor, label: str, schema_of: SchemaOf, reader: Reader
+) -> tuple[entry.Entry, Schema] | None:
+    """One parameter's saved state, checked, and what it is to become. None if it is all a wrapper's.
+
+    `group` is the saved one. `schema_of(state)` says what the state should become.
     """
+    form = saved_form(group)
     try:
         if not isinstance(saved, Mapping):
             raise entry.StateError(f"is a {type(saved).__name__}, not a dict")
-        # A flattened distributed checkpoint gives {} for each key that only the live state has.
-        saved = {key: value for key, value in saved.items() if not (isinstance(value, dict) and not value)}
+        saved = _without_placeholders(saved, schema_of({}))
+        declared = set(group.get(WRAPPER_KEYS, ())) - entry.own_keys(schema_of({}))
+        theirs = {key: saved.pop(key) for key in declared & saved.keys()}
         schema = schema_of(saved)
         if bitsandbytes.recognizes(saved):
-            if reader.dialect is None:
-                raise entry.StateError("comes from bitsandbytes, whose formulas differ from this optimizer's")
-            found = bitsandbytes.read(saved, param, schema, reader.dialect)
-            pin = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
-            if reader.keeps_width and schema_of(pin) != schema:
-                found, schema = found._replace(extras={**found.extras, **pin}), schema_of(pin)
+            found, schema = _read_bitsandbytes(saved, param, schema_of, reader)
+        elif form is not None and entry.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
+            return None
         else:
-            saved = reader.from_torch(saved) if form is None else saved
-            found = entry.identify(sharded.split(saved, param, schema), param, schema, lenient=form is None)
-            _check_form(found.layout, schema.layout, form)
-        entry.check_values(found, param, schema.slots)
+            found = _read_moments(saved, param, schema, form)
+        values.check(found, param, schema.slots)
     except entry.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None
-    return entry.copy_extras(found, param), schema
+    return found._replace(extras=found.extras | theirs), schema

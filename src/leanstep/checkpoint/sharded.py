@@ -13,7 +13,8 @@ from leanstep.schema import Schema, accumulator_key, accumulator_shape
 
 def _wholes(param: Tensor, schema: Schema) -> dict[str, tuple[tuple[int, ...], tuple[Any, ...]]]:
     """The shape and placements of each state tensor that follows the parameter over the mesh."""
-    wholes = {name: (tuple(param.shape), sharding.placements(param, None)) for name in schema.layout.names}
+    names = [*schema.layout.names, *(slot.other_form.name for slot in schema.slots if slot.other_form)]
+    wholes = {name: (tuple(param.shape), sharding.placements(param, None)) for name in names}
     for axis in range(param.dim()):
         if any(array.name == accumulator_key(axis) for array in schema.arrays):
             wholes[accumulator_key(axis)] = (

@@ -101,6 +101,9 @@ class Book:
         assert scales is not None
         return self._on(codes.device)[codes.int()] * scales
 
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return scales >= 0
+
 
 @functools.cache
 def dynamic(signed: bool, per_tensor: bool, squares: bool = False) -> Book:

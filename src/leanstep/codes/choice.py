@@ -10,12 +10,7 @@ from leanstep.codes.relative import RELATIVE
 from leanstep.codes.residual import RESIDUAL
 from leanstep.codes.window import WINDOW
 
-_EIGHT_BIT: dict[str, Code] = {
-    "square": WINDOW,
-    "bounded": RELATIVE,
-    "momentum": MINIFLOAT,
-    "delicate": BFLOAT16,
-}
+_EIGHT_BIT: dict[str, Code] = {"square": WINDOW, "bounded": RELATIVE, "momentum": MINIFLOAT}
 
 FOUR_BIT: dict[str, dict[str, Code]] = {
     "nibble4": {"square": NIBBLE_WINDOW, "bounded": NIBBLE_RELATIVE},
@@ -32,7 +27,8 @@ def choose(kind: str, signed: bool, bits: int, double: bool, block_wise: bool, f
         return RESIDUAL if kind == "residual" else None
     if bits == 32:
         return FLOAT64 if double else FLOAT32
-    code = BFLOAT16 if bits == 16 else (_EIGHT_BIT if bits == 8 else FOUR_BIT[four_bit])[kind]
+    is_wide = bits == 16 or kind == "delicate"
+    code = BFLOAT16 if is_wide else (_EIGHT_BIT if bits == 8 else FOUR_BIT[four_bit])[kind]
     return code if block_wise or code is BFLOAT16 else books.dynamic(signed, True)
 
 
@@ -41,6 +37,12 @@ def candidates(kind: str, signed: bool) -> list[Code]:
     floats: list[Code] = [FLOAT64, FLOAT32, BFLOAT16]
     if kind == "residual":
         return [*floats, RESIDUAL]
-    narrow: list[Code] = [RELATIVE, MINIFLOAT] if signed else [WINDOW]
+    if kind == "momentum":
+        return [*floats, MINIFLOAT, books.dynamic(signed, True)]
     narrower = (codes["bounded" if signed else "square"] for codes in FOUR_BIT.values())
-    return [*floats, *narrow, books.dynamic(signed, True), *narrower]
+    return [*floats, RELATIVE if signed else WINDOW, books.dynamic(signed, True), *narrower]
+
+
+def is_relative(code: Code | None) -> bool:
+    """Whether it measures a slot against the next one."""
+    return code in (RELATIVE, NIBBLE_RELATIVE, QUAD_RELATIVE)

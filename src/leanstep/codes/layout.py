@@ -70,6 +70,15 @@ def _part(codes: Tensor, code: Code, span: slice) -> Tensor:
     return codes.view(-1)[blocks.start * pitch(code) : blocks.stop * pitch(code)]
 
 
+def _stored(
+    state: Mapping[str, Tensor], name: str, code: Code, span: slice, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """The blocks of codes in `span`, and their scales."""
+    codes = to_blocks(_part(state[name], code, span).to(device), pitch(code))
+    blocks = slice(1) if _per_tensor(code) else _blocks_of(span)
+    return codes, state[scale_key(name)][blocks, None].to(device) if code.scale_dtype else None
+
+
 class Layout(NamedTuple):
     """Each slot's name and code: a rule's three, and the weights' residual. An unused slot has no code."""
 
@@ -77,13 +86,13 @@ class Layout(NamedTuple):
     codes: tuple[Code | None, ...]
 
     def tensors(self, shape: Sequence[int]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each state tensor, for weights of this shape."""
-        tensors = {}
+        """The shape and dtype of each state tensor, for weights of this shape. Scales precede their codes."""
+        tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         for name, code in zip(self.names, self.codes, strict=True):
+            if code and code.scale_dtype:
+                tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
             if code:
                 tensors[name] = code_shape(code, shape), code.dtype
-                if code.scale_dtype:
-                    tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
         return tensors
 
     def read(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> list[Tensor]:
@@ -95,13 +104,22 @@ class Layout(NamedTuple):
             if code is None:
                 values.append(zeros)
                 continue
-            codes = to_blocks(_part(state[name], code, span).to(device), pitch(code))
-            blocks = slice(1) if _per_tensor(code) else _blocks_of(span)
-            scales = state[scale_key(name)][blocks, None].to(device) if code.scale_dtype else None
-            values.append(code.decode(codes, scales, values[-1]))
+            values.append(code.decode(*_stored(state, name, code, span, device), values[-1]))
             if isinstance(code, Book) or pitch(code) != BLOCK:  # padding need not decode to zero
                 values[-1].view(-1)[size:] = 0
         return values[:0:-1]
+
+    def find_impossible(self, state: Mapping[str, Tensor], span: slice) -> str | None:
+        """The name of a slot whose codes and scales in `span` cannot have come from its encoder."""
+        for name, code in zip(self.names, self.codes, strict=True):
+            are_possible = getattr(code, "are_possible", None)
+            if (
+                code
+                and are_possible
+                and not are_possible(*_stored(state, name, code, span, state[name].device)).all()
+            ):
+                return name
+        return None
 
     def write(
         self,
@@ -116,6 +134,8 @@ class Layout(NamedTuple):
         `rehearsal` must give the same values as `chunks`. It is read, first, only to find a scale for a whole
         tensor. Either may be reading `state` as it goes, so such a scale is stored last. With `loading`,
         values that these codes can hold are kept exactly.
+
+        Like a kernel, it writes through `.data`, so that a tensor's version counts only other people's edits.
         """
         whole = [index for index, code in enumerate(self.codes) if _per_tensor(code)]
         peaks: dict[int, Tensor] = {}
@@ -126,7 +146,7 @@ class Layout(NamedTuple):
         for span, values in chunks:
             self._write_span(state, span, values, step, peaks, loading)
         for index, peak in peaks.items():
-            state[scale_key(self.names[index])].copy_(peak)
+            state[scale_key(self.names[index])].data.copy_(peak)
 
     def _write_span(
         self,
@@ -150,6 +170,6 @@ class Layout(NamedTuple):
                 codes, scales = encode(values[index], noise, anchor)
                 anchor = code.decode(codes, scales, anchor)
                 if scales is not None:
-                    state[scale_key(name)][_blocks_of(span)] = scales.view(-1)
-            part = _part(state[name], code, span)
+                    state[scale_key(name)].data[_blocks_of(span)] = scales.view(-1)
+            part = _part(state[name].data, code, span)
             part.copy_(codes.view(-1)[: len(part)])

@@ -59,5 +59,10 @@ class Minifloat:
         size = torch.minimum(lifted - 1, lifted / 2) * (scales & ~3).view(torch.float32)
         return torch.where(codes < 0, -size, size)
 
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """For each block, whether its scale is a power of two and a width, and no code is -128."""
+        is_scale = (scales >= 1 << 23) & (scales & 0x7FFFFC == 0) & (codes.amin(1, keepdim=True) > -128)
+        return torch.where(scales == 0, (codes == 0).all(1, keepdim=True), is_scale)
+
 
 MINIFLOAT = Minifloat()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep.codes.base import BLOCK, LIMIT
 from leanstep.codes.minifloat import ONE
-from leanstep.codes.relative import ratios, root
+from leanstep.codes.relative import MAX_RATIO, ratios, root
 from leanstep.codes.window import Window
 
 QUARTER = BLOCK // 4
@@ -55,9 +55,15 @@ class NibbleWindow(Nibbles):
 
     def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
         codes, scales = _unpack(codes, scales)
-        return WINDOW.decode(codes, ((scales & ~7) << 16) + (scales & 7) + WINDOW.finest, anchor).view(
-            -1, BLOCK
-        )
+        return WINDOW.decode(codes, _window_scales(scales), anchor).view(-1, BLOCK)
+
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        codes, scales = _unpack(codes, scales)
+        return WINDOW.are_possible(codes, _window_scales(scales))
+
+
+def _window_scales(scales: Tensor) -> Tensor:
+    return ((scales & ~7) << 16) + (scales & 7) + WINDOW.finest
 
 
 def _round(ratio: Tensor, noise: Tensor, scales: Tensor) -> Tensor:
@@ -102,6 +108,13 @@ class NibbleRelative(Nibbles):
     def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
         codes, scales = _unpack(codes, scales)
         return _expand((codes.int() ^ 8) - 8, scales).view(-1, BLOCK) * root(anchor)
+
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        codes, scales = _unpack(codes, scales)
+        is_scale = (
+            (scales >= LEAST_SCALE) & (scales & 3 == 0) & ((scales << 16).view(torch.float32) < MAX_RATIO)
+        )
+        return torch.where(scales == 0, (codes == 0).all(1, keepdim=True), is_scale)
 
 
 NIBBLE_WINDOW, NIBBLE_RELATIVE = NibbleWindow(), NibbleRelative()

@@ -37,6 +37,9 @@ class QuadWindow:
     def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
         return WINDOW.decode(codes.view(torch.uint8), scales, anchor).repeat_interleave(4, 1)
 
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return WINDOW.are_possible(codes.view(torch.uint8), scales)
+
 
 class QuadRelative(Relative):
     """The relative code without its two lowest bits.

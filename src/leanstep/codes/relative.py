@@ -47,5 +47,15 @@ class Relative:
         assert scales is not None
         return codes * scales * root(anchor)
 
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """For each block, whether its scale is a power of two that encoding can give."""
+        bits = scales.view(torch.int32)
+        is_scale = (
+            (bits >= MIN_EXPONENT << 23)
+            & (bits & 0x7FFFFF == 0)
+            & (bits.view(torch.float32) < MAX_RATIO / 16)
+        )
+        return torch.where(bits == 0, (codes == 0).all(1, keepdim=True), is_scale)
+
 
 RELATIVE = Relative()

@@ -41,6 +41,20 @@ class Window:
         bits = (codes.int() << (scales & 31)) + (scales & ~31)
         return torch.where(codes > 0, bits, 0).view(torch.float32)
 
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """For each block, whether encoding can give it, also after some of its codes were zeroed."""
+        shift = scales & 31
+        base = scales & ~31
+        is_scale = (
+            (scales > 0)
+            & (shift >= self.finest)
+            & (shift <= self.coarsest)
+            & (base >> shift << shift == base)
+        )
+        least, most = codes.aminmax(dim=1, keepdim=True)
+        has_peak = (most >= (1 << self.bits) - 2) | (least == 0) | (base == 0)  # the window ends at the peak
+        return torch.where(scales == 0, most == 0, is_scale & has_peak)
+
 
 WINDOW = Window(bits=8, finest=16, coarsest=21)
 """At a shift of 16 every stored value is still a bfloat16. At 21 a block spans 64 binades."""

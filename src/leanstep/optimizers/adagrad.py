@@ -75,3 +75,18 @@ class Adagrad(FusedOptimizer):
     def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], NoOptions]:
         names = "lr", "lr_decay", "initial_accumulator_value", "eps", "weight_decay"
         return tuple(group[name] for name in names), NoOptions()
+
+    def share_memory(self) -> None:
+        """Create the state now, in shared memory, so that several processes can step it (Hogwild).
+
+        As with the weights, two processes that write at once can undo one another. With 8-bit state that can
+        also distort the sums in a block of 256. A step still never moves a weight by more than `lr`.
+        """
+        if self.defaults["offload"] == "disk":
+            raise ValueError('State on disk cannot move to shared memory. Remove offload="disk".')
+        with self._stepper.lock:
+            self._settle(self._params())
+            for group in self._groups():
+                for param in group.params:
+                    for key in self.state[param].keys() & group.config.keys():
+                        self.state[param][key].share_memory_()

@@ -3,37 +3,21 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from leanstep import sharding
+from leanstep.optimizers import guards
+from leanstep.optimizers.guards import refusal
 
 Update = Callable[[Sequence[Tensor], int], None]
 """Steps a bucket, given its number. The buckets of each step are numbered from 1."""
-
-_hooked = WeakIdKeyDictionary()
-"""The parameters that some optimizer steps in backward."""
-
-_CLIP = "_clip_grads_with_norm_"
-_clip_with_norm: Any = getattr(clip_grad, _CLIP, None)  # a later torch that lacks it must still import
-
-
-def refusal(problem: str) -> RuntimeError:
-    return RuntimeError(f"step_in_backward() {problem}, or call remove() on its handle and step as usual.")
-
-
-def _guarded_clip(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Replaces the last part of torch's clip_grad_norm_, which would find no gradients and say nothing."""
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if any(param in _hooked for param in params):
-        raise refusal("has used and freed the gradients before clip_grad_norm_ can see them. Do not clip")
-    return _clip_with_norm(params, *arguments, **keywords)
 
 
 def check(params: Sequence[Tensor], max_norm: float | None) -> None:
@@ -58,13 +42,13 @@ class BackwardHandle:
 
     def __init__(self, params: Sequence[Tensor], bucket_bytes: int, begin: Callable[[], Update]) -> None:
         """`begin()` gives the update for the options as they stand."""
-        if any(param in _hooked for param in params):
+        if any(map(guards.is_owned, params)):
             raise refusal("is already on for these parameters. Call it once")
         self._bucket_bytes, self._begin = bucket_bytes, begin
         self._pass: int | None = None
         """The backward pass that `_update` was made for."""
         self._lock = threading.Lock()  # autograd has a thread for each device
-        self._hooks: dict[Tensor, Any] = {}
+        self._hooks: dict[Tensor, tuple[RemovableHandle, RemovableHandle]] = {}
         self._bucket: dict[Tensor, None] = {}
         self._streams: dict[torch.device, Any] = {}
         """For each GPU, the stream on which the bucket's gradients arrived."""
@@ -73,7 +57,7 @@ class BackwardHandle:
         self._accumulating = self._repeated = False
         self.active = True
         self._watch(params)
-        setattr(clip_grad, _CLIP, _guarded_clip)
+        guards.add(self)
 
     def __enter__(self) -> BackwardHandle:
         return self
@@ -83,12 +67,17 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
-        for param, hook in self._hooks.items():
-            hook.remove()
-            del _hooked[param]
+        for hooks in self._hooks.values():
+            for hook in hooks:
+                hook.remove()
         self._hooks, self._bucket, self._stepped, self.active = {}, {}, set(), False
-        if not _hooked:
-            setattr(clip_grad, _CLIP, _clip_with_norm)
+        guards.remove(self)
+
+    def _owns(self, param: Tensor) -> bool:
+        return param in self._hooks
+
+    def _has_freed_gradients(self) -> bool:
+        return bool(self._stepped)
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -100,10 +89,31 @@ class BackwardHandle:
             self._accumulating = before
 
     def _watch(self, params: Sequence[Tensor]) -> None:
+        """The model keeps this handle alive, and with it the optimizer, but all three can be freed together.
+
+        The garbage collector sees what a tensor's ordinary hooks refer to, but not its other kind.
+        """
+        reference = weakref.WeakMethod(self._arrive)
+
+        def arrive(param: Tensor) -> None:
+            if method := reference():
+                method(param)
+
+        @unserializable_hook
+        def keep_alive(grad: Tensor, handle: BackwardHandle = self) -> None:
+            return None
+
         for param in params:
-            if param.requires_grad and param not in self._hooks and param not in _hooked:
-                self._hooks[param] = param.register_post_accumulate_grad_hook(self._arrive)
-                _hooked[param] = None
+            if param.requires_grad and not guards.is_owned(param):
+                self._hooks[param] = (
+                    param.register_post_accumulate_grad_hook(arrive),
+                    param.register_hook(keep_alive),
+                )
+
+    def _is_last_hook(self, param: Tensor) -> bool:
+        """A later hook may still clip or read this gradient."""
+        hook, _ = self._hooks[param]
+        return next(reversed(hook.hooks_dict_ref() or [hook.id])) == hook.id
 
     def _arrive(self, param: Tensor) -> None:
         if self._accumulating or param.grad is None:
@@ -111,15 +121,18 @@ class BackwardHandle:
         with self._lock:
             if self._pass != (current := torch._C._current_graph_task_id()):
                 self._pass, self._update = current, self._begin()
+                guards.install()
                 torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
             # Each hook runs on its layer's stream, and autograd joins the streams only at the end.
             if (stream := _current_stream(param.device)) is not None:
                 if self._streams.get(param.device, stream) != stream:
                     self._flush()
                 self._streams[param.device] = stream
+            if self._bucket and self._bytes >= self._bucket_bytes:  # it has waited for a later hook
+                self._flush()
             self._bucket[param] = None
             self._bytes += param.numel() * param.grad.element_size()
-            if self._bytes >= self._bucket_bytes:
+            if self._bytes >= self._bucket_bytes and self._is_last_hook(param):
                 self._flush()
 
     def _flush_rest(self) -> None:

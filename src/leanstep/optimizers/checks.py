@@ -4,19 +4,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
-from leanstep import sharding
-from leanstep.checkpoint.entry import has_memory, is_plain
+from leanstep import sharding, tensors
 from leanstep.optimizers.config import Config
 from leanstep.rules import Rule
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
 
-def _holds_own_data(tensor: Tensor) -> bool:
-    """True for subclasses that only add attributes, false for wrappers around other tensors."""
-    dispatch = type(tensor).__torch_dispatch__
-    return is_plain(tensor) or (dispatch is Tensor.__torch_dispatch__ and tensor.layout == torch.strided)
+def _unreadable(tensor: Tensor) -> str | None:
+    """Why the values of a dense tensor cannot be had, and the cure."""
+    if tensor.is_meta or isinstance(tensor, FakeTensor):
+        return "has no memory behind it. Materialize it before the step"
+    if tensors.is_wrapper(tensor):
+        try:
+            tensors.ordinary(tensor)
+        except Exception as error:  # a subclass may raise anything
+            return (
+                f"is a {type(tensor).__name__} that cannot be copied into a plain tensor ({error!r:.200}). "
+                "Use torch.optim for it"
+            )
+    elif not (tensors.has_memory(tensor) or tensors.is_zero_tensor(tensor)):
+        return "has no memory behind it. Materialize it before the step"
+    return None
 
 
 def problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
@@ -30,19 +41,21 @@ def problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
             "its gradient is sparse. Build the layer with sparse=False, or step it with SM3, Adagrad or SGD"
         )
     for role, tensor in (("it", param), ("its gradient", grad._values() if grad.is_sparse else grad)):
-        if tensor.is_nested or not _holds_own_data(tensor):
-            return f"{role} is a {type(tensor).__name__}, not a plain dense tensor. Use torch.optim for it"
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return f"{role} is sparse or nested, and not a dense tensor. Use torch.optim for it"
         if tensor.dtype not in _DTYPES or tensor.is_complex() != param.is_complex():
             return f"{role} has dtype {tensor.dtype}. Train it in float32, bfloat16, float16 or float64"
-        if not has_memory(tensor):
-            return f"{role} has no memory behind it. Materialize it before the step"
+        if reason := _unreadable(tensor):
+            return f"{role} {reason}"
     if (grad.shape, grad.device) != (param.shape, param.device):
         return (
             f"it is {tuple(param.shape)} on {param.device}, but its gradient is {tuple(grad.shape)} on "
             f"{grad.device}. Call zero_grad() and run backward again after moving or resizing a parameter"
         )
-    if param.numel() and any(n > 1 and s == 0 for n, s in zip(param.shape, param.stride(), strict=True)):
-        return "it is an expanded view, whose elements share memory. Make the parameter from a clone()"
+    if tensors.is_zero_tensor(param):
+        return "it is a ZeroTensor, which cannot be written. Make the parameter from a clone()"
+    if not tensors.is_wrapper(param) and tensors.overlaps_itself(param):
+        return "it is an expanded or overlapping view, whose elements share memory. Make it from a clone()"
     return None
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from leanstep.backends import Recipe
 from leanstep.checkpoint.entry import StateError
 from leanstep.codes import Layout, choice, residual
+from leanstep.codes.floats import FLOAT64
+from leanstep.codes.layout import scale_key
 from leanstep.rules import Rule, Slot
 from leanstep.schema import (
     NORMS,
@@ -24,6 +26,8 @@ from leanstep.schema import (
 
 HALVES = torch.bfloat16, torch.float16
 
+_MOST_AXES = 64
+
 _RESIDUALS = {
     used: Slot(residual.KEY, "residual" if used else "unused", optional=True) for used in (True, False)
 }
@@ -33,6 +37,18 @@ _RESIDUALS = {
 def _layout(slots: tuple[Slot, ...], bits: int, double: bool, block_wise: bool, four_bit: str) -> Layout:
     codes = (choice.choose(slot.kind, slot.signed, bits, double, block_wise, four_bit) for slot in slots)
     return Layout(tuple(slot.name for slot in slots), tuple(codes))
+
+
+@functools.cache
+def _keys(slots: tuple[Slot, ...], arrays: tuple[Array, ...]) -> frozenset[str]:
+    names = [residual.KEY, *(slot.name for slot in slots if slot.name)]
+    accumulators = map(accumulator_key, range(_MOST_AXES))
+    others = "step", WIDTH_KEY, NORMS_KEY, *accumulators, *(array.name for array in arrays)
+    return frozenset([*names, *map(scale_key, names), *others])
+
+
+def _unused(slot: Slot) -> Slot:
+    return slot._replace(kind="unused")
 
 
 def by_rows(param: Tensor, state: Mapping[str, Any], grad: Tensor | None) -> bool:
@@ -67,6 +83,16 @@ class Config(NamedTuple):
     arrays: tuple[Array, ...] = ()
     pinned: bool = False
     """The width was chosen for these parameters alone, so their state must record it."""
+    tiny_eps: bool = False
+    """eps is too small to hide second moments that are flushed to zero."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.slots)
+
+    def keys(self) -> frozenset[str]:
+        """Every key that may be ours in a parameter's state."""
+        return _keys(self.slots, self.arrays)
 
     def width(self, param: Tensor, state: Mapping[str, Any]) -> int:
         """The bits of the state of `param`. They follow the size of the whole, so that ranks agree."""
@@ -85,14 +111,18 @@ class Config(NamedTuple):
     def schema(self, param: Tensor, state: Mapping[str, Any], grad: Tensor | None = None) -> Schema:
         """What the state of `param` should be."""
         double = param.dtype in (torch.float64, torch.complex128)
-        slots, arrays = self.slots, list(self.arrays)
+        arrays = list(self.arrays)
+        slots = tuple(
+            _unused(slot) if slot.idle and not isinstance(state.get(slot.name), Tensor) else slot
+            for slot in self.slots
+        )
         if self.percentile_clipping < NORMS:
             arrays.append(Array(NORMS_KEY, (NORMS,), optional=True))
         if self.rule.factored:
             shape = as_stepped(param).shape
             shapes = [accumulator_shape(shape, axis) for axis in range(len(shape))] or [()]
             if by_rows(param, state, grad):
-                slots, shapes = tuple(slot._replace(kind="unused") for slot in slots), [(shape[0],)]
+                slots, shapes = tuple(map(_unused, slots)), [(shape[0],)]
             dtype = torch.float64 if double else torch.float32
             arrays += [Array(accumulator_key(axis), shape, dtype) for axis, shape in enumerate(shapes)]
         slots += (_RESIDUALS[self.compensates(param)],)
@@ -102,8 +132,23 @@ class Config(NamedTuple):
     def recipe(self, param: Tensor, state: Mapping[str, Any], grad: Tensor, clipped: bool) -> Recipe:
         """The kernel that `param` needs."""
         dithered = self.weight_rounding != "nearest" and param.dtype in HALVES
-        layout, options = self.schema(param, state, grad).layout, self.options
+        slots, layout, _ = self.schema(param, state, grad)
+        codes = tuple(None if slot.idle else code for slot, code in zip(slots, layout.codes, strict=True))
+        options = self.options
         if self.rule.factored:
-            options = options._replace(momentum=layout.codes[0] is not None)
-        flags = dithered, clipped, self.maximize, self.skip_zeros
-        return Recipe(self.rule, options, self.settings, layout, param.dtype, grad.dtype, *flags)
+            options = options._replace(momentum=codes[0] is not None)
+        squares = tuple(k for k, slot in enumerate(slots) if codes[k] and not slot.signed)
+        is_tiny = self.tiny_eps and (squares or self.rule.factored) and FLOAT64 not in codes
+        return Recipe(
+            self.rule,
+            options,
+            self.settings,
+            layout._replace(codes=codes),
+            param.dtype,
+            grad.dtype,
+            dithered,
+            clipped,
+            self.maximize,
+            self.skip_zeros,
+            squares if is_tiny else None,
+        )

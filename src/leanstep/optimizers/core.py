@@ -2,6 +2,8 @@
 
 import copy
 import os
+import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.optimizers import backward, capture, options, settings
+from leanstep.checkpoint import extras
+from leanstep.optimizers import backward, capture, guards, interrupts, options, settings
 from leanstep.optimizers.config import Config
-from leanstep.optimizers.group import Group, apportion
+from leanstep.optimizers.group import Group, Misfits, apportion, install
 from leanstep.optimizers.settings import Options, Settings
 from leanstep.optimizers.stepper import Stepper
 from leanstep.placement import Placement
@@ -29,7 +32,8 @@ class Core(torch.optim.Optimizer):
     _settings: Settings
     _arrays: tuple[Array, ...] = ()
     """Further state that the class keeps for each parameter."""
-    _backward: backward.BackwardHandle | None = None
+    _tiny_eps = 1e-16
+    """Below this, eps does not hide a second moment that was flushed to zero."""
 
     def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
         """The rule's settings and options, from a group's parsed options. It may refuse a combination."""
@@ -45,8 +49,20 @@ class Core(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._placement.wait()
-        return {**super().__getstate__(), "_stepper": copy.copy(self._stepper)}
+        with self._stepper.lock:
+            self._placement.wait()
+            pickled = {**super().__getstate__(), "_stepper": copy.copy(self._stepper)}
+            if self._stepper.runs_elsewhere():  # pickle reads the tensors later
+                pickled["state"] = defaultdict(dict, extras.copied(dict(self.state)))
+                pickled["param_groups"] = [dict(group) for group in self.param_groups]
+            return pickled
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Core":
+        """No step comes between the copies of the weights and of the state."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        with self._stepper.lock:
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -54,7 +70,7 @@ class Core(torch.optim.Optimizer):
             self._placement = Placement(*(self.defaults[name] for name in _PLACE))
         # torch adds this default, and a constructor that is given `defaults` would refuse it.
         if "differentiable" not in self._settings.parsers:
-            del self.defaults["differentiable"]
+            self.defaults.pop("differentiable", None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, at any time. Its options are checked first."""
@@ -62,11 +78,22 @@ class Core(torch.optim.Optimizer):
             raise TypeError(f"A parameter group must be a dict, not a {type(param_group).__name__}.")
         group = self._settings.new_group(param_group, self.defaults, self.param_groups)
         self._arguments(self._settings.parse(group, self.defaults))
-        super().add_param_group(group)
-        # As in torch, the caller's own dict becomes the live group.
-        param_group.clear()
-        param_group.update({name: x for name, x in group.items() if name not in settings.MACHINE_PARSERS})
-        self.param_groups[-1] = param_group
+        self._check_decay(param_group)
+        with self._stepper.lock, interrupts.deferred():
+            super().add_param_group(group)
+            # As in torch, the caller's own dict becomes the live group.
+            param_group.clear()
+            param_group.update({name: x for name, x in group.items() if name not in settings.MACHINE_PARSERS})
+            self.param_groups[-1] = param_group
+
+    def _check_decay(self, group: Options) -> None:
+        default = settings.DEFAULT_GROUP_DECAY
+        if group.get("weight_decay") is default and self.defaults.get("weight_decay", default) != default:
+            warnings.warn(
+                f"parameter_groups() has set its default weight_decay={default}, which beats the optimizer's "
+                f"{self.defaults['weight_decay']}. Pass the one that you want to parameter_groups().",
+                stacklevel=2,
+            )
 
     def _group(self, source: Options, number: int, params: Sequence[Tensor], override: Options) -> Group:
         given = {**source, **override}
@@ -79,6 +106,7 @@ class Core(torch.optim.Optimizer):
         rule = self._rule_of(parsed)
         kernel = rule, flags, len(values), rule.slots(values, flags)
         chosen["four_bit"] = settings.four_bit_code(source)
+        chosen["tiny_eps"] = parsed.get("eps", 1) < self._tiny_eps
         config = Config(
             *kernel, **chosen, backend=self.defaults["backend"], arrays=self._arrays, pinned=pinned
         )
@@ -98,7 +126,8 @@ class Core(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with self._stepper.lock, torch.no_grad():
+            self._stepper.thread = threading.current_thread()
             if self._backward and self._backward.active:
                 self._backward._end_round(self._params())
             else:
@@ -120,8 +149,12 @@ class Core(torch.optim.Optimizer):
         """
         backward.check(self._params(), settings.max_norm(self.param_groups))
         size = options.count("bucket_bytes", bucket_bytes)
-        self._backward = backward.BackwardHandle(self._params(), size, self._bucket_update)
-        return self._backward
+        self._stepper.backward = backward.BackwardHandle(self._params(), size, self._bucket_update)
+        return self._stepper.backward
+
+    @property
+    def _backward(self) -> backward.BackwardHandle | None:
+        return self._stepper.backward
 
     def _bucket_update(self) -> backward.Update:
         """Read the groups, once for all the buckets of a backward pass."""
@@ -134,7 +167,8 @@ class Core(torch.optim.Optimizer):
             members = defaultdict(list)
             for param in filter(owners.__contains__, params):
                 members[owners[param]].append(param)
-            self._update(groups, (number, [groups[k]._replace(params=own) for k, own in members.items()]))
+            with self._stepper.lock:
+                self._update(groups, (number, [groups[k]._replace(params=own) for k, own in members.items()]))
 
         return update
 
@@ -142,22 +176,28 @@ class Core(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this first in its step(), which is our only sign of it."""
         if self._backward and self._backward.active:
-            raise backward.refusal(
-                "has stepped before GradScaler could unscale. Use bfloat16 without a scaler"
-            )
+            raise guards.scaler_refusal()
         return False
 
-    def _settle(self) -> None:
-        """Bring all state into the form and place that the options ask for now, and let it come to rest."""
-        groups = self._groups()
-        apportion(groups, self.state, self._placement)
-        for group in groups:
-            stepped = [(param, None) for param in group.params if self.state.get(param)]
-            misfits = group.misfits(stepped, self.state, self._placement)
-            if misfits:
+    def _settle(self, also: Sequence[Tensor] = ()) -> None:
+        """Bring all state into the form and place that the options ask for now, and let it come to rest.
+
+        The parameters in `also` get state if they have none.
+        """
+        with self._stepper.lock, interrupts.deferred():
+            groups = self._groups()
+            apportion(groups, self.state, self._placement)
+            wanted = set(also)
+            members = [[p for p in x.params if p in wanted or x.has_state(p, self.state)] for x in groups]
+            misfits: Misfits = {}
+            for group, params in zip(groups, members, strict=True):
+                misfits |= group.misfits(((param, None) for param in params), self.state, self._placement)
+            if any(found and found.tensors for found, _ in misfits.values()):
                 self._stepper.state_will_move()
-            group.refit(misfits, self.state, self._placement)
-        self._placement.wait()
+            install(misfits, self.state, self._placement)
+            for group, params in zip(groups, members, strict=True):
+                group.adopt(params, self.state)
+            self._placement.wait()
 
     def set_offload(
         self,
@@ -169,11 +209,12 @@ class Core(torch.optim.Optimizer):
         """Change the three options of these names, and move the state now. `None` brings all of it back."""
         given = zip(_PLACE, (offload, offload_dir, resident_bytes), strict=True)
         chosen = {name: settings.MACHINE_PARSERS[name](name, value) for name, value in given}
-        before = self._placement.offload, self._placement.folder, self._placement.budget
-        self._placement.choose(*chosen.values())
-        try:
-            self._settle()
-        except BaseException:  # whatever has moved by now returns at the next step
-            self._placement.offload, self._placement.folder, self._placement.budget = before
-            raise
-        self.defaults.update(chosen)
+        with self._stepper.lock, interrupts.deferred():
+            before = self._placement.offload, self._placement.folder, self._placement.budget
+            self._placement.choose(*chosen.values())
+            try:
+                self._settle()
+            except BaseException:  # whatever has moved by now returns at the next step
+                self._placement.offload, self._placement.folder, self._placement.budget = before
+                raise
+            self.defaults.update(chosen)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import entry
+from leanstep.checkpoint import entry, values
+from leanstep.optimizers import capture, edits, watch
 from leanstep.optimizers.config import Config
 from leanstep.placement import Placement
 from leanstep.schema import WIDTH_KEY, Schema
+from leanstep.tensors import outside_inference_mode
 
 States = MutableMapping[Tensor, Any]
 Misfits = dict[Tensor, tuple[entry.Entry | None, Schema]]
@@ -45,14 +47,20 @@ class Group(NamedTuple):
             yield
         except entry.StateError as error:
             raise ValueError(
-                f"The state of {self.label_of(param)} {error}. Restore it with load_state_dict(), or delete "
-                "it from optimizer.state to start it afresh."
+                f"The state of {self.label_of(param)} {error}. Edit state through moments() and "
+                "set_moments(), restore it with load_state_dict(), or delete it from optimizer.state to "
+                "start it afresh."
             ) from None
 
     def inspect(self, param: Tensor, state: Mapping[str, Any]) -> entry.Entry:
-        """Check the structure of live state, which frameworks and users write to directly."""
+        """Check live state, which frameworks and users write to directly."""
         with self._naming(param):
-            return entry.identify(state, param, self.config.schema(param, state), lenient=True)
+            schema = self.config.schema(param, state)
+            return _identify(edits.follow(state, param, schema), param, schema)
+
+    def has_state(self, param: Tensor, states: Mapping[Tensor, Any]) -> bool:
+        """Whether `param` has state beyond what a wrapper has put there."""
+        return bool(states.get(param)) and not entry.is_blank(states[param], self.config.schema(param, {}))
 
     def schemas(self, states: Mapping[Tensor, Any]) -> Iterator[tuple[Schema, Tensor]]:
         """The schema of each parameter that has state, or may get some."""
@@ -63,37 +71,76 @@ class Group(NamedTuple):
                 yield schema, param
 
     def misfits(
-        self, pairs: Iterable[tuple[Tensor, Tensor | None]], states: States, placement: Placement
+        self,
+        pairs: Iterable[tuple[Tensor, Tensor | None]],
+        states: States,
+        placement: Placement,
+        capturing: bool = False,
     ) -> Misfits:
         """The state that does not fit, among these parameters with their gradients."""
         found: Misfits = {}
-        for param, grad in pairs:
+        owners: dict[int, Tensor] = {}
+        addresses: set[int] = set()
+        names = self.config.names
+        for param, grad in dict(pairs).items():  # a parameter may be listed twice
             state = states.get(param, {})
             with self._naming(param):
+                if param in states and owners.setdefault(id(state), param) is not param:
+                    raise entry.StateError("is the same dict as another parameter's")
                 schema = self.config.schema(param, state, grad)
-                if not (entry.fits(state, schema, param) and placement.is_placed(state, schema, param)):
-                    found[param] = (
-                        entry.identify(state, param, schema, lenient=True) if state else None,
-                        schema,
-                    )
+                fits = entry.fits(state, schema, param) and placement.is_placed(state, schema, param)
+                fits = fits and _claim(addresses, [state[key] for key in schema.tensors(param)])
+                if fits and not watch.is_edited(state, names):
+                    continue
+                if capturing:
+                    raise capture.unprepared()
+                if not state:
+                    found[param] = None, schema
+                    continue
+                placement.wait()
+                followed = edits.follow(state, param, schema)
+                if fits and followed is state:
+                    continue
+                stored = _identify(followed, param, schema)
+                if stored.tensors and not entry.is_stored_as(stored, schema.layout):
+                    values.check(stored, param, schema.slots)
+                found[param] = stored, schema
         return found
 
-    def refit(self, misfits: Misfits, states: States, placement: Placement) -> None:
-        """Mend the misfits, and record a width that was chosen for these parameters alone."""
-        install(misfits, states, placement)
-        if self.config.pinned:
-            for param in filter(states.get, self.params):
+    def adopt(self, params: Iterable[Tensor], states: States) -> None:
+        """Note state that is known to fit, and a width that was chosen for these parameters alone."""
+        names = self.config.names
+        for param in params:
+            watch.trust(states[param], names, param)
+            if self.config.pinned:
                 states[param][WIDTH_KEY] = torch.tensor(self.config.width(param, {}), device="cpu")
 
 
+def _identify(state: Mapping[str, Any], param: Tensor, schema: Schema) -> entry.Entry:
+    if entry.is_blank(state, schema):
+        return entry.blank(state, schema)
+    return entry.identify(state, param, schema, lenient=True)
+
+
+def _claim(taken: set[int], tensors: Sequence[Tensor]) -> bool:
+    """Take these tensors' addresses, unless one is taken. A program may assign one tensor to several keys."""
+    addresses = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+    before = len(taken)
+    taken.update(addresses)
+    return len(taken) - before == len(addresses)
+
+
 def install(misfits: Misfits, states: States, placement: Placement) -> None:
-    """Convert or create each state, letting go of each old one in turn."""
-    if any(found for found, _ in misfits.values()):
-        placement.wait()
+    """Convert or create each state, letting go of each old one in turn. Its dict stays: wrappers hold it."""
     wanted = [(schema, param) for param, (_, schema) in misfits.items()]
-    for (schema, param), fresh in zip(wanted, placement.allocate(wanted), strict=True):
-        found, _ = misfits.pop(param)
-        states[param] = entry.convert(found, schema.layout, param, fresh) if found else fresh
+    with outside_inference_mode():
+        for (schema, param), fresh in zip(wanted, placement.allocate(wanted), strict=True):
+            found, _ = misfits.pop(param)
+            converted = entry.convert(found, schema.layout, param, fresh) if found else fresh
+            state = states.setdefault(param, {})
+            state.clear()
+            state.update(converted)
+            watch.trust(state, schema.layout.names, param)
 
 
 def apportion(groups: Iterable[Group], states: Mapping[Tensor, Any], placement: Placement) -> None:

@@ -5,7 +5,7 @@ Each takes the option's name and value, and returns the clean value or raises Va
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import torch
@@ -108,7 +108,8 @@ def fractions(length: int) -> Parser:
     def parse_fractions(name: str, value: Any) -> tuple[float | Tensor, ...]:
         items = value.strip("()[] ").split(",") if isinstance(value, str) else value
         try:
-            items = list(items) if isinstance(items, Iterable) else []
+            is_short = not isinstance(items, Sized) or len(items) == length  # a tensor may claim to be huge
+            items = list(items) if isinstance(items, Iterable) and is_short else []
         except TypeError:  # a 0-dim tensor claims to be iterable
             items = []
         if len(items) != length:

@@ -4,6 +4,7 @@ Frameworks swap weights, gradients and state between steps, so every step takes 
 is reused only while that stays the same, and it holds no tensor, so it keeps no memory alive.
 """
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,14 +19,23 @@ from leanstep.backends import Inputs, Recipe, Runner, Tensors
 from leanstep.backends.torch import EmptyRunner, SparseRunner
 from leanstep.optimizers import capture
 from leanstep.optimizers.config import Config, by_rows
+from leanstep.tensors import extent, is_ordinary, is_wrapper, ordinary
 
-Route = Literal["direct", "staged", "sparse", "empty"]
+Route = Literal["direct", "staged", "subclass", "sparse", "empty"]
+"""The second and third go through plain, contiguous copies. The last three take the torch back end."""
+
+_FUSED = "direct", "staged"
+_COPIED = "staged", "subclass"
 
 STAGED_ELEMENTS = 1 << 24
 """Strided tensors go through contiguous copies, of about this many elements at a time."""
 
-_bytes = attrgetter("nbytes")
-_FACTS: list[Callable[[Tensor], Any]] = [attrgetter("dtype"), _bytes, Tensor.is_contiguous]
+_FACTS: list[Callable[[Tensor], Any]] = [
+    type,
+    attrgetter("dtype", "shape"),
+    Tensor.is_contiguous,
+    Tensor.is_neg,
+]
 
 
 def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> tuple[Sequence[Tensor], Tensors]:
@@ -43,40 +53,44 @@ def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> tuple[Seque
     )
 
 
+def _room(tensor: Tensor) -> bool:
+    """Whether a contiguous tensor's storage still holds it. A resized one may be back at the same address."""
+    return tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+
+
 def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
     """Everything that a plan relies on, or None if something is too odd to describe.
 
     With many small tensors this is most of a step, hence `map` in place of loops.
     """
     params, grads, states = tensors
+    ours = config.keys()
     try:
-        state: list[Any] = list(itertools.chain.from_iterable(map(dict.values, states)))  # type: ignore[arg-type]
-        facts = [list(map(fact, both)) for both in (params, grads) for fact in _FACTS]
-        facts += [list(map(fact, state)) for fact in (Tensor.data_ptr, _bytes)]
-        facts += [list(map(fact, grads)) for fact in (Tensor.get_device, Tensor.is_neg)]
-        shapes = [tensor.shape for tensor in (*params, *grads)] if config.rule.factored else None
-        has_memory = list(map(bool, map(Tensor.data_ptr, grads)))
-        return [facts, shapes, has_memory, list(map(Tensor.data_ptr, params)), list(map(len, states))]
-    except (RuntimeError, TypeError):
+        stored = [value for state in states for key, value in state.items() if key in ours]
+        every = [*params, *grads, *stored]
+        facts = [list(map(fact, every)) for fact in _FACTS]
+        facts.append(list(map(Tensor.data_ptr, (*params, *stored))))
+        facts.append([(grad.device, grad.data_ptr() != 0, _room(grad)) for grad in grads])
+        strides = [
+            (x.stride(), x.untyped_storage().nbytes()) for x in (*params, *grads) if not x.is_contiguous()
+        ]
+        return [facts, strides, list(map(_room, params)), list(map(tuple, states))]
+    except (RuntimeError, TypeError, AttributeError):
         return None
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.to_dense().resolve_conj().resolve_neg().contiguous()
-
-
-def _is_direct(tensor: Tensor) -> bool:
-    return not (tensor.is_sparse or tensor.is_neg() or tensor.is_complex()) and tensor.is_contiguous()
 
 
 class Batch:
     """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
 
-    def __init__(self, config: Config, recipe: Recipe, device: torch.device, route: Route) -> None:
-        self.recipe, self.device, self.route = recipe, device, route
-        self.backend = (
-            "torch" if route in ("sparse", "empty") else backends.select(config.backend, recipe, device)
-        )
+    def __init__(
+        self, config: Config, recipe: Recipe, device: torch.device, route: Route, inference: bool
+    ) -> None:
+        """`inference` says that the weights were made in inference mode, and can be written only there."""
+        self.recipe = recipe
+        self.device = device
+        self.route = route
+        self._mode = torch.inference_mode if inference else contextlib.nullcontext
+        self.backend = backends.select(config.backend, recipe, device) if route in _FUSED else "torch"
         self.positions: list[int] = []
         self.elements = 0
         self._runner: Runner | None = None
@@ -97,9 +111,9 @@ class Batch:
             return EmptyRunner(self.recipe), tensors
         if self.route == "sparse":
             return SparseRunner(self.recipe), tensors._replace(grads=[g.coalesce() for g in tensors.grads])
-        if self.route == "staged":
+        if self.route in _COPIED:
             copies = Tensors(
-                list(map(_dense, tensors.params)), list(map(_dense, tensors.grads)), tensors.states
+                list(map(ordinary, tensors.params)), list(map(ordinary, tensors.grads)), tensors.states
             )
             return backends.get(self.backend).prepare(self.recipe, copies), copies
         assert self._runner is not None
@@ -107,36 +121,50 @@ class Batch:
 
     def squared_norms(self, group: Tensors) -> Tensor:
         """For each of this batch's gradients, the sum of its finite squares."""
-        runner, tensors = self._ready(self.pick(group))
-        return runner.squared_norms(tensors.grads)
+        with self._mode():
+            runner, tensors = self._ready(self.pick(group))
+            return runner.squared_norms(tensors.grads)
 
     def measure(self, group: Tensors, inputs: Inputs) -> Tensor:
         """For each of this batch's tensors, the squared norms that a measured rule needs."""
-        runner, tensors = self._ready(self.pick(group))
-        return runner.measure(tensors, inputs)
+        with self._mode():
+            runner, tensors = self._ready(self.pick(group))
+            return runner.measure(tensors, inputs)
 
     def step(self, group: Tensors, inputs: Inputs, skipped: Tensor) -> None:
         originals = self.pick(group)
-        runner, tensors = self._ready(originals)
-        runner.step(tensors, inputs, skipped)
-        if self.route == "staged":
-            for param, copy in zip(originals.params, tensors.params, strict=True):
-                if copy is not param:
-                    param.copy_(copy)
+        with self._mode():
+            runner, tensors = self._ready(originals)
+            runner.step(tensors, inputs, skipped)
+            if self.route in _COPIED:
+                for param, copy in zip(originals.params, tensors.params, strict=True):
+                    if copy is not param:
+                        param.copy_(copy)
 
 
 def _turns(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """Each position, with a turn that differs between parameters that share memory.
+    """Each position, with a turn that differs between parameters that may share memory.
 
     Threads would race on shared elements. A parameter that is listed twice is stepped once.
     """
     first_places = {id(param): k for k, param in reversed(list(enumerate(params)))}
+    starts = {k: 0 if is_wrapper(params[k]) else params[k].data_ptr() for k in first_places.values()}
     end = turn = 0
-    for k in sorted(first_places.values(), key=lambda k: (params[k].data_ptr(), k)):
-        if params[k].numel():
-            turn = turn + 1 if params[k].data_ptr() < end else 0
-            end = max(end, params[k].data_ptr() + params[k].nbytes)
+    for k in sorted(starts, key=lambda k: (starts[k], k)):
+        if starts[k] and params[k].numel():
+            turn = turn + 1 if starts[k] < end else 0
+            end = max(end, starts[k] + extent(params[k]))
         yield k, turn
+
+
+def _route(config: Config, param: Tensor, grad: Tensor, state: Mapping[str, Any]) -> Route:
+    if param.numel() == 0:
+        return "empty"
+    if is_wrapper(param) or is_wrapper(grad):
+        return "subclass"
+    if config.rule.factored and grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
+        return "sparse"
+    return "direct" if is_ordinary(param) and is_ordinary(grad) and not param.is_complex() else "staged"
 
 
 def make_batches(
@@ -146,17 +174,13 @@ def make_batches(
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_turns(tensors.params)):
         param, grad, state = tensors.params[position], tensors.grads[position], tensors.states[position]
-        route: Route = "direct" if _is_direct(param) and _is_direct(grad) else "staged"
-        if config.rule.factored and grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
-            route = "sparse"
-        if param.numel() == 0:
-            route = "empty"
+        route = _route(config, param, grad, state)
         recipe = config.recipe(wholes[position], state, grad, clipped)
-        if capturing and route != "empty" and not backends.was_selected(config.backend, recipe, param.device):
+        if capturing and route in _FUSED and not backends.was_selected(config.backend, recipe, param.device):
             raise capture.unprepared()
-        kind = recipe, param.device, route
+        kind = recipe, param.device, route, param.is_inference()
         alike = batches[kind, turn]
-        if not alike or (route == "staged" and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
+        if not alike or (route in _COPIED and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
             alike.append(Batch(config, *kind))
         alike[-1].positions.append(position)
         alike[-1].elements += param.numel()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leanstep.checkpoint import dialects
-from leanstep.checkpoint.entry import StateError
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
 from leanstep.optimizers.settings import CommonOptions, Options, Settings
@@ -20,12 +18,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def _add_square(total: Tensor, mean: Tensor, sign: int) -> Tensor:
-    """total ± mean², at least zero. torch's optimizers treat a complex number as two reals."""
+def _add_square(variance: Tensor, mean: Tensor) -> Tensor:
+    """torch's optimizers treat a complex number as two reals."""
     if mean.is_complex():
-        return torch.view_as_complex(_add_square(torch.view_as_real(total), torch.view_as_real(mean), sign))
-    wide = torch.promote_types(total.dtype, torch.float32)
-    return (total.to(wide) + sign * mean.to(wide).square()).clamp(min=0)
+        return torch.view_as_complex(_add_square(torch.view_as_real(variance), torch.view_as_real(mean)))
+    return variance + mean.square()
 
 
 class RMSprop(FusedOptimizer):
@@ -90,17 +87,7 @@ class RMSprop(FusedOptimizer):
         return settings, rmsprop.Options(group["momentum"] > 0, group["centered"])
 
     @staticmethod
-    def _from_torch(state: Mapping[str, Any], group: Options) -> Mapping[str, Any]:
-        square, mean = (state.get(key) for key in ("square_avg", "grad_avg"))
-        if not (group["centered"] and isinstance(square, Tensor) and isinstance(mean, Tensor)):
-            return state
-        if len({(type(x), x.dtype, x.shape, x.layout, x.device) for x in (square, mean)}) > 1:
-            raise StateError("has a 'grad_avg' that is unlike its 'square_avg'")
-        rest = {key: value for key, value in state.items() if key != "square_avg"}
-        return {**rest, "variance": _add_square(square, mean, -1)}
-
-    @staticmethod
     def _to_torch(state: dict[str, Any]) -> dict[str, Any]:
-        if "variance" in state:
-            state["square_avg"] = _add_square(state.pop("variance"), state["grad_avg"], 1)
+        if "variance" in state and "square_avg" not in state:
+            state["square_avg"] = _add_square(state.pop("variance"), state["grad_avg"])
         return state

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from leanstep import backends
-from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY
+from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY, WRAPPER_KEYS
 from leanstep.codes import choice
 from leanstep.optimizers import options
 
@@ -15,6 +15,9 @@ Options = Mapping[str, Any]
 
 TAGS = {FORMAT_KEY: FORMAT, FORM_KEY: "packed"}
 """Live groups hold these too: a flattened distributed checkpoint keeps only the keys that they have."""
+
+DEFAULT_GROUP_DECAY = float("0.01")
+"""The default of `parameter_groups`. Its identity tells an optimizer that nobody chose it."""
 
 _four_bit_code = options.one_of(*choice.FOUR_BIT)
 
@@ -126,7 +129,11 @@ class Settings:
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
-        kept = {name: value for name, value in saved.items() if name not in (*MACHINE_PARSERS, *self.aliases)}
+        kept = {
+            name: value
+            for name, value in saved.items()
+            if name not in (*MACHINE_PARSERS, *self.aliases, WRAPPER_KEYS)
+        }
         if str(kept.get(CODE_KEY)) not in choice.FOUR_BIT:  # decoded state loads whatever code it came from
             kept.pop(CODE_KEY, None)
         parsed = self.parse({**present, **kept}, defaults)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -82,9 +81,3 @@ class SGD(FusedOptimizer):
     def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], sgd.Options]:
         settings = group["lr"], group["momentum"], group["dampening"], group["weight_decay"]
         return settings, momentum_options(group)
-
-    @staticmethod
-    def _from_torch(state: Mapping[str, Any], group: Options) -> Mapping[str, Any]:
-        # torch counts no steps. All that the count decides here is whether a buffer has been started.
-        kept = {key: value for key, value in state.items() if value is not None}
-        return {"step": int("momentum_buffer" in kept), **kept}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
+from leanstep.codes.base import TINY
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
 from leanstep.optimizers.settings import AS_ORIGINAL, CommonOptions, Options, Settings
@@ -51,6 +52,7 @@ class SM3(FusedOptimizer):
     """
 
     _rule = sm3.SM3
+    _tiny_eps = TINY  # its eps stands under the root
     _settings = Settings(
         {
             "momentum": options.fraction,
@@ -82,6 +84,7 @@ class SM3(FusedOptimizer):
     def export_state_dict(self, format: str) -> StateDict:
         """With "torch", a checkpoint for the SM3 of torch-optimizer, with its state on the CPU."""
         exported = super().export_state_dict(format)
-        for state in exported["state"].values():
-            state.setdefault("momentum_buffer", 0.0)
+        for key in (key for group in exported["param_groups"] for key in group["params"]):
+            if "step" in exported["state"].get(key, ()):
+                exported["state"][key].setdefault("momentum_buffer", 0.0)
         return exported

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from leanstep.backends import Inputs, Tensors, forks, glancer
-from leanstep.optimizers import capture, checks, clipping, collectives, interrupts, plan
+from leanstep.optimizers import capture, checks, clipping, collectives, interrupts, plan, watch
+from leanstep.optimizers.backward import BackwardHandle
 from leanstep.optimizers.config import Config
-from leanstep.optimizers.group import Group, Misfits, States, apportion
+from leanstep.optimizers.group import Group, Misfits, States, apportion, install
 from leanstep.placement import Placement
 from leanstep.schema import NORMS
+from leanstep.tensors import outside_inference_mode
 
 _MANY = 32
 """From so many tensors on, a native glance at them repays loading it."""
@@ -26,6 +28,7 @@ class _Plan:
     clipped: bool
     fingerprint: list[Any] | None
     batches: list[plan.Batch]
+    versions: watch.Versions
     glance: bytes | None = None
     """A digest of tensors that had this fingerprint."""
 
@@ -50,23 +53,37 @@ class _Work:
 
 
 class Stepper:
-    """What an optimizer remembers between steps apart from its state: plans, and the count of skips."""
+    """What an optimizer remembers between steps apart from its state.
+
+    Lightning's and Fabric's wrappers run our methods on themselves, and share this object with the optimizer.
+    """
 
     def __init__(self) -> None:
         self._plans: dict[tuple[int, int], _Plan] = {}
-        self._lock = threading.RLock()
         self._partition = collectives.enclosing_partition()
+        self._captured = False
+        self.lock = threading.RLock()
+        """Held by whatever reads or writes the state as a whole."""
+        self.thread = threading.current_thread()
+        """The one that called step() last."""
+        self.backward: BackwardHandle | None = None
         self.skipped: dict[torch.device, Tensor] = {}
         self.clip: Tensor | None = None
         """The latest factor of max_grad_norm."""
-        self._captured = False
 
     def __getstate__(self) -> dict[str, Any]:
         total = torch.tensor(sum(map(int, self.skipped.values())), device="cpu")
-        return {"_plans": {}, "_partition": None, "clip": None, "skipped": {total.device: total}}
+        return {"skipped": {total.device: total}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock(), _captured=False)
+        Stepper.__init__(self)
+        self._partition = None
+        with outside_inference_mode():
+            self.skipped = {device: count.clone() for device, count in state["skipped"].items()}
+
+    def runs_elsewhere(self) -> bool:
+        """Whether another thread may step while this one goes on."""
+        return self.thread is not threading.current_thread() and self.thread.is_alive()
 
     def state_will_move(self) -> None:
         """A CUDA graph holds the addresses of the state that it was captured with."""
@@ -90,7 +107,7 @@ class Stepper:
         number, parts = bucket or (0, groups)
         works = []
         capturing = capture.is_capturing()
-        with self._lock:
+        with self.lock, outside_inference_mode():
             for index, group in enumerate(parts):
                 clipped = max_norm is not None or group.config.percentile_clipping < NORMS
                 works.append(_Work((number, index), group, clipped, *plan.gather(group.params, states)))
@@ -99,12 +116,12 @@ class Stepper:
                 apportion(groups, states, placement)
                 for work in stale:
                     self._check(work, states, placement, capturing)
-                if any(found for work in stale for found, _ in work.misfits.values()):
+                if any(found and found.tensors for work in stale for found, _ in work.misfits.values()):
                     self.state_will_move()
             with interrupts.deferred():
-                for work in stale:
+                if stale:
                     with forks.avoiding_lost_threads():
-                        self._set_up(work, states, placement, capturing)
+                        self._set_up(stale, states, placement, capturing)
                 self._run(works, states, max_norm)
             self._captured |= capturing
 
@@ -129,6 +146,7 @@ class Stepper:
             known is None
             or known.fingerprint is None
             or (known.config, known.clipped) != (config, work.clipped)
+            or not known.versions.are_unchanged()
         ):
             return False
         work.batches = known.batches
@@ -147,25 +165,32 @@ class Stepper:
                 raise RuntimeError(f"Cannot step {group.label_of(param)}: {problem}.")
         if capturing:
             capture.check_tensors(work.tensors, group.settings)
-        work.misfits = group.misfits(zip(work.params, grads, strict=True), states, placement)
-        if capturing and (work.misfits or any(local.device not in self.skipped for local in weights)):
+        work.misfits = group.misfits(zip(work.params, grads, strict=True), states, placement, capturing)
+        if capturing and any(local.device not in self.skipped for local in weights):
             raise capture.unprepared()
         work.batches = plan.make_batches(group.config, work.params, work.tensors, work.clipped, capturing)
         for batch in work.batches if capturing else ():
             if batch.elements and any(placement.leaves(work.params[k]) for k in batch.positions):
                 capture.check_backend(batch.backend, batch.device)
 
-    def _set_up(self, work: _Work, states: States, placement: Placement, capturing: bool) -> None:
-        work.tensors = work.tensors._replace(states=())  # lets converted state be freed one at a time
-        work.group.refit(work.misfits, states, placement)
-        work.tensors = work.tensors._replace(states=[states[param] for param in work.params])
-        for batch in work.batches:
-            batch.prepare(work.tensors)
-            if batch.device not in self.skipped:
-                self.skipped[batch.device] = torch.zeros((), dtype=torch.int64, device=batch.device)
-        if not capturing:
-            fingerprint = plan.fingerprint(work.group.config, work.tensors)
-            self._plans[work.key] = _Plan(work.group.config, work.clipped, fingerprint, work.batches)
+    def _set_up(self, works: list[_Work], states: States, placement: Placement, capturing: bool) -> None:
+        misfits: Misfits = {}
+        for work in works:
+            misfits |= work.misfits
+            work.misfits = {}  # lets converted state be freed one at a time
+        install(misfits, states, placement)
+        for work in works:
+            config = work.group.config
+            work.group.adopt(work.params, states)
+            work.tensors = work.tensors._replace(states=[states[param] for param in work.params])
+            for batch in work.batches:
+                batch.prepare(work.tensors)
+                if batch.device not in self.skipped:
+                    self.skipped[batch.device] = torch.zeros((), dtype=torch.int64, device=batch.device)
+            if not capturing:
+                fingerprint = plan.fingerprint(config, work.tensors)
+                versions = watch.Versions(work.tensors.states, config.names)
+                self._plans[work.key] = _Plan(config, work.clipped, fingerprint, work.batches, versions)
 
     def _clip_factors(self, works: list[_Work], max_norm: float | None) -> dict[plan.Batch, Tensor]:
         """What each batch's gradients are multiplied by: one factor, or one for each tensor."""

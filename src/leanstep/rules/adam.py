@@ -23,7 +23,7 @@ def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot
     return (
         first_moment(*settings[1:3]),
         Slot("exp_avg_sq", "delicate" if options.amsgrad else "square", signed=False),
-        Slot("max_exp_avg_sq", "delicate" if options.amsgrad else "unused", signed=False, optional=True),
+        Slot("max_exp_avg_sq", "delicate", signed=False, optional=True, idle=not options.amsgrad),
     )
 
 

@@ -6,6 +6,16 @@ from typing import Any, Literal, NamedTuple
 from leanstep.rules.vocabulary import Real, Reals
 
 
+class OtherForm(NamedTuple):
+    """The same quantity as it is kept under other options."""
+
+    name: str
+    convert: Callable[..., Real]
+    """(s0, s1, s2) as they are found -> this slot."""
+    wins: bool
+    """Whether it replaces the slot where state has both."""
+
+
 class Slot(NamedTuple):
     """One state value per weight."""
 
@@ -20,12 +30,17 @@ class Slot(NamedTuple):
     momentum: signed, and tolerates a few percent of noise.
     delicate: needs at least 16 bits.
     residual: what a weight lost to rounding. It follows a rule's own three slots.
-    unused: not stored under these options. The rule passes it through.
+    unused: not stored. The rule passes it through.
     """
 
     signed: bool = True
     optional: bool = False
     """An option may switch it on in mid-run, and it then starts from zero."""
+    idle: bool = False
+    """The rule passes it through under these options. State that has it keeps it, for when it comes back."""
+    starts_count: bool = False
+    """The rule's first step treats it apart, so the step count starts with it, and torch keeps none."""
+    other_form: OtherForm | None = None
 
 
 UNUSED = Slot("", "unused")

@@ -9,7 +9,7 @@ from leanstep.rules.vocabulary import Real, Reals, where
 
 def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot]:
     # It holds the learning rate, so it is not SGD's momentum_buffer.
-    return Slot("velocity", "momentum" if options.momentum else "unused", optional=True), UNUSED, UNUSED
+    return Slot("velocity", "momentum", optional=True, idle=not options.momentum), UNUSED, UNUSED
 
 
 def coefficients(step: Real, settings: Reals) -> Reals:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from leanstep.rules.base import Rule, Slot
+from leanstep.rules.base import OtherForm, Rule, Slot
 from leanstep.rules.vocabulary import Real, Reals, divide, sqrt
 
 
@@ -11,12 +11,24 @@ class Options(NamedTuple):
     centered: bool
 
 
+def _less_square_of_mean(m: Real, square: Real, mean: Real) -> Real:
+    return (square - mean * mean).clamp(min=0)
+
+
+def _plus_square_of_mean(m: Real, variance: Real, mean: Real) -> Real:
+    return variance + mean * mean
+
+
+# torch's square_avg − grad_avg² would go negative once both are rounded, so we keep that difference.
+VARIANCE = Slot("variance", "square", False, other_form=OtherForm("square_avg", _less_square_of_mean, True))
+SQUARE = Slot("square_avg", "square", False, other_form=OtherForm("variance", _plus_square_of_mean, False))
+
+
 def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot]:
-    # torch's square_avg − grad_avg² would go negative once both are rounded, so we keep that difference.
     return (
-        Slot("momentum_buffer", "momentum" if options.momentum else "unused", optional=True),
-        Slot("variance" if options.centered else "square_avg", "square", signed=False),
-        Slot("grad_avg", "momentum" if options.centered else "unused"),
+        Slot("momentum_buffer", "momentum", optional=True, idle=not options.momentum),
+        VARIANCE if options.centered else SQUARE,
+        Slot("grad_avg", "momentum", optional=True, idle=not options.centered),
     )
 
 

@@ -11,7 +11,7 @@ class Options(NamedTuple):
 
 
 def slots(settings: tuple[Any, ...], options: Options) -> tuple[Slot, Slot, Slot]:
-    buffer = Slot("momentum_buffer", "momentum" if options.momentum else "unused", optional=True)
+    buffer = Slot("momentum_buffer", "momentum", optional=True, idle=not options.momentum)
     return buffer, UNUSED, UNUSED
 
 

@@ -29,7 +29,12 @@ def obstacle(recipe: Recipe, device: torch.device) -> str | None:
 def _general(recipe: Recipe) -> Recipe:
     """Kernels that touch neither weights nor slots serve many recipes."""
     return recipe._replace(
-        layout=Layout((), ()), weights=torch.float32, dithered=False, clipped=False, options=None
+        layout=Layout((), ()),
+        weights=torch.float32,
+        dithered=False,
+        clipped=False,
+        options=None,
+        tiny_squares=None,
     )
 
 

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from leanstep.backends import tiny
 from leanstep.backends.base import RESIDUAL, Recipe
 from leanstep.backends.numba.codes import Coder
 from leanstep.backends.numba.jit import LANES, WIDE
@@ -83,7 +84,7 @@ class Block(NamedTuple):
                 anchor = coder.unpack(i, anchor)
 
     @contextmanager
-    def _vectors(self) -> Iterator[tuple[Value, list[Value], list[Value]]]:
+    def _vectors(self) -> Iterator[tuple[Value, list[Value], Sequence[Value]]]:
         """Loop over each vector's offset, the rule's arguments, and its results."""
         self._unpack(list(self.coders.values()))
         with loop(0, BLOCK, LANES) as i:
@@ -91,7 +92,7 @@ class Block(NamedTuple):
             for array in (self.grads, *self.weights, *(coder.codes for coder in self.coders.values())):
                 array.prefetch(i + 2 * BLOCK, LANES)
             update, (_, old) = rebind(self.recipe.rule.update, VOCABULARY), self._read(i)
-            yield i, old, update(*old, tuple(self.coefficients[1:]), self.recipe.options)
+            yield i, old, tiny.evaluate(update, where, self.recipe, old, self.coefficients[1:])
 
     def measure(self, weights: Variable, direction: Variable) -> None:
         """Add the finite squares of the weights and of the direction to these sums."""

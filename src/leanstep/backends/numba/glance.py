@@ -1,7 +1,8 @@
-"""Describe thousands of tensors in one native call, on any device, through torch's stable C interface.
+"""Describe thousands of tensors in one native call, on any device.
 
-From Python, each fact about a tensor costs as much as a GPU takes to step 10,000 weights. This is only a
-shortcut to knowing that nothing has changed: where it gives None, Python looks for itself.
+It reads two words of each Python object, and asks torch's stable C interface for the rest. From Python the
+same facts take several times as long. This is only a shortcut to knowing that nothing has changed: where it
+gives None, Python looks for itself.
 """
 
 import ctypes
@@ -30,7 +31,8 @@ from leanstep.backends.numba.vectors import (
 )
 
 _FACTS = "get_numel", "get_dtype", "is_contiguous", "get_device_index"
-_TORCH = (*_FACTS, "get_layout", "get_data_ptr", "get_dim", "get_sizes")
+_STORAGE = "get_storage_size", "get_storage_offset"
+_TORCH = (*_FACTS, "get_layout", "get_data_ptr", "get_dim", "get_sizes", "get_strides", *_STORAGE)
 _PYTHON = "PyList_GetItem", "PyDict_Next"
 
 # The job: three lists, their length, the result and a count of oddities. Then three types, the code of the
@@ -73,10 +75,16 @@ class _Walk:
             self.note(where(address == 0, constant(0, I64), 1) if role == _GRADS else address)
             for name in _FACTS[:2] if role == _STATES else _FACTS:
                 self.note(self.ask(name, tensor))
-            if role != _STATES:
-                rank, sizes = self.ask("get_dim", tensor), Array(self.ask("get_sizes", tensor), I64)
+            if role == _STATES:  # Python looks at any other object, which may be a view of the same memory
+                self.note(tensor)
+                return
+            for name in _STORAGE:
+                self.note(self.ask(name, tensor))
+            rank = self.ask("get_dim", tensor)
+            for name in ("get_sizes", "get_strides"):
+                numbers = Array(self.ask(name, tensor), I64)
                 with loop(0, where(self.odd.value == 0, rank, 0)) as axis:
-                    self.note(sizes.load(axis))
+                    self.note(numbers.load(axis))
 
     def state(self, state: Value) -> None:
         cursor = Array.on_stack(I64, 3)  # the position, the key and the value
@@ -135,4 +143,5 @@ def glance(tensors: Tensors) -> bytes | None:
     lists, result = list(map(list, tensors)), np.empty(len(tensors.params), np.int64)
     job = np.array([*map(id, lists), len(result), result.ctypes.data, 0, *loaded[1]], np.int64)
     loaded[0](job.ctypes.data)
-    return None if job[_ODD] or any(map(Tensor.is_neg, tensors.grads)) else result.tobytes()
+    is_odd = job[_ODD] or any(map(Tensor.is_neg, (*tensors.params, *tensors.grads)))
+    return None if is_odd else result.tobytes()

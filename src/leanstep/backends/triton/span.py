@@ -5,7 +5,7 @@ import triton.language as tl
 
 from leanstep import codes
 from leanstep.backends import base
-from leanstep.backends.triton.codes import join, narrow, split, widen
+from leanstep.backends.triton.codes import TINY, join, narrow, split, widen
 from leanstep.backends.triton.slots import read_slot, write_slot
 from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, noise, offsets, store
 from leanstep.codes import dither
@@ -13,6 +13,17 @@ from leanstep.codes import dither
 LIMIT = tl.constexpr(codes.LIMIT)
 WEIGHT_WALK = tl.constexpr(dither.WEIGHT_WALK)
 RESIDUAL = tl.constexpr(base.CODES + base.RESIDUAL)
+
+
+@triton.jit
+def _lower(stored: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
+    """`leanstep.backends.tiny` explains these two."""
+    return tl.maximum(stored - TINY, stored * SLOT.floor) if SLOT.lifted else stored
+
+
+@triton.jit
+def _lift(values: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
+    return tl.where(values > 0, values + TINY, values) if SLOT.lifted else values
 
 
 @triton.jit
@@ -45,7 +56,10 @@ def evaluate(
     s2 = read_slot(row, span, g, KERNEL.slot2, FAST)
     s1 = given if KERNEL.factored else read_slot(row, span, s2, KERNEL.slot1, FAST)
     s0 = read_slot(row, span, s1, KERNEL.slot0, FAST)
-    return (weights, rest), (p, g, s0, s1, s2), RULE(p, g, s0, s1, s2, h, KERNEL.options)
+    new = RULE(
+        p, g, _lower(s0, KERNEL.slot0), _lower(s1, KERNEL.slot1), _lower(s2, KERNEL.slot2), h, KERNEL.options
+    )
+    return (weights, rest), (p, g, s0, s1, s2), new
 
 
 @triton.jit
@@ -67,7 +81,8 @@ def step_span(
     """
     count = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
     before, old, new = evaluate(row, grad, coefficients, span, given, RULE, KERNEL, FAST)
-    g, p, s0, s1, s2 = old[1], new[0], new[1], new[2], new[3]
+    g, p = old[1], new[0]
+    s0, s1, s2 = _lift(new[1], KERNEL.slot0), _lift(new[2], KERNEL.slot1), _lift(new[3], KERNEL.slot2)
     if KERNEL.compensated:
         weights, rest = split(p, noise(span, count, WEIGHT_WALK, FAST), KERNEL.weights)
     else:

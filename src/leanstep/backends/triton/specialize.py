@@ -9,8 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
+from leanstep.backends import tiny
 from leanstep.backends.base import RESIDUAL, Recipe
-from leanstep.codes import Code
+from leanstep.backends.triton.codes import TINY
 from leanstep.codes.dither import SLOT_WALKS
 from leanstep.codes.layout import pitch
 from leanstep.codes.nibble import Nibbles
@@ -29,6 +30,12 @@ ELEMENTS = {
 @triton.jit
 def sqrt(x: tl.tensor) -> tl.tensor:
     return tl.sqrt(x)
+
+
+@triton.jit
+def exact_sqrt(x: tl.tensor) -> tl.tensor:
+    """The quick one reads a denormal as zero."""
+    return tl.where(x < TINY, tl.sqrt(x * 2.0**48) * 2.0**-24, tl.sqrt(x))
 
 
 @triton.jit
@@ -73,8 +80,9 @@ def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
 
 
 @functools.cache
-def _jit(function: Callable[..., Any]) -> Any:
-    vocabulary = {f.fn.__name__: f for f in (sqrt, power, exp, log, minimum, maximum, sign, where, divide)}
+def _jit(function: Callable[..., Any], denormals: bool = False) -> Any:
+    vocabulary = {f.fn.__name__: f for f in (power, exp, log, minimum, maximum, sign, where, divide)}
+    vocabulary["sqrt"] = exact_sqrt if denormals else sqrt
     # Triton looks up the names in annotations, and allows only its own kinds of global.
     annotations = dict.fromkeys(("Real", "Reals"), tl.constexpr(0))
     return triton.jit(rebind(function, {**vocabulary, **annotations, "tl": tl}))
@@ -93,8 +101,9 @@ def record(**fields: Any) -> Any:
     )
 
 
-def slot(index: int, code: Code | None) -> Any:
+def slot(recipe: Recipe, index: int) -> Any:
     """What the kernel knows of a slot."""
+    code = recipe.layout.codes[index]
     return record(
         index=index,
         used=code is not None,
@@ -104,6 +113,8 @@ def slot(index: int, code: Code | None) -> Any:
         nibbles=isinstance(code, Nibbles),
         pitch=pitch(code) if code else 0,
         walk=SLOT_WALKS[index],
+        lifted=index in (recipe.tiny_squares or ()),
+        floor=tiny.floor(code),
     )
 
 
@@ -131,11 +142,11 @@ def specialize(recipe: Recipe) -> Constants:
         maximize=recipe.maximize,
         skip_zeros=recipe.skip_zeros,
         grads=ELEMENTS[recipe.grads],
-        **{f"slot{index}": slot(index, code) for index, code in enumerate(recipe.layout.codes[:RESIDUAL])},
+        **{f"slot{index}": slot(recipe, index) for index in range(RESIDUAL)},
     )
     counts = {"SETTINGS": recipe.settings, "NORMS": 2 * recipe.rule.measured}
     return Constants(
         {"RULE": _jit(recipe.rule.coefficients), **counts, "WIDTH": width, "num_warps": 1},
-        {"RULE": _jit(recipe.rule.update), "KERNEL": kernel, "num_warps": 4},
+        {"RULE": _jit(recipe.rule.update, recipe.tiny_squares is not None), "KERNEL": kernel, "num_warps": 4},
         {"ELEMENT": ELEMENTS[recipe.grads], "num_warps": 4},
     )

@@ -101,7 +101,7 @@ def chunk(
     row[FIRST] = -(first // TILE.value)
     for column, key, per_block in _columns(layout):
         start = first // BLOCK * per_block
-        part = state[key].view(-1)[start : start + CHUNK // BLOCK * per_block]
+        part = state[key].data.view(-1)[start : start + CHUNK // BLOCK * per_block]
         pairs.append((part, part.to(device, non_blocking=True, copy=True)))
         row[column] = pairs[-1][1].data_ptr() - start * part.itemsize
     yield row

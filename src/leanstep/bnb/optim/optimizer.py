@@ -124,7 +124,6 @@ class _Adapter(methods.Methods, FusedOptimizer):
     _rule = property(lambda self: self._algorithm.native._rule)
     _settings = property(lambda self: self._algorithm.settings)
     _dialect = property(lambda self: self._algorithm.dialect)
-    _from_torch = property(lambda self: self._algorithm.native._from_torch)
     _to_torch = property(lambda self: self._algorithm.native._to_torch)
 
     def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:

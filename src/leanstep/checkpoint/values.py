@@ -1,0 +1,72 @@
+"""Check the numbers in one parameter's state. All of this reads them, and so waits for the device."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from leanstep.checkpoint.entry import Entry, StateError
+from leanstep.codes.layout import scale_key, spans
+from leanstep.rules import Slot
+from leanstep.schema import as_stepped
+
+
+def check(entry: Entry, param: Tensor, slots: Sequence[Slot]) -> None:
+    """Refuse numbers that no step could have made."""
+    step = float(entry.step)
+    if not (0 <= step < 2**53 and step.is_integer()):
+        raise StateError(f"has the step count {step}, which is not a whole number from 0 up")
+    for name, value in entry.arrays.items():
+        _check_range(name, value, signed=False)
+    for span, values in entry.read(param):
+        for slot, blocks in zip(slots, values, strict=True):
+            _check_range(slot.name, blocks, slot.signed)
+            if slot.kind == "residual" and not torch.equal(blocks, blocks.round().clamp(-128, 127)):
+                raise StateError(f"has values in {slot.name!r} that are not whole numbers from -128 to 127")
+        if odd := entry.layout.find_impossible(entry.tensors, span):
+            raise StateError(
+                f"has codes in {odd!r} that do not belong with {scale_key(odd)!r}: one of the two was "
+                "damaged, cast or reordered"
+            )
+
+
+def _check_range(name: str, values: Tensor, signed: bool) -> None:
+    low, high = map(float, values.aminmax()) if values.numel() else (0.0, 0.0)
+    if not -math.inf < low <= high < math.inf:
+        raise StateError(f"has NaN or infinity in {name!r}: it is damaged, or its run had diverged")
+    if low < 0 and not signed:
+        raise StateError(f"has negative values in {name!r}")
+
+
+def _sample(values: Tensor) -> Tensor:
+    """The magnitudes that are not zero, in the first span that has any."""
+    flat = as_stepped(values).view(-1)
+    parts = (flat[span].abs().float() for span in spans(flat))
+    return next((part[part > 0] for part in parts if part.any()), flat.new_zeros(0))
+
+
+def are_cast_codes(values: Tensor) -> bool:
+    """Whether these floats are whole numbers of the size that codes have."""
+    sizes = _sample(values)
+    return bool(len(sizes) and 32 <= sizes.max() <= 255 and torch.equal(sizes, sizes.round()))
+
+
+def come_from_codes(values: Tensor, largest_moment: float) -> bool:
+    """Whether these floats look like arithmetic on codes, as `0.5 * codes` is, and not like moments.
+
+    They do if they are multiples of one unit, as many as a byte can count; or if they have the size of codes,
+    and the moments that they replace were far smaller.
+    """
+    sizes = _sample(values).unique()
+    if not len(sizes):
+        return False
+    if are_cast_codes(values) or (
+        16 <= sizes[-1] <= 256 and sizes[-1] > 16 * largest_moment and len(sizes) > 1
+    ):
+        return True
+    if not 1 < len(sizes) <= 255:
+        return False
+    unit = sizes[-1] / (sizes[-1] / sizes.diff().min()).round()
+    multiples = sizes / unit
+    return bool(32 <= multiples[-1] <= 255.5 and (multiples - multiples.round()).abs().max() < 1e-3)

@@ -1,0 +1,65 @@
+"""Check what `set_moments` is given, and join it with what stays of a parameter's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from leanstep.checkpoint import entry, sharded, values
+from leanstep.codes import residual
+from leanstep.codes.layout import scale_key
+from leanstep.optimizers import edits
+from leanstep.optimizers.group import Group
+from leanstep.rules import Slot
+from leanstep.schema import Schema, as_stepped, is_accumulator
+
+
+def _torch_name(slot: Slot) -> str:
+    return slot.other_form.name if slot.other_form and slot.other_form.wins else slot.name
+
+
+def _names(schema: Schema) -> set[str]:
+    """The names that `moments()` gives."""
+    slots = {_torch_name(slot) for slot in schema.slots if slot.kind not in ("unused", "residual")}
+    return slots | {array.name for array in schema.arrays if is_accumulator(array.name)}
+
+
+def missing(group: Group, param: Tensor, state: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
+    """The moments that are to stay as they are. It refuses names and types that are no moments."""
+    names = _names(group.config.schema(param, {**state, **given}))
+    for name, value in given.items():
+        if name not in names:
+            known = ", ".join(sorted(names)) or "none, with these options"
+            raise ValueError(f"This optimizer has no moment {name!r}. It has {known}.")
+        if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
+            kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"{name} must be a tensor of floats, as moments() gives, not {kind}.")
+    return names - given.keys()
+
+
+def read(
+    group: Group, param: Tensor, state: Mapping[str, Any], given: Mapping[str, Tensor], step: Any
+) -> tuple[entry.Entry, Schema]:
+    """The state with these moments, checked, and what it is to become."""
+    schema = group.config.schema(param, {**state, **given})
+    replaced = {
+        name for slot in group.config.slots for name in (slot.name, entry.source_of(slot, state)) if name
+    }
+    replaced |= {*map(scale_key, replaced), *_names(group.config.schema(param, state))}
+    if getattr(state.get(residual.KEY), "shape", None) != as_stepped(param).shape:
+        replaced.add(residual.KEY)
+    kept = {key: value for key, value in state.items() if key not in replaced}
+    if step is not None:
+        kept["step"] = step
+    elif not any(slot.starts_count for slot in schema.slots):
+        kept.setdefault("step", 0)
+    try:
+        joined: Mapping[str, Any] = {**kept, **sharded.split(given, param, schema)}
+        values.check(entry.identify(joined, param, schema, lenient=True), param, schema.slots)
+        joined = edits.with_representable_zeros(joined, param, schema)
+        return entry.identify(joined, param, schema, lenient=True), schema
+    except entry.StateError as error:
+        raise ValueError(
+            f"The new state of {group.label_of(param)} {error}. Give finite moments of the shapes that "
+            "moments() gives. Nothing was changed."
+        ) from None

@@ -1,0 +1,120 @@
+"""Notice when a program edits quantized state.
+
+Codes mean something only beside their own scales, so we remember which tensors belong together. All
+references are weak: a framework that moves the state away must get the memory back.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from leanstep.codes.layout import scale_key
+from leanstep.optimizers import capture
+from leanstep.schema import SHAPE_ATTRIBUTE, as_stepped
+
+_version = attrgetter("_version")
+"""torch counts a tensor's in-place operations. Our own steps write past that count."""
+
+_records = WeakIdKeyDictionary()
+"""By a state's first scales. They come first in the state, so moving or freeing all of it ends the record."""
+
+
+class Watch(weakref.ref):
+    """One state tensor as we left it. If it is freed before the first `scales`, its values are kept."""
+
+    def __new__(cls, tensor: Tensor, scales: Tensor) -> "Watch":
+        return super().__new__(cls, tensor, cls._keep_values)
+
+    def __init__(self, tensor: Tensor, scales: Tensor) -> None:
+        self._scales = weakref.ref(scales)
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._dtype = tensor.dtype
+        self._shape = tensor.shape
+        self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._bytes = tensor.untyped_storage().nbytes()
+        self._address = tensor.data_ptr()
+        self._version = _version(tensor)
+        self._kept: Tensor | None = None
+
+    def _keep_values(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
+        if self._scales() is None or is_finalizing() or capture.is_capturing():
+            return
+        storage = self._storage()
+        if storage is not None and storage.nbytes() == self._bytes:
+            tensor = torch.empty(0, dtype=self._dtype, device=storage.device)
+            self._kept = tensor.set_(storage, *self._view).cpu()
+
+    def is_intact(self, value: Any) -> bool:
+        if (tensor := self()) is None or tensor is not value:
+            return False
+        return (_version(tensor), tensor.data_ptr(), tensor.shape) == (
+            self._version,
+            self._address,
+            self._shape,
+        )
+
+    def replaced_by(self, value: Any) -> Tensor | None:
+        """The tensor whose place `value` has taken. None if it is the same one, or if that is lost."""
+        if (tensor := self()) is None:
+            return self._kept
+        return None if tensor is value else tensor
+
+
+Record = dict[str, Watch]
+
+
+def _first_scales(state: Mapping[str, Any], names: Sequence[str]) -> Tensor | None:
+    scales = (state.get(scale_key(name)) for name in names if name)
+    return next((value for value in scales if isinstance(value, Tensor)), None)
+
+
+def record_of(state: Mapping[str, Any], names: Sequence[str]) -> Record:
+    """The tensors that were last seen beside this state's scales, by key. `names` are the slots'."""
+    scales = _first_scales(state, names)
+    return {} if scales is None else _records.get(scales, {})
+
+
+def is_edited(state: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Whether codes and scales may no longer belong together."""
+    scales = _first_scales(state, names)
+    if scales is None or (scales.is_cpu and scales.is_shared()):  # other processes may be writing to it
+        return False
+    if scales not in _records:  # moved scales have lost their attribute, and copied ones have kept it
+        return hasattr(scales, SHAPE_ATTRIBUTE)
+    return not all(watch.is_intact(state.get(key)) for key, watch in _records[scales].items())
+
+
+def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None:
+    """Remember state that has been checked, or that we have just made."""
+    scales = _first_scales(state, names)
+    if scales is None or (scales in _records and not is_edited(state, names)):
+        return
+    quantized = [name for name in names if name and scale_key(name) in state]
+    anchors = [names[1]] if names[0] in quantized and names[1] in state else []
+    for name in quantized:
+        setattr(state[scale_key(name)], SHAPE_ATTRIBUTE, tuple(as_stepped(param).shape))
+    _records[scales] = {
+        key: Watch(state[key], scales) for key in (*map(scale_key, quantized), *quantized, *anchors)
+    }
+
+
+class Versions:
+    """A quick test, at each step, that no codes were freed or written to."""
+
+    def __init__(self, states: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
+        tensors = [state[key] for state in states for key in record_of(state, names) if key in names]
+        self._references = list(map(weakref.ref, tensors))
+        self._total = sum(map(_version, tensors))
+
+    def are_unchanged(self) -> bool:
+        try:
+            return sum(map(_version, map(weakref.ref.__call__, self._references))) == self._total
+        except AttributeError:  # None has no version
+            return False

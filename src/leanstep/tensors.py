@@ -1,0 +1,89 @@
+"""Tell ordinary memory, whose bytes are its values, from all else that a tensor can be."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a dense tensor, and of no subclass."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
+    )
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """True for a subclass that handles operations itself, false for one that only adds attributes."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """autograd stands for some gradients of zero by a tensor whose address is null."""
+    return tensor._is_zerotensor()
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from the first element to the end of the last, gaps included."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether the storage holds every element. Sharding tools shrink storage under a live tensor."""
+    if tensor.numel() == 0:
+        return True
+    try:
+        storage = tensor.untyped_storage()
+        if storage.device.type == "meta" or not storage.data_ptr():
+            return False
+    except (RuntimeError, NotImplementedError):  # as for a tensor that has escaped from torch.func
+        return False
+    return tensor.storage_offset() * tensor.itemsize + extent(tensor) <= storage.nbytes()
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its elements lie side by side at its address, as they read. It must have passed the checks."""
+    if tensor.layout != torch.strided or is_wrapper(tensor):
+        return False
+    return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor))
+
+
+def ordinary(tensor: Tensor) -> Tensor:
+    """`tensor` if it is ordinary, or else a copy that is."""
+    if is_ordinary(tensor):
+        return tensor
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    copy.copy_(tensor.to_dense() if tensor.is_sparse else tensor)
+    return copy
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two of its elements share memory, as in an expanded view or a sliding window."""
+    axes = sorted(
+        (stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+    )
+    reach = 1
+    for stride, size in axes if tensor.numel() else ():
+        if stride < reach:
+            break
+        reach += (size - 1) * stride
+    else:
+        return False
+    places = extent(tensor) // tensor.itemsize
+    if tensor.numel() > places:
+        return True
+    offsets = torch.arange(places, device="cpu").as_strided(tensor.shape, tensor.stride())  # axes interleave
+    return len(offsets.unique()) < tensor.numel()
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """No gradients, and no inference tensors: state that was made as one could not be written later."""
+    leaving = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    with leaving, torch.no_grad():
+        yield
