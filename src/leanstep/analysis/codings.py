@@ -23,6 +23,11 @@ class Coding(NamedTuple):
     first: Code
     second: Code
 
+    @property
+    def min_numel(self) -> int:
+        """Smaller tensors keep their moments in fp32."""
+        return 0
+
     def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
         """Store blocks of both moments, whose elements have these indices, and read them back."""
         stored, anchor = [], v
@@ -39,7 +44,7 @@ MINIFLOATS = Coding(MINIFLOAT, WINDOW)
 
 
 class NearestEntry(NamedTuple):
-    """A code book as bitsandbytes uses it, with no guard against zero.
+    """A code book as the original AnalysisAdam uses it, with no guard against zero.
 
     `block` elements share their largest magnitude as a scale, unless the `scale` is given.
     """
@@ -66,7 +71,7 @@ class NearestEntry(NamedTuple):
 
 
 def dynamic(block: int) -> Coding:
-    """bitsandbytes' own state, in blocks of this size."""
+    """The nearest entries of bitsandbytes' dynamic code books, in blocks of this size."""
     return Coding(*(NearestEntry(books.dynamic(signed, False).entries, block) for signed in (True, False)))
 
 

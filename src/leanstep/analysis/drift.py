@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import sharding
-from leanstep.analysis import codings, files
+from leanstep.analysis import bitsandbytes, codings, files
 from leanstep.analysis.sample import Sample, choose_blocks
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
@@ -192,7 +192,7 @@ def observe(
     candidates = {
         EIGHT: codings.EIGHT_BIT,
         SIXTEEN: codings.SIXTEEN_BIT,
-        "bitsandbytes": codings.dynamic(256),
+        bitsandbytes.NAME: bitsandbytes.CODING,
     }
     for name, code in (codes or {}).items():
         if not isinstance(name, str) or name in candidates:

@@ -43,6 +43,7 @@ class Sample:
         ends = torch.tensor(sizes, device=device)[self.owner, None]
         self.live = self.index < ends
         self.index = self.index.clamp(max=ends - 1)
+        self.sizes = ends
         runs, blocks = 1 + len(codings), len(self.index)
         self.m, self.v, self.v_then = (
             torch.zeros(runs, blocks, BLOCK, device=device, dtype=torch.float32) for _ in range(3)
@@ -64,12 +65,16 @@ class Sample:
         self.steps.copy_(steps[self.owner, None])
         m, v = (torch.where(self.live, x.nan_to_num(0.0, 0.0, 0.0), 0.0) for x in (m, v))
         for run in range(len(self.m)):
-            self._store(run, m, v)
+            self._store(run, m, v, self.live)
         self.v_then.copy_(self.v)
 
-    def _store(self, run: int, m: Tensor, v: Tensor) -> None:
+    def _store(self, run: int, m: Tensor, v: Tensor, written: Tensor) -> None:
         if run:
-            m, v = (x.values for x in self.codings[run - 1].round_trip(m, v, self.index, self.steps))
+            coding = self.codings[run - 1]
+            first, second = coding.round_trip(m, v, self.index, self.steps)
+            quantized = written & (self.sizes >= coding.min_numel)
+            m = torch.where(quantized, first.values, m)
+            v = torch.where(quantized, second.values, v)
         self.m[run], self.v[run] = m, v
 
     def step(self, g: Tensor, settings: Tensor) -> Tensor:
@@ -87,7 +92,7 @@ class Sample:
             self.wrong[run] += (u - exact).square().sum(1)
             self.along[run] += (u * exact).sum(1)
             self.peak[run] = torch.maximum(self.peak[run], u.abs().amax(1))
-            self._store(run, m, v)
+            self._store(run, m, v, self.live & (active > 0))
         return exact
 
     def count_lost(self, weights: Tensor, change: Tensor, dtypes: Sequence[torch.dtype]) -> None:
