@@ -121,8 +121,9 @@ def _made_for(scales: Tensor, weights: Tensor) -> bool:
 def take_arrays(state: Mapping[str, Any], arrays: Sequence[Array]) -> dict[str, Tensor]:
     """Those of `arrays` that are required or present."""
     found = {a.name: take_tensor(state, a.name, a.shape) for a in arrays if a.name in state or not a.optional}
+    dtypes = {array.name: array.dtype for array in arrays}
     for name, value in found.items():
-        if not value.is_floating_point() or value.itemsize == 1:
+        if value.dtype != dtypes[name] and (not value.is_floating_point() or value.itemsize == 1):
             raise StateError(f"has {value.dtype} for {name!r}, where 16-bit or wider floats are needed")
     return found
 
