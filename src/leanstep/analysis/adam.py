@@ -41,7 +41,7 @@ def _coding(mode: Any, m: Tensor, v: Tensor) -> Coding:
 
 
 class AnalysisAdam(FairseqAdam):
-    """The AnalysisAdam of early bitsandbytes releases, on any device. The update is `FairseqAdam`'s.
+    """The AnalysisAdam of early bitsandbytes releases, in plain torch. The update is `FairseqAdam`'s.
 
     After each step, the moments of every tensor with 8,193 to 50 million elements are encoded and decoded.
     With u = m / (√v + eps), each element adds |ũ − u|, |ũ − u| / (|u| + 1e-6) and 1 to the tables
@@ -63,7 +63,7 @@ class AnalysisAdam(FairseqAdam):
         FairseqAdam._settings.fixed,
     )
     _arrays = tuple(
-        Array(name, (256, 256), torch.float64 if name == "counts" else torch.float32, optional=True)
+        Array(name, (256, 256), torch.int64 if name == "counts" else torch.float32, optional=True)
         for name in files.TABLES
     )
 
@@ -125,7 +125,9 @@ class AnalysisAdam(FairseqAdam):
                     prefix = [f"group{group.number}"] if group.number else []
                     stem = "_".join(map(str, [*prefix, group.position_of(param), *param.shape]))
                     for key, word in files.TABLES.items():
-                        files.save(state[key].cpu(), Path(self.savedir).expanduser() / f"{stem}_{word}.pkl")
+                        table = state[key].cpu()
+                        table = table.double() if key == "counts" else table
+                        files.save(table, Path(self.savedir).expanduser() / f"{stem}_{word}.pkl")
 
     def _tabulate(self, param: Tensor, mode: str | Coding, eps: float) -> None:
         state, moments = self.state[param], self.moments(param)
@@ -146,8 +148,7 @@ class AnalysisAdam(FairseqAdam):
             for key, added in zip(
                 files.TABLES, (error, error / (u.abs() + 1e-6), torch.ones_like(u)), strict=True
             ):
-                # Summed apart first, or small terms would be lost beside the total.
-                table = state[key].view(-1)
-                table += torch.zeros_like(table).index_add_(
-                    0, cells, added.view(-1)[:size].nan_to_num(0.0).to(table)
-                )
+                # Summed apart first, or small terms would be lost beside the total. A span has fewer than 2²⁴
+                # elements, so float32 counts it exactly.
+                sums = u.new_zeros(256 * 256).index_add_(0, cells, added.view(-1)[:size].nan_to_num(0.0))
+                state[key] += sums.view(256, 256).to(state[key].dtype)
