@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leanstep import sharding
-from leanstep.analysis import codings, files
+from leanstep.analysis import codings, files, folders
 from leanstep.analysis.codings import Coding, NearestEntry
 from leanstep.codes import Code, books
 from leanstep.codes.layout import spans, to_blocks
@@ -54,6 +54,7 @@ class AnalysisAdam(FairseqAdam):
         bnb_analysis: "dynamic-blockwise", "dynamic", "linear" or "quantile"; leanstep's codes as "leanstep"
             or "minifloat"; or your own one-byte `Code`, or a pair of them for the two moments.
         savedir: Where rank 0 writes a tensor's tables at every 100th of its steps. None or "" writes nothing.
+            What an earlier run left there moves to a subfolder.
         foreach, fused, capturable: Harmless hints.
         differentiable: Must be False.
     """
@@ -66,6 +67,7 @@ class AnalysisAdam(FairseqAdam):
         Array(name, (256, 256), torch.int64 if name == "counts" else torch.float32, optional=True)
         for name in files.TABLES
     )
+    _folder: folders.Folder | None = None
 
     def __init__(
         self,
@@ -91,9 +93,8 @@ class AnalysisAdam(FairseqAdam):
         self.analysis: Any = bnb_analysis
         self.savedir = savedir
         self._mode()
-        if savedir:
-            files.check_folder("savedir", savedir)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **common)
+        self._take_folder()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "analysis": self.analysis, "savedir": self.savedir}
@@ -112,22 +113,35 @@ class AnalysisAdam(FairseqAdam):
             raise ValueError("The tables have 256 rows, so the dtype of bnb_analysis must be uint8 or int8.")
         return coding
 
+    def _take_folder(self) -> None:
+        """Follow `savedir`, which may be assigned at any time. A copy takes its folder at its first step."""
+        if self._folder and self.savedir and Path(self._folder.given) == Path(self.savedir):
+            return
+        if self._folder:
+            self._folder.release()
+        self._folder = folders.Folder("savedir", self.savedir, folders.TABLES) if self.savedir else None
+
     def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
         mode = self._mode()
+        self._take_folder()
         super()._update(groups, bucket)
+        due: dict[str, Tensor] = {}
         for group in bucket[1] if bucket else groups:
             for param in group.params:
                 if param.grad is None or param.numel() not in _ANALYSED:
                     continue
                 self._tabulate(param, mode, float(group.source["eps"]))
-                state = self.state[param]
-                if self.savedir and files.is_writer() and int(state["step"]) % 100 == 0:
-                    prefix = [f"group{group.number}"] if group.number else []
-                    stem = "_".join(map(str, [*prefix, group.position_of(param), *param.shape]))
-                    for key, word in files.TABLES.items():
-                        table = state[key].cpu()
-                        table = table.double() if key == "counts" else table
-                        files.save(table, Path(self.savedir).expanduser() / f"{stem}_{word}.pkl")
+                if self._folder and files.is_writer() and int(self.state[param]["step"]) % 100 == 0:
+                    due |= self._table_files(group, param)
+        if self._folder:
+            self._folder.save(due)
+
+    def _table_files(self, group: Group, param: Tensor) -> dict[str, Tensor]:
+        prefix = [f"group{group.number}"] if group.number else []
+        stem = "_".join(map(str, [*prefix, group.position_of(param), *param.shape]))
+        tables = {key: self.state[param][key].cpu() for key in files.TABLES}
+        tables["counts"] = tables["counts"].double()
+        return {f"{stem}_{word}.pkl": tables[key] for key, word in files.TABLES.items()}
 
     def _tabulate(self, param: Tensor, mode: str | Coding, eps: float) -> None:
         state, moments = self.state[param], self.moments(param)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import sharding
-from leanstep.analysis import bitsandbytes, codings, files
+from leanstep.analysis import bitsandbytes, codings, files, folders
 from leanstep.analysis.sample import Sample, choose_blocks
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
@@ -32,11 +32,9 @@ class Observer:
         blocks: int | None,
     ) -> None:
         self._optimizer, self._names, self._candidates = optimizer, names, candidates
-        self._path, self._every, self._blocks = (
-            files.check_folder("folder", folder) / files.DRIFT,
-            every,
-            blocks,
-        )
+        self._folder = folders.Folder("folder", folder, folders.DRIFT)
+        self._every = every
+        self._blocks = blocks
         self._samples: list[tuple[list[Tensor], Sample]] = []
         self._records: list[dict[str, Tensor]] = []
         self._step = self._recorded = 0
@@ -147,14 +145,14 @@ class Observer:
             "codes": list(self._candidates),
             **{name: torch.stack([entry[name] for entry in self._records]) for name in self._records[0]},
         }
-        if files.is_writer():
-            files.save(saved, self._path)
+        self._folder.save({files.DRIFT: saved})
 
     def remove(self) -> None:
         """Save, detach from the optimizer, and free the sample."""
         for hook in self._hooks:
             hook.remove()
         self.save()
+        self._folder.release()
         self._samples = []
 
 

@@ -11,6 +11,8 @@ import torch
 
 DRIFT = "drift.pt"
 DRIFT_FORMAT = 1
+PAGE = "report.html"
+PAGE_TITLE = "<title>leanstep report</title>"
 TABLES = {"abserrors": "abserr", "relerrors": "relerr", "counts": "counts"}
 """Each table's key in the state, and the last word of its file's name."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from leanstep.analysis import files, layout, saved
+from leanstep.analysis import files, folders, layout, saved
 from leanstep.groups import parameter_groups
 from leanstep.optimizers import options
 from leanstep.optimizers.settings import COMMON
@@ -70,6 +70,11 @@ def _tables_verdict(tables: dict[str, Tensor]) -> str:
     )
 
 
+def _earlier_notes(folder: Path) -> list[str]:
+    earlier = folders.earlier_runs(folder)
+    return [f"The run that had this folder before is in {path}." for path in earlier[-1:]]
+
+
 class Report:
     """What `report` returns. `print` it for a short table.
 
@@ -82,15 +87,16 @@ class Report:
         self._drift = saved.read_drift(folder / files.DRIFT) if (folder / files.DRIFT).exists() else None
         self._tables, self._widths = saved.read_tables(folder), []
         self.state_bits: dict[str, int] = {}
+        self._notes = _earlier_notes(folder)
         if self._drift:
             limit = _DEFAULT_LIMIT if limit is None and budget is None else limit
             self._widths = _choose(self._drift, limit, budget)
             self.state_bits = dict(zip(self._drift.names, self._widths, strict=True))
             self.verdict = _drift_verdict(self._drift, self._widths, limit)
         elif not self._tables:
-            raise ValueError(
-                f"{folder} holds no {files.DRIFT} and no tables. Give the folder of observe or AnalysisAdam."
-            )
+            problem = f"{folder} holds no {files.DRIFT} and no tables."
+            cure = "Give the folder of observe or AnalysisAdam, once its run has saved."
+            raise ValueError(" ".join([problem, cure, *self._notes]))
         elif limit is not None or budget is not None:
             raise ValueError(_needs_drift(folder))
         else:
@@ -113,13 +119,15 @@ class Report:
         return parameter_groups(model, weight_decay, {**self._wider(), "*": 8})
 
     def __str__(self) -> str:
-        return layout.as_text(self.verdict, self._drift, self._widths, self._wider(), self._tables)
+        return layout.as_text(
+            self.verdict, self._drift, self._widths, self._wider(), self._tables, self._notes
+        )
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page. It needs matplotlib, from the extra `plot`."""
         from leanstep.analysis import page
 
-        text = page.render(self.verdict, self._drift, self._widths, self._wider(), self._tables)
+        text = page.render(self.verdict, self._drift, self._widths, self._wider(), self._tables, self._notes)
         files.replace(Path(path), lambda file: file.write(text.encode(errors="replace")))
 
 

@@ -85,9 +85,14 @@ def _aligned(table: Table) -> str:
 
 
 def as_text(
-    verdict: str, drift: Drift | None, widths: list[int], wider: dict[str, int], tables: dict[str, Tensor]
+    verdict: str,
+    drift: Drift | None,
+    widths: list[int],
+    wider: dict[str, int],
+    tables: dict[str, Tensor],
+    notes: list[str],
 ) -> str:
-    parts = [_printable(verdict)]
+    parts = ["\n".join(map(_printable, [verdict, *notes]))]
     if drift:
         header, *rows = by_layer(drift, widths)
         worst = drift.by_tensor("error")[0].nan_to_num(0.0).argsort(descending=True)[:_WORST].tolist()

@@ -9,13 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from leanstep.analysis import layout
+from leanstep.analysis import files, layout
 from leanstep.analysis.saved import Drift
 
 _HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>leanstep report</title>
-<style>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">"""
+_STYLE = """<style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 62rem }
 body { margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; line-height: 1.35 } h2 { font-size: 1.1rem; margin-top: 2rem }
@@ -79,9 +78,15 @@ def _heat_maps(tables: Tensor) -> str:
 
 
 def render(
-    verdict: str, drift: Drift | None, widths: list[int], wider: dict[str, int], tables: dict[str, Tensor]
+    verdict: str,
+    drift: Drift | None,
+    widths: list[int],
+    wider: dict[str, int],
+    tables: dict[str, Tensor],
+    notes: list[str],
 ) -> str:
-    parts = [_HEAD, f"<h1>{escape(verdict)}</h1>"]
+    parts = [_HEAD, files.PAGE_TITLE, _STYLE, f"<h1>{escape(verdict)}</h1>"]
+    parts += [f"<p>{escape(note)}</p>" for note in notes]
     if drift:
         parts += [f"<pre>{escape(layout.recipe(wider))}</pre>", "<h2>Error over time</h2>", _curves(drift)]
         parts += [_table(layout.by_code(drift)), _MEANINGS, "<h2>Update error by layer</h2>"]

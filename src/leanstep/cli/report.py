@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from leanstep import analysis
+from leanstep.analysis import files
 from leanstep.cli.errors import UsageError
 
 
@@ -23,7 +24,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    page = arguments.html or arguments.folder / "report.html"
+    page = arguments.html or arguments.folder / files.PAGE
     try:
         report = analysis.report(
             arguments.folder, max_error=arguments.max_error, max_bytes=arguments.max_bytes
