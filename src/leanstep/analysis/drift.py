@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from leanstep import sharding
 from leanstep.analysis import bitsandbytes, codings, files, folders
-from leanstep.analysis.sample import Sample, choose_blocks
+from leanstep.analysis.history import History
+from leanstep.analysis.hyperparameters import coupled_decay
+from leanstep.analysis.roster import Followed, Roster
+from leanstep.analysis.sample import Sample
 from leanstep.optimizers import options
 from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.config import HALVES
 from leanstep.rules.adam import ADAM
 
 EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
-_MOST_RECORDS = 400
 
 
 class Observer:
@@ -30,17 +31,24 @@ class Observer:
         candidates: Mapping[str, codings.Coding],
         every: int,
         blocks: int | None,
+        model: nn.Module | None = None,
     ) -> None:
-        self._optimizer, self._names, self._candidates = optimizer, names, candidates
         self._folder = folders.Folder("folder", folder, folders.DRIFT)
-        self._every = every
+        self._optimizer = optimizer
+        self._candidates = candidates
         self._blocks = blocks
-        self._samples: list[tuple[list[Tensor], Sample]] = []
-        self._records: list[dict[str, Tensor]] = []
-        self._step = self._recorded = 0
+        self._roster = Roster(model, names)
+        self._history = History(every)
+        self._samples: list[Sample] = []
+        self._kernels: set[str] = set()
+        self._with_state: set[Tensor] = set()
+        self._loaded = False
+        self._step = 0
+        self._recorded = 0
         self._hooks = (
             optimizer.register_step_pre_hook(self._begin),
             optimizer.register_step_post_hook(self._follow),
+            optimizer.register_load_state_dict_post_hook(self._note_load),
         )
 
     def __enter__(self) -> "Observer":
@@ -52,108 +60,139 @@ class Observer:
     @property
     def nbytes(self) -> int:
         """The memory that the sample takes."""
-        values = (value for _, sample in self._samples for value in vars(sample).values())
+        values = (value for sample in self._samples for value in vars(sample).values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
     def _groups(self) -> dict[Tensor, Mapping[str, Any]]:
         return {param: group for group in self._optimizer.param_groups for param in group["params"]}
 
+    def _step_count(self, param: Tensor) -> int:
+        return int(self._optimizer.state.get(param, {}).get("step", 0))
+
     def _moment(self, param: Tensor, name: str) -> Tensor | None:
         if not self._optimizer.state.get(param):
             return None
         ours = isinstance(self._optimizer, FusedOptimizer)
-        return sharding.local(
-            (self._optimizer.moments(param) if ours else self._optimizer.state[param])[name]
-        )
+        moment = (self._optimizer.moments(param) if ours else self._optimizer.state[param])[name]
+        # State that a resized parameter has outgrown is for the optimizer to refuse, or its user to replace.
+        return moment if sharding.local(moment).shape == sharding.local(param).shape else None
+
+    def _note_load(self, _: Any) -> None:
+        self._loaded = True
+
+    def _restarted(self) -> set[Tensor]:
+        """The parameters whose state was deleted since the last step, or loaded from another step."""
+        found = {param for param in self._with_state if not self._optimizer.state.get(param)}
+        for sample in self._samples if self._loaded else ():
+            pairs = zip(sample.params, sample.rows, strict=True)
+            found |= {
+                param for param, number in pairs if sample.step_count(number) != self._step_count(param)
+            }
+        self._with_state -= found
+        self._loaded = False
+        return found
+
+    def _resample(self, restarted: set[Tensor]) -> set[Tensor]:
+        """Sample what is followed now. Return the parameters that begin at the optimizer's own moments."""
+        old = {number: sample for sample in self._samples for number in sample.rows}
+        by_device: dict[torch.device, dict[Tensor, Followed]] = {}
+        for param, entry in self._roster.followed.items():
+            by_device.setdefault(entry.device, {})[param] = entry
+        fresh = restarted | {p for p, entry in self._roster.followed.items() if entry.number not in old}
+        readable = fresh & self._groups().keys()
+        samples = [Sample(own, self._candidates.values(), self._blocks) for own in by_device.values()]
+        for sample in samples:
+            steps = [self._step_count(param) if param in readable else 0 for param in sample.params]
+            m, v = (
+                sample.take(
+                    self._moment(param, name) if param in readable else None for param in sample.params
+                )
+                for name in ("exp_avg", "exp_avg_sq")
+            )
+            sample.start_from(m, v, steps)
+            for param, number in zip(sample.params, sample.rows, strict=True):
+                if number in old:
+                    sample.take_over(old[number], number, moments=param not in fresh)
+        positions = {number: position for position, number in enumerate(old)}
+        self._history.rearrange([positions.get(number, -1) for sample in samples for number in sample.rows])
+        self._samples = samples
+        self._kernels.update(map(bitsandbytes.kernel, by_device))
+        return fresh
 
     @torch.no_grad()
     def _begin(self, *_: Any) -> None:
-        """Take the sample just before the first step, by when the model has been moved and resumed."""
+        """Sample just before a step, by when the model has been moved, resumed, unfrozen or changed."""
         if (handle := getattr(self._optimizer, "_backward", None)) and handle.active:
             raise RuntimeError(
                 "observe needs the gradients that step_in_backward() frees. Use one at a time."
             )
-        if self._samples:
-            return
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for param in self._groups():
-            if param.requires_grad and not param.is_complex() and sharding.local(param).numel():
-                by_device.setdefault(param.device, []).append(param)
-        for device, params in by_device.items():
-            sizes = [sharding.local(param).numel() for param in params]
-            indices = [choose_blocks(size, self._blocks, seed) for seed, size in enumerate(sizes)]
-            sample = Sample(indices, sizes, self._candidates, device)
-            steps = [int(self._optimizer.state.get(param, {}).get("step", 0)) for param in params]
-            m, v = (sample.take(self._moment(p, name) for p in params) for name in ("exp_avg", "exp_avg_sq"))
-            sample.start_from(m, v, torch.tensor(steps, device=device))
-            self._samples.append((params, sample))
-            self._step = self._recorded = max(self._step, *steps)
+        groups = self._groups()
+        if not self._step:
+            self._step = self._recorded = max(map(self._step_count, groups), default=0)
+        restarted = self._restarted()
+        if self._roster.update(groups, read_names=not self._samples) or restarted:
+            self._resample(restarted)
 
     @torch.no_grad()
     def _follow(self, *_: Any) -> None:
-        groups = self._groups()
-        for params, sample in self._samples:
-            rows = [self._settings(param, groups.get(param)) for param in params]
-            table = torch.tensor(rows, dtype=torch.float32, device="cpu").to(
-                sample.m.device, non_blocking=True
-            )
-            # GradScaler calls torch's fused step even after an overflow, and tells it to do nothing.
-            table[:, 3] *= 1 - torch.as_tensor(getattr(self._optimizer, "found_inf", 0)).clamp(max=1).to(
-                table
-            )
-            sign, decay, lr = table[sample.owner, 4:, None].unbind(1)
-            weights = sample.take(map(sharding.local, params))
-            g = sample.take(
-                None if p.grad is None else sharding.local_grad(p, p.grad).to_dense() for p in params
-            )
-            if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._stepper.clip is not None:
-                g = g * self._optimizer._stepper.clip.to(g)
-            update = sample.step(sign * g + decay * weights, table[:, :4])
-            if any(param.dtype in HALVES for param in params):
-                sample.count_lost(weights, lr * update, [param.dtype for param in params])
         self._step += 1
-        if self._step - self._recorded >= self._every:
+        due = self._step - self._recorded >= self._history.every
+        groups = self._groups()
+        # A closure may have changed the model. What joins only now has this step in its moments already.
+        joined = self._resample(set()) if self._roster.update(groups, read_names=due) else set()
+        stepped = {param: group for param, group in groups.items() if param.grad is not None}
+        self._with_state = {param for param in self._roster.followed if self._optimizer.state.get(param)}
+        for sample in self._samples:
+            self._advance(
+                sample, [None if param in joined else stepped.get(param) for param in sample.params]
+            )
+        if due:
             self.save()
 
-    @staticmethod
-    def _settings(param: Tensor, group: Mapping[str, Any] | None) -> list[float]:
-        """β₁, β₂, eps, whether it steps, the gradient's sign, the decay that joins the gradient, and lr."""
-        if group is None or param.grad is None:
-            return [0, 0, 1, 0, 0, 0, 0]
-        decay = 0 if group.get("decoupled_weight_decay") else group["weight_decay"]
-        lr = group["lr"] if param.dtype in HALVES else 0
-        return list(
-            map(float, (*group["betas"], group["eps"], 1, -1 if group.get("maximize") else 1, decay, lr))
+    def _advance(self, sample: Sample, groups: list[Mapping[str, Any] | None]) -> None:
+        """Step the sample. Each of its parameters has a group here, or None if it has not stepped."""
+        settings = sample.hyperparameters(groups)
+        # GradScaler calls torch's fused step even after an overflow, and tells it to do nothing.
+        if (overflow := getattr(self._optimizer, "found_inf", None)) is not None:
+            settings = settings._replace(active=settings.active * (overflow.to(settings.active) == 0))
+        g = settings.sign * sample.take(
+            None if group is None else sharding.local_grad(param, param.grad).to_dense()
+            for param, group in zip(sample.params, groups, strict=True)
         )
+        if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._stepper.clip is not None:
+            g = g * self._optimizer._stepper.clip.to(g)
+        decays = (coupled_decay(group) for group in groups if group is not None)
+        if sample.halves or any(isinstance(decay, Tensor) or decay for decay in decays):
+            weights = sample.take(sample.params)
+            sample.count_lost(weights, settings.lr * sample.step(g + settings.decay * weights, settings))
+        else:
+            sample.step(g, settings)
 
     def save(self) -> None:
         """Record the steps since the last record, and write the file. It happens by itself `every` steps."""
         if self._step == self._recorded or not self._samples:
             return
-        parts = [sample.record() for _, sample in self._samples]
+        parts = [sample.record() for sample in self._samples]
         record = {name: torch.cat([part[name] for part in parts], -1).float() for name in parts[0]}
-        self._records.append({**record, "step": torch.tensor(self._step, device="cpu")})
+        self._history.append(self._step, record)
         self._recorded = self._step
-        if len(self._records) > _MOST_RECORDS:  # a long run keeps a file of bounded size
-            self._records, self._every = self._records[::2], 2 * self._every
-        params = [param for own, _ in self._samples for param in own]
         saved = {
             "format": files.DRIFT_FORMAT,
-            "names": [self._names.get(param, f"unnamed {k}") for k, param in enumerate(params)],
-            "sizes": [param.numel() for param in params],
-            "halves": [param.dtype in HALVES for param in params],
             "codes": list(self._candidates),
-            **{name: torch.stack([entry[name] for entry in self._records]) for name in self._records[0]},
+            "kernels": sorted(self._kernels),
+            **self._roster.describe([param for sample in self._samples for param in sample.params]),
+            **self._history.stacked(),
         }
         self._folder.save({files.DRIFT: saved})
 
     def remove(self) -> None:
-        """Save, detach from the optimizer, and free the sample."""
+        """Save, detach from the optimizer, and free the sample and the folder."""
         for hook in self._hooks:
             hook.remove()
         self.save()
         self._folder.release()
         self._samples = []
+        self._roster = Roster(None, {})
 
 
 def observe(
@@ -168,9 +207,9 @@ def observe(
     """Follow a running Adam or AdamW, torch's or ours, and write what `report` reads. Training is unchanged.
 
     Args:
-        optimizer: It may be in the middle of a run. Parameters added after its next step are not followed.
-        model: Gives the parameters their names.
-        folder: Rank 0 writes drift.pt there.
+        optimizer: It may be in the middle of a run. Parameters that it gains later are followed too.
+        model: Gives the parameters their names. It may be compiled or wrapped.
+        folder: Rank 0 writes drift.pt there. What an earlier run left moves to a subfolder.
         codes: Your own candidates by name, each a `Code` or a pair for the two moments. They join leanstep's
             8 and 16 bits and bitsandbytes' 8.
         every: Steps between records.
@@ -201,4 +240,4 @@ def observe(
     every, blocks = options.count("every", every), options.optional(options.count)("blocks", blocks)
     if 0 in (every, blocks):
         raise ValueError("every and blocks must be at least 1.")
-    return Observer(inner, names, folder, candidates, every, blocks)
+    return Observer(inner, names, folder, candidates, every, blocks, model)

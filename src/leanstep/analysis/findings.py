@@ -1,19 +1,19 @@
 """From saved measurements to a verdict, and a width for each tensor."""
 
-import glob
 import os
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from leanstep.analysis import files, folders, layout, saved
+from leanstep.analysis import advice, files, folders, layout, saved
 from leanstep.groups import parameter_groups
 from leanstep.optimizers import options
 from leanstep.optimizers.settings import COMMON
 
 _BYTES = {8: 2 + 1 / 32, 16: 4, 32: 8}
 _DEFAULT_LIMIT = 0.1
+_MOST_NAMED = 8
 
 
 def _bytes(size: int, bits: int) -> float:
@@ -51,14 +51,39 @@ def _drift_verdict(drift: saved.Drift, widths: list[int], limit: float | None) -
     run = f"By step {int(drift.step[-1]):,}"
     if not drift.weight.any():
         return f"{run}, no parameter had a gradient, so there is nothing to judge."
+    unmeasured = sum(not drift.measured[k] for k in large)
+    end = f"; {unmeasured} of the {len(large)} had no gradient, and went unmeasured." if unmeasured else "."
+    some = f"{wider} of {len(large)} large tensors"
     if limit is None:
-        return (
-            f"{run}, the budget is best spent on widening {wider} of {len(large)} large tensors, for {size}."
-        )
+        return f"{run}, the budget is best spent on widening {some}, for {size}{end}"
     goal = f"within {limit * 100:g}% of fp32's update"
-    if wider == 0:
-        return f"{run}, 8-bit state keeps every large tensor {goal}, at {size}."
-    return f"{run}, {wider} of {len(large)} large tensors need more than 8 bits to stay {goal}, at {size}."
+    if wider:
+        return f"{run}, {some} need more than 8 bits to stay {goal}, at {size}{end}"
+    kept = f"{len(large) - unmeasured} of {len(large)} large tensors" if unmeasured else "every large tensor"
+    return f"{run}, 8-bit state keeps {kept} {goal}, at {size}{end}"
+
+
+def _drift_notes(drift: saved.Drift) -> list[str]:
+    """What a reader must know to trust the figures."""
+    notes = []
+    if idle := [name for name, measured in zip(drift.names, drift.measured, strict=True) if not measured]:
+        more = f" and {len(idle) - _MOST_NAMED} more" if len(idle) > _MOST_NAMED else ""
+        notes.append(f"Not measured, for want of a gradient: {', '.join(idle[:_MOST_NAMED])}{more}.")
+    if "cpu" in drift.kernels:
+        notes.append(
+            "The figures for bitsandbytes simulate its CPU kernel. Its CUDA kernel rounds differently."
+        )
+    if "cuda" in drift.kernels:
+        notes.append(
+            "The figures for bitsandbytes simulate its CUDA kernel from the source, and were never checked "
+            "against it on a GPU."
+        )
+    if not drift.kernels:
+        notes.append(
+            "An older leanstep wrote this file, and its figures for bitsandbytes can be far too high. "
+            "Observe again to correct them."
+        )
+    return notes
 
 
 def _tables_verdict(tables: dict[str, Tensor]) -> str:
@@ -80,7 +105,8 @@ class Report:
 
     Attributes:
         verdict: The finding, in one sentence.
-        state_bits: The width for each parameter by name. Empty unless the observer has run.
+        state_bits: The width for each parameter by name. Empty unless the observer has run. One that never
+            had a gradient has AdamW's default.
     """
 
     def __init__(self, folder: Path, limit: float | None, budget: float | None) -> None:
@@ -93,6 +119,7 @@ class Report:
             self._widths = _choose(self._drift, limit, budget)
             self.state_bits = dict(zip(self._drift.names, self._widths, strict=True))
             self.verdict = _drift_verdict(self._drift, self._widths, limit)
+            self._notes += _drift_notes(self._drift)
         elif not self._tables:
             problem = f"{folder} holds no {files.DRIFT} and no tables."
             cure = "Give the folder of observe or AnalysisAdam, once its run has saved."
@@ -103,31 +130,26 @@ class Report:
             self.verdict = _tables_verdict(self._tables)
         self._folder = folder
 
-    def _wider(self) -> dict[str, int]:
-        """The patterns for `parameter_groups` of the tensors that 8-bit AdamW would not widen by itself."""
-        rows = zip(self._drift.names, self._drift.sizes, self._widths, strict=True) if self._drift else ()
-        return {
-            glob.escape(name): bits
-            for name, size, bits in rows
-            if bits > 8 and size >= COMMON["min_quantized_numel"]
-        }
-
     def groups(self, model: nn.Module, weight_decay: float = 0.01) -> list[dict[str, Any]]:
-        """`leanstep.parameter_groups` of the model, each with its `state_bits`, for `leanstep.AdamW`."""
+        """`leanstep.parameter_groups` of the model, each with its `state_bits`, for `leanstep.AdamW`.
+
+        The model must be the observed one or a copy. Either may be compiled or wrapped, whole or in part.
+        """
         if not self._drift:
             raise ValueError(_needs_drift(self._folder))
-        return parameter_groups(model, weight_decay, {**self._wider(), "*": 8})
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"groups takes the model itself, not a {type(model).__name__}.")
+        wider = advice.patterns(self._drift, self._widths, model)
+        return parameter_groups(model, weight_decay, {**wider, "*": 8})
 
     def __str__(self) -> str:
-        return layout.as_text(
-            self.verdict, self._drift, self._widths, self._wider(), self._tables, self._notes
-        )
+        return layout.as_text(self.verdict, self._drift, self._widths, self._tables, self._notes)
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page. It needs matplotlib, from the extra `plot`."""
         from leanstep.analysis import page
 
-        text = page.render(self.verdict, self._drift, self._widths, self._wider(), self._tables, self._notes)
+        text = page.render(self.verdict, self._drift, self._widths, self._tables, self._notes)
         files.replace(Path(path), lambda file: file.write(text.encode(errors="replace")))
 
 

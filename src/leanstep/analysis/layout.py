@@ -1,11 +1,11 @@
 """The report's tables, and its form for a terminal."""
 
-import json
 import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from leanstep.analysis import advice
 from leanstep.analysis.saved import Drift
 
 Table = list[list[str]]
@@ -18,35 +18,39 @@ def _share(value: float, signed: bool = False) -> str:
     return "-" if math.isnan(value) else f"{value:{'+' if signed else ''}.1%}"
 
 
+def _factor(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:.2f}×"
+
+
 def by_code(drift: Drift) -> Table:
-    errors, largest = drift.overall_error().tolist(), drift.by_tensor("largest").amax(1).tolist()
+    errors = drift.overall_error().tolist()
+    largest = drift.by_tensor("largest").nan_to_num(0.0).amax(1).tolist()
     frozen, zeroed = (drift.over_time(name)[-1].tolist() for name in ("frozen", "zeroed"))
     rows = zip(drift.codes, errors, largest, frozen, zeroed, strict=True)
     header = ["code", "update error", "largest step", "frozen", "zeroed"]
     return [
         header,
-        *([code, _share(e), f"{peak:.2f}×", _share(f), _share(z)] for code, e, peak, f, z in rows),
+        *([code, _share(e), _factor(peak), _share(f), _share(z)] for code, e, peak, f, z in rows),
     ]
 
 
 def by_layer(drift: Drift, widths: Sequence[int], detail: int | None = None) -> Table:
     """Each code's error, or all the measures of the code with the number `detail`."""
     values = {name: drift.by_tensor(name).T.tolist() for name in drift.measures}
-    lost = drift.lost[len(drift.lost) // 2 :].nanmean(0).tolist()
+    lost = drift.lost_by_tensor().tolist()
     if detail is not None:
         table = [["tensor", "error", "bias", "largest step", "frozen", "zeroed"]]
         for k, name in enumerate(drift.names):
             error, bias, largest, frozen, zeroed = (column[k][detail] for column in values.values())
             table.append(
-                [name, _share(error), _share(bias, True), f"{largest:.2f}×", _share(frozen), _share(zeroed)]
+                [name, _share(error), _share(bias, True), _factor(largest), _share(frozen), _share(zeroed)]
             )
         return table
     table = [["tensor", "elements", "bits", *drift.codes, *["lost to nearest"] * any(drift.halves)]]
-    for k, name in enumerate(drift.names):
+    for k, (name, measured) in enumerate(zip(drift.names, drift.measured, strict=True)):
         rounding = [_share(lost[k]) if drift.halves[k] else "-"] * any(drift.halves)
-        table.append(
-            [name, f"{drift.sizes[k]:,}", str(widths[k]), *map(_share, values["error"][k]), *rounding]
-        )
+        bits = str(widths[k]) if measured else "-"
+        table.append([name, f"{drift.sizes[k]:,}", bits, *map(_share, values["error"][k]), *rounding])
     return table
 
 
@@ -67,12 +71,6 @@ def by_table(tables: dict[str, Tensor]) -> Table:
     return [["tensor", "mean absolute error", "mean relative error", "code pairs used"], *rows]
 
 
-def recipe(wider: dict[str, int]) -> str:
-    """The line of Python that follows the report's advice."""
-    widths = f", state_bits={json.dumps(wider)}" if wider else ""
-    return f"leanstep.AdamW(leanstep.parameter_groups(model{widths}))"
-
-
 def _printable(text: str) -> str:
     """A name must not be able to send commands to the terminal."""
     return text if text.isprintable() else repr(text)
@@ -88,19 +86,20 @@ def as_text(
     verdict: str,
     drift: Drift | None,
     widths: list[int],
-    wider: dict[str, int],
     tables: dict[str, Tensor],
     notes: list[str],
 ) -> str:
     parts = ["\n".join(map(_printable, [verdict, *notes]))]
-    if drift:
+    if drift and any(drift.measured):
         header, *rows = by_layer(drift, widths)
-        worst = drift.by_tensor("error")[0].nan_to_num(0.0).argsort(descending=True)[:_WORST].tolist()
+        order = drift.by_tensor("error")[0].nan_to_num(-1.0).argsort(descending=True)
+        worst = order[: min(_WORST, sum(drift.measured))].tolist()
         parts += [
             _aligned(by_code(drift)),
             "The largest errors at 8 bits:\n" + _aligned([header, *(rows[k] for k in worst)]),
         ]
-        parts.append(recipe(wider))
+    if drift:
+        parts.append(advice.recipe(drift, widths))
     if tables:
         parts.append(_aligned(by_table(tables)[: 1 + _WORST]))
     return "\n\n".join(parts)

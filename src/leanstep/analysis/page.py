@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from leanstep.analysis import files, layout
+from leanstep.analysis import advice, files, layout
 from leanstep.analysis.saved import Drift
 
 _HEAD = """<!doctype html>
@@ -27,9 +27,9 @@ tr > :first-child { text-align: left; overflow-wrap: anywhere }
 </style>
 """
 _MEANINGS = """<p>Update error is the distance from fp32 Adam's update, over that update's length, in the
-later half of the run. Bias is how much longer the update is along fp32's. Largest step compares the two
-largest single steps. Frozen second moments went under half the way when fp32's last doubled or halved; zeroed
-ones are zero where fp32's are not.</p>"""
+later half of each tensor's steps. Bias is how much longer the update is along fp32's. Largest step compares
+the two largest single steps. Frozen second moments went under half the way when fp32's last doubled or
+halved; zeroed ones are zero where fp32's are not.</p>"""
 
 
 def _table(rows: layout.Table) -> str:
@@ -81,14 +81,17 @@ def render(
     verdict: str,
     drift: Drift | None,
     widths: list[int],
-    wider: dict[str, int],
     tables: dict[str, Tensor],
     notes: list[str],
 ) -> str:
     parts = [_HEAD, files.PAGE_TITLE, _STYLE, f"<h1>{escape(verdict)}</h1>"]
     parts += [f"<p>{escape(note)}</p>" for note in notes]
     if drift:
-        parts += [f"<pre>{escape(layout.recipe(wider))}</pre>", "<h2>Error over time</h2>", _curves(drift)]
+        parts += [
+            f"<pre>{escape(advice.recipe(drift, widths))}</pre>",
+            "<h2>Error over time</h2>",
+            _curves(drift),
+        ]
         parts += [_table(layout.by_code(drift)), _MEANINGS, "<h2>Update error by layer</h2>"]
         parts.append(_table(layout.by_layer(drift, widths)))
         for number, code in enumerate(drift.codes):

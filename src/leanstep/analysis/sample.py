@@ -1,12 +1,18 @@
 """Adam's moments on a fixed sample of blocks, carried through time in fp32 and in each candidate coding."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep.analysis.codings import Coding
+from leanstep.analysis.hyperparameters import Hyperparameters, Table
+from leanstep.analysis.roster import Followed
 from leanstep.codes import BLOCK
+from leanstep.optimizers.config import HALVES
+from leanstep.schema import as_stepped
 
 MEASURES = "error", "bias", "largest", "frozen", "zeroed"
 """For each tensor and coding, over the steps since the last record.
@@ -27,112 +33,165 @@ def choose_blocks(size: int, wanted: int | None, seed: int) -> Tensor:
     return (bounds[:-1] + draws % bounds.diff())[:, None] * BLOCK + torch.arange(BLOCK, device="cpu")
 
 
+def _elements(tensor: Tensor, index: Tensor) -> Tensor:
+    """The elements at these row-major positions. `Tensor.take` would do, but it has no MPS kernel."""
+    if tensor.is_contiguous():
+        return tensor.view(-1).index_select(0, index)
+    coordinates: list[Tensor] = []  # flattening would copy the whole tensor
+    for length in reversed(tensor.shape):
+        coordinates.insert(0, index % length)
+        index = index // length
+    return tensor[tuple(coordinates)]
+
+
 class Sample:
-    """The sampled blocks of some tensors, stacked. Run 0 is fp32, and the codings follow."""
+    """The sampled blocks of some tensors on one device, stacked. Run 0 is fp32, and the codings follow."""
 
     def __init__(
-        self,
-        indices: Sequence[Tensor],
-        sizes: Sequence[int],
-        codings: Mapping[str, Coding],
-        device: torch.device,
+        self, followed: Mapping[Tensor, Followed], codings: Iterable[Coding], blocks: int | None
     ) -> None:
-        self.codings, self.lengths = list(codings.values()), [len(index) for index in indices]
-        self.owner = torch.repeat_interleave(torch.tensor(self.lengths, device="cpu")).to(device)
-        self.index = torch.cat(list(indices)).to(device)
-        ends = torch.tensor(sizes, device=device)[self.owner, None]
-        self.live = self.index < ends
-        self.index = self.index.clamp(max=ends - 1)
-        self.sizes = ends
-        runs, blocks = 1 + len(codings), len(self.index)
-        self.m, self.v, self.v_then = (
-            torch.zeros(runs, blocks, BLOCK, device=device, dtype=torch.float32) for _ in range(3)
-        )
-        self.frozen = torch.zeros_like(self.m, dtype=torch.bool)
-        self.steps = torch.zeros_like(self.owner)[:, None]
-        # For each run and block: the sums of (u − u₃₂)² and u·u₃₂, and the largest |u|.
-        self.wrong, self.along, self.peak = (self.m.new_zeros(runs, blocks) for _ in range(3))
-        self.moving, self.lost = (self.m.new_zeros(blocks) for _ in range(2))
+        entries = list(followed.values())
+        device = entries[0].device
+        indices = [choose_blocks(entry.size, blocks, entry.number) for entry in entries]
+        lengths = [len(index) for index in indices]
+        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        self.params = list(followed)
+        self.rows = {entry.number: slice(*pair) for entry, pair in zip(entries, bounds, strict=True)}
+        """The blocks of each tensor, by its number."""
+        self._codings = list(codings)
+        self._table = Table(device)
+        self._owner = torch.repeat_interleave(torch.tensor(lengths, device="cpu")).to(device)
+
+        ends = self._by_block([entry.size for entry in entries])
+        index = torch.cat(indices).to(device)
+        self._live = index < ends
+        self._index = index.clamp(max=ends - 1)
+        self._indices = [part.view(-1) for part in self._index.split(lengths)]
+        self._quantized = [
+            self._by_block([param.numel() >= coding.min_numel for param in followed])
+            for coding in self._codings
+        ]
+        self.halves = {
+            dtype: self._by_block([entry.dtype == dtype for entry in entries])
+            for dtype in HALVES
+            if any(entry.dtype == dtype for entry in entries)
+        }
+        """Which blocks hold weights of each 16-bit dtype."""
+
+        self._nothing = torch.full((), torch.nan, dtype=torch.float32, device=device)
+        shape = 1 + len(self._codings), len(index), BLOCK
+        self._steps = torch.zeros_like(ends)
+        self._m = self._nothing.new_zeros(shape)
+        self._v = self._nothing.new_zeros(shape)
+        self._v_then = self._nothing.new_zeros(shape)
+        self._frozen = torch.zeros_like(self._m, dtype=torch.bool)
+        # Since the last record, by run and block: the sums of (u − u₃₂)² and u·u₃₂, and the largest |u|.
+        self._wrong = self._nothing.new_zeros(shape[:2])
+        self._along = self._nothing.new_zeros(shape[:2])
+        self._peak = self._nothing.new_zeros(shape[:2])
+        # For each block: how many weights were to change, and how many of those changes were lost.
+        self._changes = self._nothing.new_zeros(2, len(index))
+
+    def _by_block(self, values: Sequence[int]) -> Tensor:
+        """A column with each tensor's value in the rows of its blocks."""
+        return torch.tensor(values, device=self._owner.device)[self._owner, None]
+
+    def _totals(self) -> list[Tensor]:
+        return [self._wrong, self._along, self._peak, self._changes]
+
+    def _moments(self) -> list[Tensor]:
+        return [self._steps[None], self._m, self._v, self._v_then, self._frozen]
 
     def take(self, tensors: Iterable[Tensor | None]) -> Tensor:
         """The sampled elements of one tensor for each. None reads as NaN."""
-        parts = zip(tensors, self.index.split(self.lengths), strict=True)
-        nothing = self.m.new_full((), torch.nan)
-        return torch.cat([nothing.expand(i.shape) if x is None else x.take(i).float() for x, i in parts])
-
-    def start_from(self, m: Tensor, v: Tensor, steps: Tensor) -> None:
-        """Begin where the optimizer stands."""
-        self.steps.copy_(steps[self.owner, None])
-        m, v = (torch.where(self.live, x.nan_to_num(0.0, 0.0, 0.0), 0.0) for x in (m, v))
-        for run in range(len(self.m)):
-            self._store(run, m, v, self.live)
-        self.v_then.copy_(self.v)
-
-    def _store(self, run: int, m: Tensor, v: Tensor, written: Tensor) -> None:
-        if run:
-            coding = self.codings[run - 1]
-            first, second = coding.round_trip(m, v, self.index, self.steps)
-            quantized = written & (self.sizes >= coding.min_numel)
-            m = torch.where(quantized, first.values, m)
-            v = torch.where(quantized, second.values, v)
-        self.m[run], self.v[run] = m, v
-
-    def step(self, g: Tensor, settings: Tensor) -> Tensor:
-        """Advance every run. Each tensor's `settings` are β₁, β₂, eps and whether it steps. Return u₃₂."""
-        beta1, beta2, eps, active = settings[self.owner, :, None].unbind(1)
-        sound = self.live & (g * g).isfinite() & (active > 0)
-        self.steps += active.long()
-        first, second = (1 - beta ** self.steps.clamp(min=1) for beta in (beta1, beta2))
-        g, gain1, gain2 = torch.where(sound, g, 0.0), sound * (1 - beta1), sound * (1 - beta2)
-        for run in range(len(self.m)):
-            m, v = self.m[run].lerp(g, gain1), self.v[run].lerp(g * g, gain2)
-            u = (sound * m / (first * ((v / second).sqrt() + eps))).nan_to_num(0.0, 0.0, 0.0)
-            if run == 0:
-                exact = u
-            self.wrong[run] += (u - exact).square().sum(1)
-            self.along[run] += (u * exact).sum(1)
-            self.peak[run] = torch.maximum(self.peak[run], u.abs().amax(1))
-            self._store(run, m, v, self.live & (active > 0))
-        return exact
-
-    def count_lost(self, weights: Tensor, change: Tensor, dtypes: Sequence[torch.dtype]) -> None:
-        """Count the changes that rounding to nearest would lose in weights of these dtypes."""
-        moved = [
-            x.to(dtype).float()
-            for x, dtype in zip((weights - change).split(self.lengths), dtypes, strict=True)
+        parts = [
+            self._nothing.expand(index.shape) if tensor is None else _elements(as_stepped(tensor), index)
+            for tensor, index in zip(tensors, self._indices, strict=True)
         ]
-        self.moving += (change != 0).sum(1)
-        self.lost += ((torch.cat(moved) == weights) & (change != 0)).sum(1)
+        return torch.cat(parts).float().view(-1, BLOCK)
+
+    def start_from(self, m: Tensor, v: Tensor, steps: Sequence[int]) -> None:
+        """Begin where the optimizer stands."""
+        self._steps.copy_(self._by_block(steps))
+        self._m[:] = torch.where(self._live, m.nan_to_num(0.0, 0.0, 0.0), 0.0)
+        self._v[:] = torch.where(self._live, v.nan_to_num(0.0, 0.0, 0.0), 0.0)
+        self._quantize(self._live)
+        self._v_then.copy_(self._v)
+
+    def take_over(self, old: "Sample", number: int, moments: bool) -> None:
+        """Go on with a tensor's totals from an older sample, and if so asked with its moments."""
+        pairs = list(zip(self._totals(), old._totals(), strict=True))
+        if moments:
+            pairs += zip(self._moments(), old._moments(), strict=True)
+        for ours, theirs in pairs:
+            ours[:, self.rows[number]].copy_(theirs[:, old.rows[number]])
+
+    def step_count(self, number: int) -> int:
+        return int(self._steps[self.rows[number].start])
+
+    def hyperparameters(self, groups: Sequence[Mapping[str, Any] | None]) -> Hyperparameters:
+        """For each block, from each tensor's group, or from None if it does not step."""
+        return Hyperparameters(*self._table.read(groups).index_select(0, self._owner).split(1, 1))
+
+    def _quantize(self, written: Tensor) -> None:
+        """Store the moments of each run in its coding, and read them back."""
+        for run, (coding, quantized) in enumerate(zip(self._codings, self._quantized, strict=True), 1):
+            m = self._m[run]
+            v = self._v[run]
+            first, second = coding.round_trip(m, v, self._index, self._steps)
+            chosen = written & quantized
+            torch.where(chosen, first.values, m, out=m)
+            torch.where(chosen, second.values, v, out=v)
+
+    def step(self, g: Tensor, settings: Hyperparameters) -> Tensor:
+        """Advance every run, and return u₃₂."""
+        written = self._live & (settings.active > 0)
+        sound = written & (g * g).isfinite()
+        g = torch.where(sound, g, 0.0)
+        self._steps += settings.active.long()
+        steps = self._steps.clamp(min=1)
+        self._m.lerp_(g, sound * (1 - settings.beta1))
+        self._v.lerp_(g * g, sound * (1 - settings.beta2))
+        root = (self._v / (1 - settings.beta2**steps)).sqrt_().add_(settings.eps)
+        u = torch.div(self._m, root, out=root).mul_(sound / (1 - settings.beta1**steps))
+        u.nan_to_num_(0.0, 0.0, 0.0)
+        self._wrong += (u - u[0]).square_().sum(2)
+        self._along += (u * u[0]).sum(2)
+        self._peak = torch.maximum(self._peak, u.abs().amax(2))
+        self._quantize(written)
+        return u[0]
+
+    def count_lost(self, weights: Tensor, change: Tensor) -> None:
+        """Count the changes that rounding to nearest would lose in 16-bit weights."""
+        for dtype, blocks in self.halves.items():
+            moving = blocks & (change != 0)
+            lost = moving & ((weights - change).to(dtype).float() == weights)
+            self._changes += torch.stack([moving, lost]).sum(2)
 
     def _by_tensor(self, values: Tensor, how: str = "sum") -> Tensor:
         values = values.cpu().double()
-        totals = values.new_zeros(*values.shape[:-1], len(self.lengths))
-        return totals.scatter_reduce_(-1, self.owner.cpu().expand_as(values), values, how)
+        totals = values.new_zeros(*values.shape[:-1], len(self.rows))
+        return totals.scatter_reduce_(-1, self._owner.cpu().expand_as(values), values, how)
 
     def record(self) -> dict[str, Tensor]:
         """The measures, of shape (codings, tensors), and "lost" and "weight" by tensor. Then start anew."""
-        way = (self.v / self.v_then).log()
+        way = (self._v / self._v_then).log()
         due = way[0].abs() > 0.693  # from zero, the way is infinite and nothing counts as frozen
-        self.frozen = (
-            torch.where(due, way * way[0].sign() < way[0].abs() / 2, self.frozen) & way[0].isfinite()
-        )
-        self.v_then = torch.where(due, self.v, self.v_then)
-        live, along, peak = (
-            self._by_tensor(self.live.sum(1)),
-            self._by_tensor(self.along),
-            self._by_tensor(self.peak, "amax"),
-        )
+        stalled = way * way[0].sign() < way[0].abs() / 2
+        self._frozen = torch.where(due, stalled, self._frozen) & way[0].isfinite()
+        self._v_then = torch.where(due, self._v, self._v_then)
+        live = self._by_tensor(self._live.sum(1))
+        along = self._by_tensor(self._along)
+        peak = self._by_tensor(self._peak, "amax")
+        moving, lost = self._by_tensor(self._changes)
         measures = {
-            "error": (self._by_tensor(self.wrong) / along[0]).sqrt(),
+            "error": (self._by_tensor(self._wrong) / along[0]).sqrt(),
             "bias": along / along[0] - 1,
             "largest": peak / peak[0],
-            "frozen": self._by_tensor(self.frozen.sum(2)) / live,
-            "zeroed": self._by_tensor(((self.v == 0) & (self.v[0] > 1e-37)).sum(2)) / live,
+            "frozen": self._by_tensor(self._frozen.sum(2)) / live,
+            "zeroed": self._by_tensor(((self._v == 0) & (self._v[0] > 1e-37)).sum(2)) / live,
         }
-        others = {
-            "lost": self._by_tensor(self.lost) / self._by_tensor(self.moving),
-            "weight": along[0] / live,
-        }
-        for total in (self.wrong, self.along, self.peak, self.moving, self.lost):
+        others = {"lost": lost / moving, "weight": along[0] / live}
+        for total in self._totals():
             total.zero_()
         return {name: values[1:] for name, values in measures.items()} | others

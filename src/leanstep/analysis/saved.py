@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,19 @@ class Drift:
     lost: Tensor
     weight: Tensor
     """Of shape (records, tensors). `weight` is the mean squared update, summed over a record's steps."""
+    model: list[str] | None
+    """The names of all the model's parameters. Older files have none."""
+    aliases: list[list[str]]
+    """Each tensor's names in the model: none if it is not there, and several if it is tied."""
+    shapes: list[list[int] | None]
+    """None for a flat shard. Older files give only the size, as the one axis."""
+    kernels: list[str]
+    """Which of bitsandbytes' kernels were simulated. Older files have none."""
+
+    @property
+    def measured(self) -> list[bool]:
+        """Whether each tensor has had an update."""
+        return (self.weight > 0).any(0).tolist()
 
     def _pooled(self, name: str, weights: Tensor, over: int) -> Tensor:
         values = self.measures[name].double()
@@ -35,14 +49,20 @@ class Drift:
         return mean.sqrt() if name == "error" else mean
 
     def _late(self) -> Tensor:
-        return (torch.arange(len(self.step)) >= len(self.step) // 2)[:, None]
+        """For each tensor, the later half of the records in which it moved."""
+        moved = self.weight > 0
+        return moved & (moved.cumsum(0) > moved.sum(0) // 2)
+
+    def lost_by_tensor(self) -> Tensor:
+        return torch.where(self._late(), self.lost, torch.nan).nanmean(0)
 
     def by_tensor(self, name: str) -> Tensor:
-        """A measure of shape (codes, tensors), over the later half of the run. Shares are the last ones."""
+        """A measure of shape (codes, tensors), over the later half of their steps. Shares are the last."""
         if name in ("frozen", "zeroed"):
             return self.measures[name][-1].double()
         if name == "largest":
-            return (self.measures[name].nan_to_num(0.0) * self._late()[:, None]).amax(0).double()
+            largest = (self.measures[name].nan_to_num(0.0) * self._late()[:, None]).amax(0).double()
+            return torch.where(self._late().any(0), largest, torch.nan)
         return self._pooled(name, self.weight * self._late(), 0)
 
     def over_time(self, name: str) -> Tensor:
@@ -51,7 +71,7 @@ class Drift:
         return self._pooled(name, sizes * self.weight if name == "error" else sizes, 2)
 
     def overall_error(self) -> Tensor:
-        """For each code, of the whole model over the later half of the run."""
+        """For each code, of the whole model, over the later half of each tensor's steps."""
         weights = (self.weight * self._late()).sum(0) * torch.tensor(self.sizes)
         return ((self.by_tensor("error").nan_to_num(0.0).square() * weights).sum(1) / weights.sum()).sqrt()
 
@@ -73,7 +93,37 @@ def read_drift(path: Path) -> Drift:
     if saved["codes"][:2] != [EIGHT, SIXTEEN] or not tensors == len(saved["sizes"]) == len(saved["halves"]):
         raise files.damaged(path, "its lists disagree")
     plain = {key: saved[key] for key in ("names", "sizes", "halves", "codes", "step", "lost", "weight")}
-    return Drift(**plain, measures={name: saved[name] for name in MEASURES})
+    begun = (saved["weight"] > 0).cumsum(0)[:, None] > 0
+    measures = {name: torch.where(begun, saved[name], torch.nan) for name in MEASURES}
+    return Drift(**plain, **_read_model(saved, path), measures=measures)
+
+
+def _is_list(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def _read_model(saved: dict[str, Any], path: Path) -> dict[str, Any]:
+    """What the file says of the model, or what can be made out from an older file."""
+    if "model" not in saved:
+        pairs = zip(saved["names"], saved["sizes"], strict=True)
+        return {
+            "model": None,
+            "aliases": [[] if re.fullmatch(r"unnamed \d+", name) else [name] for name in saved["names"]],
+            "shapes": [None if "_fsdp_wrapped_module" in name else [size] for name, size in pairs],
+            "kernels": [],
+        }
+    found: dict[str, Any] = {key: saved.get(key) for key in ("model", "aliases", "shapes", "kernels")}
+    if not (
+        _is_list(found["model"], str)
+        and _is_list(found["kernels"], str)
+        and _is_list(found["aliases"], list)
+        and isinstance(found["shapes"], list)
+        and len(found["aliases"]) == len(found["shapes"]) == len(saved["names"])
+        and all(shape is None or _is_list(shape, int) for shape in found["shapes"])
+        and all(name in found["model"] for own in found["aliases"] for name in own)
+    ):
+        raise files.damaged(path, "its lists disagree")
+    return found
 
 
 def read_tables(folder: Path) -> dict[str, Tensor]:

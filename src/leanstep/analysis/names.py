@@ -1,0 +1,33 @@
+"""Recognize a parameter by its name, whatever wrappers stand around the model or its layers."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor
+
+WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "module"
+"""What torch.compile, activation checkpointing, FSDP, Lightning Fabric and DDP add to a name."""
+
+
+def unwrapped(name: str) -> str:
+    *modules, last = name.split(".")
+    return ".".join([*(module for module in modules if module not in WRAPPERS), last])
+
+
+def keys(names: Iterable[str]) -> dict[str, tuple[str, int]]:
+    """For each name of a model, a key that wrappers do not change.
+
+    A model may have a layer of its own called "module". Names that differ only by that are numbered.
+    """
+    alike = defaultdict(list)
+    for name in sorted(set(names), key=lambda name: (name.split(".").count("module"), name)):
+        alike[unwrapped(name)].append(name)
+    return {name: (plain, number) for plain, group in alike.items() for number, name in enumerate(group)}
+
+
+def by_parameter(named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, list[str]]:
+    """All the names of each parameter. A tied one has several."""
+    found: dict[Tensor, list[str]] = {}
+    for name, param in named:
+        found.setdefault(param, []).append(name)
+    return found
