@@ -43,7 +43,7 @@ def encode_as_cpu(values: Tensor, scales: Tensor, signed: bool) -> Tensor:
     """Round to an even grid from −1 to 1, and from there to the nearest entry of the code book.
 
     The grid has no zero. So a small second moment rises to 1.6e-5 of its block's largest, which shortens
-    its steps, where the nearest entry would be zero and lengthen them a thousandfold.
+    its steps, where the nearest entry would be zero and lengthen them greatly.
     """
     ratios = (values * scales.reciprocal()).nan_to_num_(0.0).clamp_(-1, 1)
     points = ratios.add_(1).mul_(_INTERVALS / 2).add_(0.5).int()

@@ -34,7 +34,7 @@ def choose_blocks(size: int, wanted: int | None, seed: int) -> Tensor:
 
 
 def _elements(tensor: Tensor, index: Tensor) -> Tensor:
-    """The elements at these row-major positions. `Tensor.take` would do, but it has no MPS kernel."""
+    """The elements at these row-major positions. torch lists no MPS kernel for `Tensor.take`."""
     if tensor.is_contiguous():
         return tensor.view(-1).index_select(0, index)
     coordinates: list[Tensor] = []  # flattening would copy the whole tensor
