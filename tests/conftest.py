@@ -56,6 +56,12 @@ def emulator(request):
         yield gpu
 
 
+@pytest.fixture(params=["fingerprint", "glance"])
+def either_check(request, monkeypatch):
+    """Both ways in which a step notices a change."""
+    monkeypatch.setattr("leanstep.optimizers.stepper._MANY", 0 if request.param == "glance" else 10**9)
+
+
 @pytest.fixture
 def first_use(monkeypatch):
     """leanstep has not yet checked a kernel, fallen back from one, or warned of it."""

@@ -362,6 +362,27 @@ def test_files_are_reserved_nameless_closed_and_go_with_the_optimizer(tmp_path, 
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
+@linux
+@pytest.mark.parametrize("at_once", [True, False])
+def test_more_groups_than_open_files(at_once, tmp_path):
+    import resource
+
+    params, limits = make_params([(4096,)] * 60), resource.getrlimit(resource.RLIMIT_NOFILE)
+    optimizer = leanstep.AdamW([{"params": [p]} for p in params], offload="disk", offload_dir=tmp_path)
+    expected = train(leanstep.AdamW(clone(params)), 1)
+    give_grads(params, 0)
+    grads = [param.grad for param in params]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 30, limits[1]))
+    try:
+        for chosen in [range(60)] if at_once else [[k] for k in range(60)]:
+            for k, param in enumerate(params):
+                param.grad = grads[k] if k in chosen else None
+            optimizer.step()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_same_run(optimizer, expected)
+
+
 TRAIN = """
 import os, resource, sys, torch, leanstep
 torch.set_num_threads(1)

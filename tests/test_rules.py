@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from helpers import clone, make_params, params_of, train, travel_error, unchanged
+from helpers import clone, make_params, params_of, train, travel_error
 
 import leanstep
 
@@ -62,8 +62,8 @@ def test_a_centered_variance_stays_sound_under_a_nearly_constant_gradient():
         optimizer.step()
     assert optimizer.skipped() == 0 and -150 < param.min() <= param.max() < -5  # exact state gives -100
     optimizer.param_groups[0]["centered"] = False
-    with unchanged(optimizer), pytest.raises(ValueError, match="lacks 'square_avg'"):
-        optimizer.step()
+    optimizer.step()
+    assert optimizer.moments(param)["square_avg"].mean() == pytest.approx(1, abs=0.02)
 
 
 def test_groups_that_are_not_adaptive_are_adamw_and_sgd():

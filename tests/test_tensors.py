@@ -20,13 +20,6 @@ from helpers import (
 import leanstep
 from leanstep.backends import Tensors, glancer
 
-
-@pytest.fixture(params=["fingerprint", "glance"])
-def either_check(request, monkeypatch):
-    """Both ways in which a step notices a change."""
-    monkeypatch.setattr("leanstep.optimizers.stepper._MANY", 0 if request.param == "glance" else 10**9)
-
-
 VIEWS = {
     "transposed": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),

@@ -9,7 +9,6 @@ from torch import Tensor
 from leanstep.checkpoint.entry import Entry, StateError
 from leanstep.codes.layout import scale_key, spans
 from leanstep.rules import Slot
-from leanstep.schema import as_stepped
 
 
 def check(entry: Entry, param: Tensor, slots: Sequence[Slot]) -> None:
@@ -39,34 +38,13 @@ def _check_range(name: str, values: Tensor, signed: bool) -> None:
         raise StateError(f"has negative values in {name!r}")
 
 
-def _sample(values: Tensor) -> Tensor:
-    """The magnitudes that are not zero, in the first span that has any."""
-    flat = as_stepped(values).view(-1)
-    parts = (flat[span].abs().float() for span in spans(flat))
-    return next((part[part > 0] for part in parts if part.any()), flat.new_zeros(0))
+def first_used_span(flat: Tensor) -> slice:
+    """The first span that is not all zero, as a sample of the whole."""
+    return next((span for span in spans(flat) if flat[span].any()), slice(0, 0))
 
 
 def are_cast_codes(values: Tensor) -> bool:
     """Whether these floats are whole numbers of the size that codes have."""
-    sizes = _sample(values)
+    flat = values.view(-1)
+    sizes = flat[first_used_span(flat)].abs()
     return bool(len(sizes) and 32 <= sizes.max() <= 255 and torch.equal(sizes, sizes.round()))
-
-
-def come_from_codes(values: Tensor, largest_moment: float) -> bool:
-    """Whether these floats look like arithmetic on codes, as `0.5 * codes` is, and not like moments.
-
-    They do if they are multiples of one unit, as many as a byte can count; or if they have the size of codes,
-    and the moments that they replace were far smaller.
-    """
-    sizes = _sample(values).unique()
-    if not len(sizes):
-        return False
-    if are_cast_codes(values) or (
-        16 <= sizes[-1] <= 256 and sizes[-1] > 16 * largest_moment and len(sizes) > 1
-    ):
-        return True
-    if not 1 < len(sizes) <= 255:
-        return False
-    unit = sizes[-1] / (sizes[-1] / sizes.diff().min()).round()
-    multiples = sizes / unit
-    return bool(32 <= multiples[-1] <= 255.5 and (multiples - multiples.round()).abs().max() < 1e-3)

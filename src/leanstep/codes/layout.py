@@ -86,13 +86,13 @@ class Layout(NamedTuple):
     codes: tuple[Code | None, ...]
 
     def tensors(self, shape: Sequence[int]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each state tensor, for weights of this shape. Scales precede their codes."""
+        """The shape and dtype of each state tensor, for weights of this shape."""
         tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         for name, code in zip(self.names, self.codes, strict=True):
-            if code and code.scale_dtype:
-                tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
             if code:
                 tensors[name] = code_shape(code, shape), code.dtype
+                if code.scale_dtype:
+                    tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
         return tensors
 
     def read(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> list[Tensor]:

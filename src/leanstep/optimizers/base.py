@@ -42,8 +42,8 @@ class FusedOptimizer(Checkpoints):
             has_state = group.has_state(param, self.state)
             state = self.state[param] if has_state else next(Placement().allocate([(schema, param)]))
             decoded = entry.decode(group.inspect(param, state), param, param.device)
-        decoded.pop(residual.KEY, None)
-        names = [name for name in decoded if name in schema.layout.names or is_accumulator(name)]
+        in_use = [slot.name for slot in group.config.slots if not slot.idle]
+        names = [name for name in decoded if name in in_use or is_accumulator(name)]
         return self._to_torch(sharded.join({name: decoded[name] for name in names}, param, schema))
 
     def set_moments(self, param: Tensor, /, *, step: int | Tensor | None = None, **given: Tensor) -> None:

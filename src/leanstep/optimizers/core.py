@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leanstep.checkpoint import extras
-from leanstep.optimizers import backward, capture, guards, interrupts, options, settings
+from leanstep.optimizers import backward, capture, guards, interrupts, options, settings, watch
 from leanstep.optimizers.config import Config
 from leanstep.optimizers.group import Group, Misfits, apportion, install
 from leanstep.optimizers.settings import Options, Settings
@@ -48,8 +48,14 @@ class Core(torch.optim.Optimizer):
         self._placement.choose(*(defaults[name] for name in _PLACE))
         super().__init__(params, defaults)
 
+    def _param_states(self) -> list[tuple[Tensor, dict[str, Any]]]:
+        """The state without what a wrapper keeps at its top."""
+        return [(key, x) for key, x in self.state.items() if isinstance(key, Tensor) and isinstance(x, dict)]
+
     def __getstate__(self) -> dict[str, Any]:
         with self._stepper.lock:
+            if any(watch.is_edited(state, watch.slot_names(state)) for _, state in self._param_states()):
+                self._settle()  # a copy could not tell
             self._placement.wait()
             pickled = {**super().__getstate__(), "_stepper": copy.copy(self._stepper)}
             if self._stepper.runs_elsewhere():  # pickle reads the tensors later
@@ -68,6 +74,8 @@ class Core(torch.optim.Optimizer):
         super().__setstate__(state)
         if "defaults" in state:  # a copy, which takes memory of its own at its next step
             self._placement = Placement(*(self.defaults[name] for name in _PLACE))
+            for param, own in self._param_states():
+                watch.trust(own, watch.slot_names(own), param)
         # torch adds this default, and a constructor that is given `defaults` would refuse it.
         if "differentiable" not in self._settings.parsers:
             self.defaults.pop("differentiable", None)

@@ -1,5 +1,6 @@
 """Follow what a program has done to quantized state, or refuse it. docs/editing.md lists the cases."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,11 +41,40 @@ def _before(
         return None
 
 
-def _largest(before: entry.Entry | None, param: Tensor, index: int) -> float:
-    """The largest magnitude that a slot held, or zero if that is not known."""
-    return (
-        max((float(slots[index].abs().max()) for _, slots in before.read(param)), default=0) if before else 0
-    )
+def _factor(values: Tensor, base: Tensor) -> float | None:
+    """The number by which `base` was multiplied to give `values`, wherever those are not zero, if there is one."""
+    ratios = values[values != 0] / base[values != 0].to(values)
+    is_one = ratios.isfinite().all() and torch.allclose(ratios, ratios[0], rtol=2**-7, atol=0)
+    return abs(float(ratios[0])) if is_one else None
+
+
+def _is_lattice(sizes: Tensor) -> bool:
+    """Whether these distinct magnitudes are multiples of one unit, about as many as a byte can count."""
+    if not 1 < len(sizes) <= 255:
+        return False
+    multiples = sizes / sizes[-1] * (sizes[-1] / sizes.diff().min()).round()
+    return bool(32 <= multiples[-1] <= 255 and (multiples - multiples.round()).abs().max() < 1e-3)
+
+
+def _come_from_codes(floats: Tensor, before: entry.Entry | None, index: int) -> bool:
+    """Whether these floats look like arithmetic on a slot's codes, as `0.5 * codes` is, and not like moments."""
+    span = values.first_used_span(floats.view(-1))
+    sample = floats.view(-1)[span].float()
+    sizes = sample[sample != 0].abs().unique()
+    if len(sizes) == 0 or values.are_cast_codes(sample):
+        return len(sizes) > 0
+    has_size_of_codes = len(sizes) > 1 and 16 <= sizes[-1] <= 256
+    codes = before.tensors.get(before.layout.names[index]) if before else None
+    if before is None or codes is None or codes.is_floating_point():
+        return bool(has_size_of_codes) or _is_lattice(sizes)
+    if codes.shape != floats.shape:
+        return False
+    moments = before.layout.read(before.tensors, span, floats.device)[index].view(-1)[: len(sample)]
+    of_codes = _factor(sample, codes.view(-1)[span])
+    of_moments = _factor(sample, moments)
+    if of_codes and of_moments:  # under equal scales it is a multiple of both, and we take the nearer
+        return abs(math.log(of_codes)) < abs(math.log(of_moments))
+    return bool(of_codes or (has_size_of_codes and sizes[-1] > 16 * moments.abs().max() and not of_moments))
 
 
 def _without_stale_scales(
@@ -58,18 +88,15 @@ def _without_stale_scales(
             continue
         if _is_float(state[name]):
             floats = entry.take_floats(state, name, param)
-            if values.come_from_codes(floats, _largest(before, param, index)):
+            if _come_from_codes(floats, before, index):
                 raise StateError(
                     f"has floats for {name!r} that were computed from its codes, which are no moments"
                 )
             del followed[scale_key(name)]
-        elif (
-            name in record
-            and scale_key(name) in record
-            and record[scale_key(name)]() is state[scale_key(name)]
-        ):
-            old = record[name].replaced_by(state[name])
-            if old is not None and not _keeps_or_zeroes(entry.check_tensor(state, name), old):
+        elif {name, scale_key(name)} <= record.keys() and record[scale_key(name)]() is state[scale_key(name)]:
+            new = entry.check_tensor(state, name)
+            old = torch.zeros_like(new) if record[name].is_lost() else record[name].replaced_by(new)
+            if old is not None and not _keeps_or_zeroes(new, old):
                 raise StateError(f"has codes for {name!r} that were moved or changed apart from their scales")
     return followed
 
@@ -82,22 +109,21 @@ def _with_momentum_kept(
     found = entry.identify(state, param, schema, lenient=True)
     if not choice.is_relative(found.layout.codes[0]) or not found.tensors[first].any():
         return state
-    known = record.get(second)
-    if known and known.is_intact(state[second]):
+    if (known := record.get(second)) is None:
         return state
-    old = known.replaced_by(state[second]) if known else None
+    old = known.replaced_by(state[second])
     if before and old is not None:
         if torch.equal(old.cpu(), found.tensors[second].cpu()):
             return state
         codes = {**before.tensors, first: found.tensors[first]}
         momentum = entry.decode(before._replace(tensors=codes), param, param.device)[first]
         return {key: x for key, x in state.items() if key != scale_key(first)} | {first: momentum}
-    if first in record and not record[first].is_intact(state[first]):
-        return state  # both were written in place, as by zeroing some rows
-    if known and _is_float(state[second]):
-        raise _lost_momentum(first, second)
-    if known and any(((v == 0) & (m != 0)).any() for _, (m, v, *_) in found.read(param)):
-        raise _lost_momentum(first, second)
+    is_new = known.was_written() or known() is not state[second]
+    # Where both were written, as by zeroing some rows, they still belong together.
+    if is_new and first in record and not record[first].was_written():
+        zeroed = (((v == 0) & (m != 0)).any() for _, (m, v, *_) in found.read(param))
+        if _is_float(state[second]) or any(zeroed):
+            raise _lost_momentum(first, second)
     return state
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from leanstep.checkpoint import entry, sharded, values
-from leanstep.codes import residual
 from leanstep.codes.layout import scale_key
 from leanstep.optimizers import edits
 from leanstep.optimizers.group import Group
@@ -18,15 +17,17 @@ def _torch_name(slot: Slot) -> str:
     return slot.other_form.name if slot.other_form and slot.other_form.wins else slot.name
 
 
-def _names(schema: Schema) -> set[str]:
-    """The names that `moments()` gives."""
-    slots = {_torch_name(slot) for slot in schema.slots if slot.kind not in ("unused", "residual")}
-    return slots | {array.name for array in schema.arrays if is_accumulator(array.name)}
+def _names(schema: Schema, idle: bool) -> set[str]:
+    """The names that `moments()` gives, and with `idle` those that the options do not use now."""
+    slots = (slot for slot in schema.slots if slot.kind not in ("unused", "residual"))
+    accumulators = {array.name for array in schema.arrays if is_accumulator(array.name)}
+    return {_torch_name(slot) for slot in slots if idle or not slot.idle} | accumulators
 
 
 def missing(group: Group, param: Tensor, state: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     """The moments that are to stay as they are. It refuses names and types that are no moments."""
-    names = _names(group.config.schema(param, {**state, **given}))
+    schema = group.config.schema(param, {**state, **given})
+    names = _names(schema, idle=True)
     for name, value in given.items():
         if name not in names:
             known = ", ".join(sorted(names)) or "none, with these options"
@@ -34,21 +35,29 @@ def missing(group: Group, param: Tensor, state: Mapping[str, Any], given: Mappin
         if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
             kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"{name} must be a tensor of floats, as moments() gives, not {kind}.")
-    return names - given.keys()
+    return _names(schema, idle=False) - given.keys()
+
+
+def _what_stays(
+    group: Group, param: Tensor, state: Mapping[str, Any], given: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """All but the moments. Idle moments and the weights' residual stay only if they still fit `param`."""
+    shape = as_stepped(param).shape
+    replaced = set(given)
+    for slot in group.config.schema(param, state).slots:
+        is_carried = (slot.idle or slot.kind == "residual") and slot.name not in given
+        if slot.name and not (is_carried and getattr(state.get(slot.name), "shape", None) == shape):
+            replaced |= {slot.name, entry.source_of(slot, state)}
+    replaced |= set(map(scale_key, replaced))
+    return {key: value for key, value in state.items() if key not in replaced}
 
 
 def read(
     group: Group, param: Tensor, state: Mapping[str, Any], given: Mapping[str, Tensor], step: Any
 ) -> tuple[entry.Entry, Schema]:
     """The state with these moments, checked, and what it is to become."""
-    schema = group.config.schema(param, {**state, **given})
-    replaced = {
-        name for slot in group.config.slots for name in (slot.name, entry.source_of(slot, state)) if name
-    }
-    replaced |= {*map(scale_key, replaced), *_names(group.config.schema(param, state))}
-    if getattr(state.get(residual.KEY), "shape", None) != as_stepped(param).shape:
-        replaced.add(residual.KEY)
-    kept = {key: value for key, value in state.items() if key not in replaced}
+    kept = _what_stays(group, param, state, given)
+    schema = group.config.schema(param, {**kept, **given})
     if step is not None:
         kept["step"] = step
     elif not any(slot.starts_count for slot in schema.slots):

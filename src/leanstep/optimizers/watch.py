@@ -4,6 +4,7 @@ Codes mean something only beside their own scales, so we remember which tensors 
 references are weak: a framework that moves the state away must get the memory back.
 """
 
+import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,22 +18,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 from leanstep.codes.layout import scale_key
 from leanstep.optimizers import capture
 from leanstep.schema import SHAPE_ATTRIBUTE, as_stepped
+from leanstep.tensors import is_plain
 
 _version = attrgetter("_version")
 """torch counts a tensor's in-place operations. Our own steps write past that count."""
 
 _records = WeakIdKeyDictionary()
-"""By a state's first scales. They come first in the state, so moving or freeing all of it ends the record."""
+"""By a state's first scales, so moving or freeing all of the state ends its record."""
 
 
 class Watch(weakref.ref):
-    """One state tensor as we left it. If it is freed before the first `scales`, its values are kept."""
+    """One state tensor as we left it. If it is freed before its `companions`, its values are kept."""
 
-    def __new__(cls, tensor: Tensor, scales: Tensor) -> "Watch":
+    def __new__(cls, tensor: Tensor, companions: Sequence[Tensor]) -> "Watch":
         return super().__new__(cls, tensor, cls._keep_values)
 
-    def __init__(self, tensor: Tensor, scales: Tensor) -> None:
-        self._scales = weakref.ref(scales)
+    def __init__(self, tensor: Tensor, companions: Sequence[Tensor]) -> None:
+        self._companions = list(map(weakref.ref, companions))
         self._storage = weakref.ref(tensor.untyped_storage())
         self._dtype = tensor.dtype
         self._shape = tensor.shape
@@ -44,7 +46,7 @@ class Watch(weakref.ref):
 
     def _keep_values(self, is_finalizing: Any = sys.is_finalizing) -> None:
         """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
-        if self._scales() is None or is_finalizing() or capture.is_capturing():
+        if is_finalizing() or any(other() is None for other in self._companions) or capture.is_capturing():
             return
         storage = self._storage()
         if storage is not None and storage.nbytes() == self._bytes:
@@ -59,6 +61,12 @@ class Watch(weakref.ref):
             self._address,
             self._shape,
         )
+
+    def was_written(self) -> bool:
+        return (tensor := self()) is not None and _version(tensor) != self._version
+
+    def is_lost(self) -> bool:
+        return self() is None and self._kept is None
 
     def replaced_by(self, value: Any) -> Tensor | None:
         """The tensor whose place `value` has taken. None if it is the same one, or if that is lost."""
@@ -94,15 +102,25 @@ def is_edited(state: Mapping[str, Any], names: Sequence[str]) -> bool:
 def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None:
     """Remember state that has been checked, or that we have just made."""
     scales = _first_scales(state, names)
-    if scales is None or (scales in _records and not is_edited(state, names)):
+    if scales is None or scales.is_inference() or (scales in _records and not is_edited(state, names)):
         return
-    quantized = [name for name in names if name and scale_key(name) in state]
-    anchors = [names[1]] if names[0] in quantized and names[1] in state else []
+    quantized = [name for name in names if name and is_plain(state.get(scale_key(name)))]
+    # The first slot's codes may be relative to the second slot, which need not be quantized.
+    anchors = [name for name in names[1:2] if name and names[0] in quantized and is_plain(state.get(name))]
     for name in quantized:
-        setattr(state[scale_key(name)], SHAPE_ATTRIBUTE, tuple(as_stepped(param).shape))
-    _records[scales] = {
-        key: Watch(state[key], scales) for key in (*map(scale_key, quantized), *quantized, *anchors)
-    }
+        vars(state[scale_key(name)]).setdefault(SHAPE_ATTRIBUTE, tuple(as_stepped(param).shape))
+    # The step count is the first to go when all is moved or freed. A GPU's codes are then not worth a copy.
+    companions = [scales] if state[quantized[0]].is_cpu else [scales, state["step"]]
+    keys = *map(scale_key, quantized), *quantized, *anchors
+    _records[scales] = {key: Watch(state[key], companions) for key in keys}
+
+
+def slot_names(state: Mapping[str, Any]) -> list[str]:
+    """Where the rule is not at hand: the keys of state that we have made, from the first with scales on."""
+    names = [key for key in state if isinstance(key, str) and not key.endswith(scale_key(""))]
+    return list(
+        itertools.dropwhile(lambda name: not hasattr(state.get(scale_key(name)), SHAPE_ATTRIBUTE), names)
+    )
 
 
 class Versions:
