@@ -332,6 +332,30 @@ def real_models_train_and_resume(layout):
 
 
 @scenario("two")
+def sharded_moments_are_set_assigned_and_kept_while_idle():
+    def build():
+        params = [nn.Parameter(distribute_tensor(x.detach(), mesh(), [Shard(0)])) for x in make_params()]
+        return leanstep.RMSprop(params, momentum=0.9, centered=True)
+
+    def step(optimizer, **options):
+        optimizer.param_groups[0].update(options)
+        for param in params_of(optimizer):
+            param.grad = param.detach().sin()
+        optimizer.step()
+        return optimizer
+
+    optimizer, expected = step(step(build())), step(step(build()))
+    for run in (optimizer, expected):
+        step(run, momentum=0, centered=False)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for param in params_of(optimizer):
+        optimizer.set_moments(param, square_avg=whole(optimizer.moments(param)["square_avg"]))
+        optimizer.set_moments(param, **optimizer.moments(param))
+        optimizer.state[param].update(optimizer.moments(param))
+    assert_identical(*(wholes(step(run, momentum=0.9, centered=True)) for run in (optimizer, expected)))
+
+
+@scenario("two")
 def zero_clips_when_one_rank_has_no_gradients():
     params, copies = (make_params([(50, 100)] * 2) for _ in range(2))
     zero = ZeroRedundancyOptimizer(params, leanstep.SGD, lr=1, max_grad_norm=1)

@@ -144,6 +144,18 @@ def test_trainers_rule_holds_through_a_resume_without_bitsandbytes(tmp_path, mon
     assert first_width(list(Model().parameters())) == 8
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_with_8_bit_embeddings_resumes_under_state_bits(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    saved = train(bnb.optim.AdamW(Model().parameters(), optim_bits=8, backend="torch"), 2)
+    dcp.save({"state": saved.state_dict()["state"]}, checkpoint_id=tmp_path)
+    trainer = make_trainer(tmp_path, bnb.optim.AdamW, {"state_bits": 8, "backend": "torch"})
+    states = train(trainer.create_optimizer(), 1).state_dict()["state"]
+    dcp.load({"state": {0: states[0]}}, checkpoint_id=tmp_path)
+    assert_identical(states[0], saved.state_dict()["state"][0])
+
+
 def test_a_step_imports_neither_library():
     code = """
 import sys, torch, leanstep.bnb as bnb

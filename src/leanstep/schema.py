@@ -1,6 +1,7 @@
 """What the state of one parameter consists of."""
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,9 @@ NORMS_KEY = "gnorm_vec"
 """The squared norms of a tensor's last 100 gradients, for percentile clipping."""
 
 NORMS = 100
+
+Descriptions = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+"""The shape and dtype of a tensor, by its key."""
 
 
 def accumulator_key(axis: int) -> str:
@@ -62,7 +66,12 @@ class Schema(NamedTuple):
         axes = sum(map(is_accumulator, (array.name for array in self.arrays)))
         return accumulator_key(axes) if axes and accumulator_key(axes) in state else None
 
-    def tensors(self, param: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    def tensors(self, param: Tensor) -> Descriptions:
         """The shape and dtype of each tensor in the state of `param`."""
-        arrays = {array.name: (array.shape, array.dtype) for array in self.arrays}
-        return {"step": ((), torch.int64), **self.layout.tensors(as_stepped(param).shape), **arrays}
+        return _tensors(self.layout, self.arrays, as_stepped(param).shape)
+
+
+@functools.lru_cache(1024)
+def _tensors(layout: Layout, arrays: tuple[Array, ...], shape: torch.Size) -> Descriptions:
+    small = {array.name: (array.shape, array.dtype) for array in arrays}
+    return {"step": ((), torch.int64), **layout.tensors(shape), **small}

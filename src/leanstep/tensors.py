@@ -27,23 +27,21 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def extent(tensor: Tensor) -> int:
     """The bytes from the first element to the end of the last, gaps included."""
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
 
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether the storage holds every element. Sharding tools shrink storage under a live tensor."""
-    if tensor.numel() == 0:
-        return True
     try:
-        storage = tensor.untyped_storage()
-        if storage.device.type == "meta" or not storage.data_ptr():
-            return False
+        size = extent(tensor)
+        start = tensor.storage_offset() * tensor.itemsize
+        # A meta tensor's storage, and a ZeroTensor's, has a size but lies at the address 0.
+        return not size or (tensor.data_ptr() != start and start + size <= tensor.untyped_storage().nbytes())
     except (RuntimeError, NotImplementedError):  # as for a tensor that has escaped from torch.func
         return False
-    return tensor.storage_offset() * tensor.itemsize + extent(tensor) <= storage.nbytes()
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -64,11 +62,13 @@ def ordinary(tensor: Tensor) -> Tensor:
 
 def overlaps_itself(tensor: Tensor) -> bool:
     """Whether two of its elements share memory, as in an expanded view or a sliding window."""
+    if tensor.is_contiguous():
+        return False
     axes = sorted(
         (stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
     )
     reach = 1
-    for stride, size in axes if tensor.numel() else ():
+    for stride, size in axes:
         if stride < reach:
             break
         reach += (size - 1) * stride

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leanstep.analysis import advice, files, folders, layout, saved
 from leanstep.groups import parameter_groups
 from leanstep.optimizers import options
-from leanstep.optimizers.settings import COMMON
+from leanstep.optimizers.settings import COMMON, DEFAULT_GROUP_DECAY
 
 _BYTES = {8: 2 + 1 / 32, 16: 4, 32: 8}
 _DEFAULT_LIMIT = 0.1
@@ -130,7 +130,7 @@ class Report:
             self.verdict = _tables_verdict(self._tables)
         self._folder = folder
 
-    def groups(self, model: nn.Module, weight_decay: float = 0.01) -> list[dict[str, Any]]:
+    def groups(self, model: nn.Module, weight_decay: float = DEFAULT_GROUP_DECAY) -> list[dict[str, Any]]:
         """`leanstep.parameter_groups` of the model, each with its `state_bits`, for `leanstep.AdamW`.
 
         The model must be the observed one or a copy. Either may be compiled or wrapped, whole or in part.

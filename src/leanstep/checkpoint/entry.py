@@ -1,5 +1,6 @@
 """One parameter's state: find out how it is stored, check it, and convert it."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -130,8 +131,12 @@ def take_arrays(state: Mapping[str, Any], arrays: Sequence[Array]) -> dict[str, 
 
 def own_keys(schema: Schema) -> set[str]:
     """The keys of the slots, their scales and the arrays. A slot counts whether it is in use or not."""
-    names = list(filter(None, schema.layout.names))
-    return {*names, *map(scale_key, names), *(array.name for array in schema.arrays)}
+    return {*_slot_keys(schema.layout.names), *(array.name for array in schema.arrays)}
+
+
+@functools.cache
+def _slot_keys(names: tuple[str, ...]) -> list[str]:
+    return [key for name in names if name for key in (name, scale_key(name))]
 
 
 def _is_absent(value: Any) -> bool:
@@ -190,7 +195,7 @@ def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
             return False
         if (value.shape, value.dtype) != description or value.is_inference() or not _made_for(value, weights):
             return False
-    if any(source_of(slot, state) != slot.name for slot in schema.slots):
+    if any(slot.other_form and source_of(slot, state) != slot.name for slot in schema.slots):
         return False
     return not schema.surplus(state) and (own_keys(schema) - wanted.keys()).isdisjoint(state)
 

@@ -15,6 +15,7 @@ from leanstep.checkpoint import (
     bitsandbytes,
     entry,
     extras,
+    floats,
     sharded,
     values,
 )
@@ -106,7 +107,7 @@ def _check_form(found: entry.Entry, wanted: Layout, form: str | None) -> None:
         if not (expected and form == "packed") or bool(code.scale_dtype) == bool(expected.scale_dtype):
             continue
         # Moments that the user has put under our own groups are floats too, but are no codes.
-        if code.scale_dtype or values.are_cast_codes(found.tensors[name]):
+        if code.scale_dtype or floats.are_cast_codes(found.tensors[name]):
             raise entry.StateError(
                 f"has {code.name} for {name!r}, but its group says {expected.name}, packed"
             )

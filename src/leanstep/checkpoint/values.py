@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep.checkpoint.entry import Entry, StateError
-from leanstep.codes.layout import scale_key, spans
+from leanstep.codes.layout import scale_key
 from leanstep.rules import Slot
 
 
@@ -36,15 +36,3 @@ def _check_range(name: str, values: Tensor, signed: bool) -> None:
         raise StateError(f"has NaN or infinity in {name!r}: it is damaged, or its run had diverged")
     if low < 0 and not signed:
         raise StateError(f"has negative values in {name!r}")
-
-
-def first_used_span(flat: Tensor) -> slice:
-    """The first span that is not all zero, as a sample of the whole."""
-    return next((span for span in spans(flat) if flat[span].any()), slice(0, 0))
-
-
-def are_cast_codes(values: Tensor) -> bool:
-    """Whether these floats are whole numbers of the size that codes have."""
-    flat = values.view(-1)
-    sizes = flat[first_used_span(flat)].abs()
-    return bool(len(sizes) and 32 <= sizes.max() <= 255 and torch.equal(sizes, sizes.round()))

@@ -104,7 +104,7 @@ class BackwardHandle:
             return None
 
         for param in params:
-            if param.requires_grad and not guards.is_owned(param):
+            if param not in self._hooks and param.requires_grad and not guards.is_owned(param):
                 self._hooks[param] = (
                     param.register_post_accumulate_grad_hook(arrive),
                     param.register_hook(keep_alive),

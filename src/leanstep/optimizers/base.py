@@ -71,7 +71,7 @@ class FusedOptimizer(Checkpoints):
             apportion(self._groups(), self.state, self._placement)
             self._stepper.state_will_move()
             install({param: found}, self.state, self._placement)
-            group.adopt([param], self.state)
+            group.record_width([param], self.state)
 
     @torch.no_grad()
     def full_weights(self, param: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class FusedOptimizer(Checkpoints):
                 install(
                     group.misfits([(param, None)], self.state, self._placement), self.state, self._placement
                 )
-                group.adopt([param], self.state)
+                group.record_width([param], self.state)
                 rest = self.state[param][residual.KEY]
             weights.write(param, rest, values)
 

@@ -47,6 +47,7 @@ def _keys(slots: tuple[Slot, ...], arrays: tuple[Array, ...]) -> frozenset[str]:
     return frozenset([*names, *map(scale_key, names), *others])
 
 
+@functools.cache
 def _unused(slot: Slot) -> Slot:
     return slot._replace(kind="unused")
 

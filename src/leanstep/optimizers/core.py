@@ -204,7 +204,7 @@ class Core(torch.optim.Optimizer):
                 self._stepper.state_will_move()
             install(misfits, self.state, self._placement)
             for group, params in zip(groups, members, strict=True):
-                group.adopt(params, self.state)
+                group.record_width(params, self.state)
             self._placement.wait()
 
     def set_offload(

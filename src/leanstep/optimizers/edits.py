@@ -1,13 +1,13 @@
 """Follow what a program has done to quantized state, or refuse it. docs/editing.md lists the cases."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import entry, values
+from leanstep import sharding, tensors
+from leanstep.checkpoint import entry, floats, values
 from leanstep.checkpoint.entry import StateError
 from leanstep.codes import choice
 from leanstep.codes.layout import scale_key, spans
@@ -28,107 +28,75 @@ def _keeps_or_zeroes(new: Tensor, old: Tensor) -> bool:
     return all(((new[span] == old[span].to(new.device)) | (new[span] == 0)).all() for span in spans(new))
 
 
-def _before(
-    state: Mapping[str, Any], record: watch.Record, param: Tensor, schema: Schema
-) -> entry.Entry | None:
-    """The state with the tensors that were replaced put back, if they are known and fit the parameter."""
-    replaced = {key: known.replaced_by(state.get(key)) for key, known in record.items()}
-    try:
-        return entry.identify(
-            {**state, **{k: x for k, x in replaced.items() if x is not None}}, param, schema, True
-        )
-    except StateError:
-        return None
+class _Edit:
+    """One parameter's state as a program has left it, beside what is known of it from before."""
 
+    def __init__(self, state: Mapping[str, Any], param: Tensor, schema: Schema) -> None:
+        self.state = state
+        self.param = param
+        self.schema = schema
+        self.record = watch.record_of(state, schema.layout.names)
+        replaced = {key: known.replaced_by(state.get(key)) for key, known in self.record.items()}
+        self.replaced = {key: tensor for key, tensor in replaced.items() if tensor is not None}
+        try:
+            self.before: entry.Entry | None = self._identify({**state, **self.replaced})
+        except StateError:  # the old tensors are lost, or the parameter has another shape
+            self.before = None
 
-def _factor(values: Tensor, base: Tensor) -> float | None:
-    """The number by which `base` was multiplied to give `values`, wherever those are not zero, if there is one."""
-    ratios = values[values != 0] / base[values != 0].to(values)
-    is_one = ratios.isfinite().all() and torch.allclose(ratios, ratios[0], rtol=2**-7, atol=0)
-    return abs(float(ratios[0])) if is_one else None
+    def _identify(self, state: Mapping[str, Any]) -> entry.Entry:
+        return entry.identify(state, self.param, self.schema, lenient=True)
 
+    def _check_codes(self, name: str) -> None:
+        """Beside the same scales, new codes must be the old ones or zero."""
+        scales = self.record.get(scale_key(name))
+        if name not in self.record or scales is None or scales() is not self.state[scale_key(name)]:
+            return
+        new = entry.check_tensor(self.state, name)
+        old = torch.zeros_like(new) if self.record[name].is_lost() else self.replaced.get(name)
+        if old is not None and not _keeps_or_zeroes(new, old):
+            raise StateError(f"has codes for {name!r} that were moved or changed apart from their scales")
 
-def _is_lattice(sizes: Tensor) -> bool:
-    """Whether these distinct magnitudes are multiples of one unit, about as many as a byte can count."""
-    if not 1 < len(sizes) <= 255:
-        return False
-    multiples = sizes / sizes[-1] * (sizes[-1] / sizes.diff().min()).round()
-    return bool(32 <= multiples[-1] <= 255 and (multiples - multiples.round()).abs().max() < 1e-3)
+    def without_stale_scales(self) -> dict[str, Any]:
+        """Floats that were assigned to a slot have no scales."""
+        followed = dict(self.state)
+        for index, slot in enumerate(self.schema.slots):
+            name = entry.source_of(slot, self.state)
+            if not (name and scale_key(name) in self.state and isinstance(self.state.get(name), Tensor)):
+                continue
+            if not _is_float(self.state[name]):
+                self._check_codes(name)
+            elif floats.come_from_codes(entry.take_floats(self.state, name, self.param), self.before, index):
+                raise StateError(f"has floats for {name!r} that come from its codes, which are no moments")
+            else:
+                del followed[scale_key(name)]
+        return followed
 
+    def with_momentum_kept(self, followed: dict[str, Any]) -> dict[str, Any]:
+        """The first moment's codes may be relative to the second, so that a new one changes their meaning."""
+        first, second = self.schema.layout.names[:2]
+        found = self._identify(followed)
+        if not choice.is_relative(found.layout.codes[0]) or not found.tensors[first].any():
+            return followed
+        if self.before and second in self.replaced:
+            if torch.equal(self.replaced[second].cpu(), found.tensors[second].cpu()):
+                return followed
+            old = self.before._replace(tensors={**self.before.tensors, first: found.tensors[first]})
+            others = {key: value for key, value in followed.items() if key != scale_key(first)}
+            return {**others, first: entry.decode(old, self.param, self.param.device)[first]}
+        if self._has_lost_momentum(found, followed):
+            raise StateError(f"has a new {second!r} beside old codes of {first!r}, which were relative to it")
+        return followed
 
-def _come_from_codes(floats: Tensor, before: entry.Entry | None, index: int) -> bool:
-    """Whether these floats look like arithmetic on a slot's codes, as `0.5 * codes` is, and not like moments."""
-    span = values.first_used_span(floats.view(-1))
-    sample = floats.view(-1)[span].float()
-    sizes = sample[sample != 0].abs().unique()
-    if len(sizes) == 0 or values.are_cast_codes(sample):
-        return len(sizes) > 0
-    has_size_of_codes = len(sizes) > 1 and 16 <= sizes[-1] <= 256
-    codes = before.tensors.get(before.layout.names[index]) if before else None
-    if before is None or codes is None or codes.is_floating_point():
-        return bool(has_size_of_codes) or _is_lattice(sizes)
-    if codes.shape != floats.shape:
-        return False
-    moments = before.layout.read(before.tensors, span, floats.device)[index].view(-1)[: len(sample)]
-    of_codes = _factor(sample, codes.view(-1)[span])
-    of_moments = _factor(sample, moments)
-    if of_codes and of_moments:  # under equal scales it is a multiple of both, and we take the nearer
-        return abs(math.log(of_codes)) < abs(math.log(of_moments))
-    return bool(of_codes or (has_size_of_codes and sizes[-1] > 16 * moments.abs().max() and not of_moments))
-
-
-def _without_stale_scales(
-    state: Mapping[str, Any], before: entry.Entry | None, record: watch.Record, param: Tensor, schema: Schema
-) -> dict[str, Any]:
-    """Floats that were assigned have no scales. Codes that were assigned must still match theirs."""
-    followed = dict(state)
-    for index, slot in enumerate(schema.slots):
-        name = entry.source_of(slot, state)
-        if scale_key(name) not in state or not isinstance(state.get(name), Tensor):
-            continue
-        if _is_float(state[name]):
-            floats = entry.take_floats(state, name, param)
-            if _come_from_codes(floats, before, index):
-                raise StateError(
-                    f"has floats for {name!r} that were computed from its codes, which are no moments"
-                )
-            del followed[scale_key(name)]
-        elif {name, scale_key(name)} <= record.keys() and record[scale_key(name)]() is state[scale_key(name)]:
-            new = entry.check_tensor(state, name)
-            old = torch.zeros_like(new) if record[name].is_lost() else record[name].replaced_by(new)
-            if old is not None and not _keeps_or_zeroes(new, old):
-                raise StateError(f"has codes for {name!r} that were moved or changed apart from their scales")
-    return followed
-
-
-def _with_momentum_kept(
-    state: dict[str, Any], before: entry.Entry | None, record: watch.Record, param: Tensor, schema: Schema
-) -> dict[str, Any]:
-    """The first moment's codes are relative to the second moment, so a new one would change their meaning."""
-    first, second = schema.layout.names[:2]
-    found = entry.identify(state, param, schema, lenient=True)
-    if not choice.is_relative(found.layout.codes[0]) or not found.tensors[first].any():
-        return state
-    if (known := record.get(second)) is None:
-        return state
-    old = known.replaced_by(state[second])
-    if before and old is not None:
-        if torch.equal(old.cpu(), found.tensors[second].cpu()):
-            return state
-        codes = {**before.tensors, first: found.tensors[first]}
-        momentum = entry.decode(before._replace(tensors=codes), param, param.device)[first]
-        return {key: x for key, x in state.items() if key != scale_key(first)} | {first: momentum}
-    is_new = known.was_written() or known() is not state[second]
-    # Where both were written, as by zeroing some rows, they still belong together.
-    if is_new and first in record and not record[first].was_written():
-        zeroed = (((v == 0) & (m != 0)).any() for _, (m, v, *_) in found.read(param))
-        if _is_float(state[second]) or any(zeroed):
-            raise _lost_momentum(first, second)
-    return state
-
-
-def _lost_momentum(first: str, second: str) -> StateError:
-    return StateError(f"has a new {second!r} beside the old codes of {first!r}, which were relative to it")
+    def _has_lost_momentum(self, found: entry.Entry, followed: Mapping[str, Any]) -> bool:
+        first, second = self.schema.layout.names[:2]
+        if scale_key(second) in self.state.keys() - followed.keys():
+            return True
+        if not {first, second} <= self.record.keys() or self.record[first].was_written():
+            return False  # where both were written, as by zeroing some rows, they still belong together
+        if self.record[second]() is self.state[second] and not self.record[second].was_written():
+            return False
+        zeroed = (((v == 0) & (m != 0)).any() for _, (m, v, *_) in found.read(self.param))
+        return _is_float(self.state[second]) or any(zeroed)
 
 
 def with_representable_zeros(state: Mapping[str, Any], param: Tensor, schema: Schema) -> Mapping[str, Any]:
@@ -143,21 +111,24 @@ def with_representable_zeros(state: Mapping[str, Any], param: Tensor, schema: Sc
     return {**state, second: (momentum * 2.0**-20).square()}
 
 
+def _unwrapped(state: Mapping[str, Any], param: Tensor, schema: Schema) -> Mapping[str, Any]:
+    """`zeros_like(param)` is of the parameter's own subclass, such as DTensor."""
+    keys = (entry.source_of(slot, state) for slot in schema.slots if slot.name)
+    wrapped = [key for key in keys if _is_float(state.get(key)) and tensors.is_wrapper(state[key])]
+    if not (wrapped and tensors.is_wrapper(param)):
+        return state
+    return {**state, **{key: tensors.ordinary(sharding.local_grad(param, state[key])) for key in wrapped}}
+
+
 def follow(state: Mapping[str, Any], param: Tensor, schema: Schema) -> Mapping[str, Any]:
     """`state` itself if its tensors can stay as they are, or else one that says what the program meant."""
+    state = _unwrapped(state, param, schema)
     names = schema.layout.names
-    if not watch.is_edited(state, names) and not any(
-        _is_float(state.get(name)) and scale_key(name) in state for name in filter(None, names)
-    ):
+    has_stale_scales = any(_is_float(state.get(name)) and scale_key(name) in state for name in names if name)
+    if not (has_stale_scales or watch.is_edited(state, names)):
         return state
-    record = watch.record_of(state, names)
-    before = _before(state, record, param, schema)
-    followed = _without_stale_scales(state, before, record, param, schema)
-    if scale_key(names[1]) in state.keys() - followed.keys() and not (before and names[1] in record):
-        found = entry.identify(followed, param, schema, lenient=True)
-        if choice.is_relative(found.layout.codes[0]) and found.tensors[names[0]].any():
-            raise _lost_momentum(*names[:2])
-    followed = _with_momentum_kept(followed, before, record, param, schema)
+    edit = _Edit(state, param, schema)
+    followed = edit.with_momentum_kept(edit.without_stale_scales())
     if followed.keys() != state.keys():
         return with_representable_zeros(followed, param, schema)
     values.check(entry.identify(state, param, schema, lenient=True), param, schema.slots)

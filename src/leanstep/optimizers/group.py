@@ -60,7 +60,10 @@ class Group(NamedTuple):
 
     def has_state(self, param: Tensor, states: Mapping[Tensor, Any]) -> bool:
         """Whether `param` has state beyond what a wrapper has put there."""
-        return bool(states.get(param)) and not entry.is_blank(states[param], self.config.schema(param, {}))
+        state = states.get(param, {})
+        if isinstance(state.get("step"), Tensor):
+            return True
+        return bool(state) and not entry.is_blank(state, self.config.schema(param, {}))
 
     def schemas(self, states: Mapping[Tensor, Any]) -> Iterator[tuple[Schema, Tensor]]:
         """The schema of each parameter that has state, or may get some."""
@@ -91,6 +94,8 @@ class Group(NamedTuple):
                 fits = entry.fits(state, schema, param) and placement.is_placed(state, schema, param)
                 fits = fits and _claim(addresses, [state[key] for key in schema.tensors(param)])
                 if fits and not watch.is_edited(state, names):
+                    if not watch.is_known(state, names):
+                        watch.trust(state, names, param)
                     continue
                 if capturing:
                     raise capture.unprepared()
@@ -100,6 +105,7 @@ class Group(NamedTuple):
                 placement.wait()
                 followed = edits.follow(state, param, schema)
                 if fits and followed is state:
+                    watch.trust(state, names, param)
                     continue
                 stored = _identify(followed, param, schema)
                 if stored.tensors and not entry.is_stored_as(stored, schema.layout):
@@ -107,13 +113,10 @@ class Group(NamedTuple):
                 found[param] = stored, schema
         return found
 
-    def adopt(self, params: Iterable[Tensor], states: States) -> None:
-        """Note state that is known to fit, and a width that was chosen for these parameters alone."""
-        names = self.config.names
-        for param in params:
-            watch.trust(states[param], names, param)
-            if self.config.pinned:
-                states[param][WIDTH_KEY] = torch.tensor(self.config.width(param, {}), device="cpu")
+    def record_width(self, params: Iterable[Tensor], states: States) -> None:
+        """A width that was chosen for these parameters alone is saved with their state."""
+        for param in params if self.config.pinned else ():
+            states[param][WIDTH_KEY] = torch.tensor(self.config.width(param, {}), device="cpu")
 
 
 def _identify(state: Mapping[str, Any], param: Tensor, schema: Schema) -> entry.Entry:

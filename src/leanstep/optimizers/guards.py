@@ -89,7 +89,7 @@ def _wrap_torchs_clip(name: str) -> None:
     """Programs import these by name, so we replace the function inside torch's no_grad wrapper."""
     function = getattr(torch.nn.utils, name)
     inner = getattr(function, "__wrapped__", None)
-    cells = [cell for cell in function.__closure__ or () if cell.cell_contents is inner]
+    cells = [cell for cell in getattr(function, "__closure__", None) or () if cell.cell_contents is inner]
     if cells:
         _wrap(name, cells[0], "cell_contents", _clip)
     else:

@@ -19,7 +19,7 @@ from leanstep.backends import Inputs, Recipe, Runner, Tensors
 from leanstep.backends.torch import EmptyRunner, SparseRunner
 from leanstep.optimizers import capture
 from leanstep.optimizers.config import Config, by_rows
-from leanstep.tensors import extent, is_ordinary, is_wrapper, ordinary
+from leanstep.tensors import extent, has_memory, is_ordinary, is_wrapper, ordinary
 
 Route = Literal["direct", "staged", "subclass", "sparse", "empty"]
 """The second and third go through plain, contiguous copies. The last three take the torch back end."""
@@ -30,11 +30,13 @@ _COPIED = "staged", "subclass"
 STAGED_ELEMENTS = 1 << 24
 """Strided tensors go through contiguous copies, of about this many elements at a time."""
 
+_bytes = attrgetter("nbytes")
 _FACTS: list[Callable[[Tensor], Any]] = [
     type,
-    attrgetter("dtype", "shape"),
-    Tensor.is_contiguous,
+    attrgetter("dtype"),
+    attrgetter("shape"),
     Tensor.is_neg,
+    has_memory,
 ]
 
 
@@ -53,11 +55,6 @@ def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> tuple[Seque
     )
 
 
-def _room(tensor: Tensor) -> bool:
-    """Whether a contiguous tensor's storage still holds it. A resized one may be back at the same address."""
-    return tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-
-
 def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
     """Everything that a plan relies on, or None if something is too odd to describe.
 
@@ -67,14 +64,11 @@ def fingerprint(config: Config, tensors: Tensors) -> list[Any] | None:
     ours = config.keys()
     try:
         stored = [value for state in states for key, value in state.items() if key in ours]
-        every = [*params, *grads, *stored]
-        facts = [list(map(fact, every)) for fact in _FACTS]
-        facts.append(list(map(Tensor.data_ptr, (*params, *stored))))
-        facts.append([(grad.device, grad.data_ptr() != 0, _room(grad)) for grad in grads])
-        strides = [
-            (x.stride(), x.untyped_storage().nbytes()) for x in (*params, *grads) if not x.is_contiguous()
-        ]
-        return [facts, strides, list(map(_room, params)), list(map(tuple, states))]
+        facts = [list(map(fact, both)) for both in (params, grads) for fact in _FACTS]
+        facts += [list(map(fact, stored)) for fact in (id, Tensor.data_ptr, _bytes)]
+        places = list(map(Tensor.data_ptr, params)), list(map(Tensor.get_device, grads))
+        strides = [None if x.is_contiguous() else x.stride() for both in (params, grads) for x in both]
+        return [facts, places, strides, list(map(tuple, states))]
     except (RuntimeError, TypeError, AttributeError):
         return None
 

@@ -113,6 +113,9 @@ class Stepper:
                 works.append(_Work((number, index), group, clipped, *plan.gather(group.params, states)))
             # A graph must own the tables that it reads, so a capture neither uses nor leaves a plan.
             if stale := [work for work in works if capturing or not self._reuse(work)]:
+                if capturing:  # so that the ordinary step which a refusal asks for checks everything
+                    for known in self._plans.values():
+                        known.fingerprint = None
                 apportion(groups, states, placement)
                 for work in stale:
                     self._check(work, states, placement, capturing)
@@ -181,7 +184,7 @@ class Stepper:
         install(misfits, states, placement)
         for work in works:
             config = work.group.config
-            work.group.adopt(work.params, states)
+            work.group.record_width(work.params, states)
             work.tensors = work.tensors._replace(states=[states[param] for param in work.params])
             for batch in work.batches:
                 batch.prepare(work.tensors)
@@ -189,7 +192,7 @@ class Stepper:
                     self.skipped[batch.device] = torch.zeros((), dtype=torch.int64, device=batch.device)
             if not capturing:
                 fingerprint = plan.fingerprint(config, work.tensors)
-                versions = watch.Versions(work.tensors.states, config.names)
+                versions = watch.Versions(work.tensors.states, config.slots)
                 self._plans[work.key] = _Plan(config, work.clipped, fingerprint, work.batches, versions)
 
     def _clip_factors(self, works: list[_Work], max_norm: float | None) -> dict[plan.Batch, Tensor]:

@@ -13,28 +13,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep.codes.layout import scale_key
 from leanstep.optimizers import capture
+from leanstep.rules import Slot
 from leanstep.schema import SHAPE_ATTRIBUTE, as_stepped
 from leanstep.tensors import is_plain
 
 _version = attrgetter("_version")
 """torch counts a tensor's in-place operations. Our own steps write past that count."""
 
-_records = WeakIdKeyDictionary()
-"""By a state's first scales, so moving or freeing all of the state ends its record."""
+_records: dict[int, "Record"] = {}
+"""By the id of a state's first scales. Freeing those, as moving all of the state does, ends the record."""
 
 
 class Watch(weakref.ref):
     """One state tensor as we left it. If it is freed before its `companions`, its values are kept."""
 
-    def __new__(cls, tensor: Tensor, companions: Sequence[Tensor]) -> "Watch":
+    def __new__(cls, tensor: Tensor, companions: Sequence[weakref.ref]) -> "Watch":
         return super().__new__(cls, tensor, cls._keep_values)
 
-    def __init__(self, tensor: Tensor, companions: Sequence[Tensor]) -> None:
-        self._companions = list(map(weakref.ref, companions))
+    def __init__(self, tensor: Tensor, companions: Sequence[weakref.ref]) -> None:
+        self._companions = companions
         self._storage = weakref.ref(tensor.untyped_storage())
         self._dtype = tensor.dtype
         self._shape = tensor.shape
@@ -79,30 +79,40 @@ Record = dict[str, Watch]
 
 
 def _first_scales(state: Mapping[str, Any], names: Sequence[str]) -> Tensor | None:
-    scales = (state.get(scale_key(name)) for name in names if name)
-    return next((value for value in scales if isinstance(value, Tensor)), None)
+    for name in names:
+        if name and isinstance(scales := state.get(scale_key(name)), Tensor):
+            return scales
+    return None
 
 
 def record_of(state: Mapping[str, Any], names: Sequence[str]) -> Record:
     """The tensors that were last seen beside this state's scales, by key. `names` are the slots'."""
     scales = _first_scales(state, names)
-    return {} if scales is None else _records.get(scales, {})
+    return {} if scales is None else _records.get(id(scales), {})
 
 
 def is_edited(state: Mapping[str, Any], names: Sequence[str]) -> bool:
     """Whether codes and scales may no longer belong together."""
     scales = _first_scales(state, names)
-    if scales is None or (scales.is_cpu and scales.is_shared()):  # other processes may be writing to it
+    if scales is None:
         return False
-    if scales not in _records:  # moved scales have lost their attribute, and copied ones have kept it
-        return hasattr(scales, SHAPE_ATTRIBUTE)
-    return not all(watch.is_intact(state.get(key)) for key, watch in _records[scales].items())
+    if (record := _records.get(id(scales))) is None:
+        is_other = hasattr(scales, SHAPE_ATTRIBUTE)  # moved scales have lost it, and copied ones have kept it
+    else:
+        is_other = not all(watch.is_intact(state.get(key)) for key, watch in record.items())
+    return is_other and not (scales.is_cpu and scales.is_shared())  # other processes may be writing to it
+
+
+def is_known(state: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Whether there is nothing to remember that is not remembered already."""
+    scales = _first_scales(state, names)
+    return scales is None or id(scales) in _records
 
 
 def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None:
     """Remember state that has been checked, or that we have just made."""
     scales = _first_scales(state, names)
-    if scales is None or scales.is_inference() or (scales in _records and not is_edited(state, names)):
+    if scales is None or scales.is_inference():
         return
     quantized = [name for name in names if name and is_plain(state.get(scale_key(name)))]
     # The first slot's codes may be relative to the second slot, which need not be quantized.
@@ -111,8 +121,11 @@ def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None
         vars(state[scale_key(name)]).setdefault(SHAPE_ATTRIBUTE, tuple(as_stepped(param).shape))
     # The step count is the first to go when all is moved or freed. A GPU's codes are then not worth a copy.
     companions = [scales] if state[quantized[0]].is_cpu else [scales, state["step"]]
-    keys = *map(scale_key, quantized), *quantized, *anchors
-    _records[scales] = {key: Watch(state[key], companions) for key in keys}
+    references = list(map(weakref.ref, companions))
+    if id(scales) not in _records:
+        weakref.finalize(scales, _records.pop, id(scales)).atexit = False
+    keys = dict.fromkeys((*map(scale_key, quantized), *quantized, *anchors))
+    _records[id(scales)] = {key: Watch(state[key], references) for key in keys}
 
 
 def slot_names(state: Mapping[str, Any]) -> list[str]:
@@ -124,15 +137,25 @@ def slot_names(state: Mapping[str, Any]) -> list[str]:
 
 
 class Versions:
-    """A quick test, at each step, that no codes were freed or written to."""
+    """A quick test, at each step, that no codes were freed, and no second moments written to.
 
-    def __init__(self, states: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
-        tensors = [state[key] for state in states for key in record_of(state, names) if key in names]
-        self._references = list(map(weakref.ref, tensors))
-        self._total = sum(map(_version, tensors))
+    Of a write to a momentum's codes there would be nothing to learn: any codes are possible there.
+    """
+
+    def __init__(self, states: Iterable[Mapping[str, Any]], slots: Sequence[Slot]) -> None:
+        self._freed: list[Any] = []
+        self._momenta: list[Any] = []
+        self._squares: list[Any] = []
+        names = [slot.name for slot in slots]
+        for state in states:
+            record = record_of(state, names)
+            for slot in (slot for slot in slots if slot.name in record):
+                references = self._momenta if slot.signed else self._squares
+                references.append(weakref.ref(state[slot.name], self._freed.append))
+        self._total = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum(map(_version, map(weakref.ref.__call__, self._squares)))
 
     def are_unchanged(self) -> bool:
-        try:
-            return sum(map(_version, map(weakref.ref.__call__, self._references))) == self._total
-        except AttributeError:  # None has no version
-            return False
+        return not self._freed and self._count_writes() == self._total

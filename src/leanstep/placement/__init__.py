@@ -71,6 +71,8 @@ class Placement:
         return away and id(param) not in self._resident
 
     def _place_of(self, tensor: Tensor) -> tuple[str, str | None] | None:
+        if not self._regions:
+            return None
         return next(((region.place, region.folder) for region in self._regions if region.holds(tensor)), None)
 
     def is_placed(self, state: dict[str, Tensor], schema: Schema, param: Tensor) -> bool:

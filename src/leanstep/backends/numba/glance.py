@@ -30,9 +30,17 @@ from leanstep.backends.numba.vectors import (
     where,
 )
 
-_FACTS = "get_numel", "get_dtype", "is_contiguous", "get_device_index"
-_STORAGE = "get_storage_size", "get_storage_offset"
-_TORCH = (*_FACTS, "get_layout", "get_data_ptr", "get_dim", "get_sizes", "get_strides", *_STORAGE)
+_FACTS = "get_dtype", "get_device_index", "get_storage_size", "get_storage_offset"
+_TORCH = (
+    *_FACTS,
+    "get_layout",
+    "get_data_ptr",
+    "get_numel",
+    "is_contiguous",
+    "get_dim",
+    "get_sizes",
+    "get_strides",
+)
 _PYTHON = "PyList_GetItem", "PyDict_Next"
 
 # The job: three lists, their length, the result and a count of oddities. Then three types, the code of the
@@ -73,18 +81,21 @@ class _Walk:
         with when(plain), when(self.expect(self.ask("get_layout", tensor) == self.job.load(_STRIDED))):
             address = self.ask("get_data_ptr", tensor)
             self.note(where(address == 0, constant(0, I64), 1) if role == _GRADS else address)
-            for name in _FACTS[:2] if role == _STATES else _FACTS:
-                self.note(self.ask(name, tensor))
             if role == _STATES:  # Python looks at any other object, which may be a view of the same memory
                 self.note(tensor)
+                self.note(self.ask("get_numel", tensor))
                 return
-            for name in _STORAGE:
+            for name in _FACTS:
                 self.note(self.ask(name, tensor))
-            rank = self.ask("get_dim", tensor)
-            for name in ("get_sizes", "get_strides"):
-                numbers = Array(self.ask(name, tensor), I64)
-                with loop(0, where(self.odd.value == 0, rank, 0)) as axis:
-                    self.note(numbers.load(axis))
+            self.note_axes("get_sizes", tensor)
+            with when(self.ask("is_contiguous", tensor) == 0):
+                self.note_axes("get_strides", tensor)
+
+    def note_axes(self, name: str, tensor: Value) -> None:
+        rank = self.ask("get_dim", tensor)
+        numbers = Array(self.ask(name, tensor), I64)
+        with loop(0, where(self.odd.value == 0, rank, 0)) as axis:
+            self.note(numbers.load(axis))
 
     def state(self, state: Value) -> None:
         cursor = Array.on_stack(I64, 3)  # the position, the key and the value
@@ -134,7 +145,7 @@ def _compiled() -> Any:
 
 
 def glance(tensors: Tensors) -> bytes | None:
-    """A digest of each tensor's address, size and dtype, and of the layout of weights and gradients.
+    """A digest of each tensor's address and size, and of all else about weights and gradients.
 
     A gradient's address counts only as there or not. None means that there is something unusual among them.
     """

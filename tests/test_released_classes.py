@@ -1,0 +1,35 @@
+"""A pickle and a checkpoint of every public class, as the first release of format 3 wrote them, go on."""
+
+import gzip
+import io
+import pickle
+
+import pytest
+import torch
+from helpers import DATA, assert_identical, params_of, train
+
+import leanstep
+import leanstep.bnb as bnb
+
+SAMPLES = torch.load(
+    io.BytesIO(gzip.decompress((DATA / "format_3_classes.pt.gz").read_bytes())), weights_only=True
+)
+ALGORITHMS = {"bnb.Optimizer1State": ["lion"], "bnb.Optimizer2State": ["adam"]}
+
+
+def from_checkpoint(name, sample):
+    cls = getattr(bnb.optim, name.removeprefix("bnb.")) if "." in name else getattr(leanstep, name)
+    params = [torch.nn.Parameter(weights.clone()) for weights in sample["weights"]]
+    optimizer = cls(*ALGORITHMS.get(name, ()), params, lr=1.0)
+    optimizer.load_state_dict(sample["state_dict"])
+    return optimizer
+
+
+@pytest.mark.parametrize("way", ["pickle", "checkpoint"])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_it_opens_whole_and_takes_the_same_steps(name, way):
+    sample = SAMPLES[name]
+    optimizer = pickle.loads(sample["pickle"]) if way == "pickle" else from_checkpoint(name, sample)
+    assert_identical([optimizer.moments(param) for param in params_of(optimizer)], sample["moments"])
+    torch.testing.assert_close(params_of(train(optimizer, 2, 3)), sample["next_weights"])
+    assert optimizer.skipped() == 0
