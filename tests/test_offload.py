@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -339,6 +340,7 @@ def test_a_full_disk_is_an_error_before_anything_changes(tmp_path, monkeypatch):
         with unchanged(optimizer), pytest.raises(OSError, match="No space left"):
             action()
     monkeypatch.delattr(os, "posix_fallocate")  # as on macOS and Windows
+    monkeypatch.setattr(torch, "from_file", mock.Mock(side_effect=RuntimeError("unable to open file")))
     assert_same_run(train(away, 3), train(resident, 1, 2))
 
 

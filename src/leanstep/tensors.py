@@ -38,8 +38,9 @@ def has_memory(tensor: Tensor) -> bool:
     try:
         size = extent(tensor)
         start = tensor.storage_offset() * tensor.itemsize
-        # A meta tensor's storage, and a ZeroTensor's, has a size but lies at the address 0.
-        return not size or (tensor.data_ptr() != start and start + size <= tensor.untyped_storage().nbytes())
+        # A ZeroTensor's storage has a size, but lies at the address 0. Other devices may have no addresses.
+        is_null = tensor.data_ptr() == start if tensor.is_cpu or tensor.is_cuda else tensor.is_meta
+        return not size or (not is_null and start + size <= tensor.untyped_storage().nbytes())
     except (RuntimeError, NotImplementedError):  # as for a tensor that has escaped from torch.func
         return False
 

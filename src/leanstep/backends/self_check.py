@@ -49,13 +49,15 @@ def differs(actual: Tensor, expected: Tensor, stored_as: torch.dtype) -> bool:
     In a format narrower than float32, the last place may tip a rare element into the next code, or a single
     block into the next scale.
     """
+    if not actual.isfinite().all():
+        return True
     actual = actual.flatten().float()
     expected = expected.flatten().float()
     error = (actual - expected).abs()
     size = torch.maximum(actual.abs(), expected.abs())
     apart = ~(error <= 1e-4 * size + 1e-5 * size.mean())
-    if not actual.isfinite().all() or stored_as.itemsize >= 4:
-        return bool(apart.any()) or not actual.isfinite().all()
+    if stored_as.itemsize >= 4:
+        return bool(apart.any())
     spoiled_blocks = (to_blocks(apart).sum(1) > BLOCK // 32).sum()
     gap = 2 * torch.finfo(stored_as).eps if stored_as.is_floating_point else 0.8
     return bool(spoiled_blocks > 1 or (to_blocks(error) > gap * to_blocks(size).amax(1, keepdim=True)).any())

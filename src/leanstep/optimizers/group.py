@@ -140,15 +140,9 @@ def install(misfits: Misfits, states: States, placement: Placement) -> None:
         for (schema, param), fresh in zip(wanted, placement.allocate(wanted), strict=True):
             found, _ = misfits.pop(param)
             converted = entry.convert(found, schema.layout, param, fresh) if found else fresh
-            if (
-                found
-                and placement.leaves(param)
-                and entry.is_stored_as(found, schema.layout)
-                and not found.extras
-            ):
-                states[
-                    param
-                ] = {}  # it only moves, and whoever holds the old dict must not hold a whole region
+            only_moves = found and not found.extras and entry.is_stored_as(found, schema.layout)
+            if only_moves and placement.leaves(param):
+                states[param] = {}  # a reference to the old dict must not keep a whole region alive
             state = states.setdefault(param, {})
             state.clear()
             state.update(converted)

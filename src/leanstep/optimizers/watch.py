@@ -56,11 +56,7 @@ class Watch(weakref.ref):
     def is_intact(self, value: Any) -> bool:
         if (tensor := self()) is None or tensor is not value:
             return False
-        return (_version(tensor), tensor.data_ptr(), tensor.shape) == (
-            self._version,
-            self._address,
-            self._shape,
-        )
+        return not self.was_written() and tensor.data_ptr() == self._address and tensor.shape == self._shape
 
     def was_written(self) -> bool:
         return (tensor := self()) is not None and _version(tensor) != self._version

@@ -139,12 +139,10 @@ def _reserve(file: IO[bytes], size: int) -> None:
 def _map(file: IO[bytes], size: int) -> Any:
     """Python's own mapping would keep the file open, and a process may have only about 1,000 open."""
     path = f"/dev/fd/{file.fileno()}"
-    if not os.path.exists(path):  # Windows, which has no such limit
-        return mmap.mmap(file.fileno(), size)
-    try:
-        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
-    except RuntimeError as error:
-        raise OSError(None, str(error)) from None
+    if os.path.exists(path):  # not on Windows, which has no such limit
+        with contextlib.suppress(RuntimeError):  # some file systems cannot open a nameless file again
+            return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+    return mmap.mmap(file.fileno(), size)
 
 
 def on_disk(size: int, folder: str) -> Region:
