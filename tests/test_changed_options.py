@@ -75,6 +75,17 @@ def test_a_buffer_that_was_removed_starts_again_as_torchs(reset):
     assert travel_error(*map(params_of, runs), start) < 0.03
 
 
+@pytest.mark.parametrize(
+    ("cls", "option", "key"),
+    [(leanstep.RMSprop, "centered", "grad_avg"), (leanstep.AdamW, "amsgrad", "max_exp_avg_sq")],
+)
+def test_state_that_an_option_has_just_switched_on_reads_as_zero(cls, option, key):
+    optimizer = train(cls(params := make_params()), 2)
+    before = optimizer.moments(params[0])
+    optimizer.param_groups[0][option] = True
+    assert_identical(optimizer.moments(params[0]), {**before, key: torch.zeros(128, 64)})
+
+
 TINY = {
     "Adam": {},
     "Adam amsgrad": {"amsgrad": True},

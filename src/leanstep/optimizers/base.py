@@ -42,7 +42,10 @@ class FusedOptimizer(Checkpoints):
             has_state = group.has_state(param, self.state)
             state = self.state[param] if has_state else next(Placement().allocate([(schema, param)]))
             decoded = entry.decode(group.inspect(param, state), param, param.device)
-        in_use = [slot.name for slot in group.config.slots if not slot.idle]
+        in_use = [x.name for x in schema.slots if not x.idle and x.kind not in ("unused", "residual")]
+        for name in (name for name in in_use if name not in decoded):  # an option has just switched it on
+            dtype = torch.promote_types(param.dtype, torch.float32)
+            decoded[name] = torch.zeros(sharding.local(param).shape, dtype=dtype, device=param.device)
         names = [name for name in decoded if name in in_use or is_accumulator(name)]
         return self._to_torch(sharded.join({name: decoded[name] for name in names}, param, schema))
 
