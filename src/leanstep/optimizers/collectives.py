@@ -1,7 +1,5 @@
 """What ranks must agree on in a step. The number of collectives does not grow with the number of tensors."""
 
-import inspect
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from torch import Tensor
 from leanstep import sharding
 from leanstep.backends.base import accumulators
 from leanstep.backends.upload import upload
+from leanstep.optimizers.callers import frames_in
 
 
 class Partition(NamedTuple):
@@ -29,13 +28,10 @@ def enclosing_partition() -> Partition | None:
     It gives each rank's optimizer a part of the model, without a sign that there is more. A norm over that
     part would be silently wrong, so we look for it among our callers.
     """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe() if module else None
-    while module and frame:
-        if frame.f_globals is vars(module) and (zero := frame.f_locals.get("self")) is not None:
+    for frame in frames_in("torch.distributed.optim.zero_redundancy_optimizer"):
+        if (zero := frame.f_locals.get("self")) is not None:
             first = next(param for group in zero.param_groups for param in group["params"])
             return Partition(zero.process_group, first)
-        frame = frame.f_back
     return None
 
 

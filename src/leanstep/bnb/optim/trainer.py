@@ -5,25 +5,19 @@ optim_bits=8. It then imports bitsandbytes, which need not be installed, so our 
 classes. An optimizer gets only parameters, without their modules, so we look for Trainer among our callers.
 """
 
-import inspect
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from leanstep.bnb.optim.manager import GlobalOptimManager
+from leanstep.optimizers.callers import frames_in
 
 
 def _variables_of_trainer() -> Mapping[str, Any]:
     """The local variables of Trainer.create_optimizer, if that is building this optimizer."""
-    module = sys.modules.get("transformers.trainer")
-    frame = inspect.currentframe() if module else None
-    while module and frame:
-        if frame.f_code.co_name == "create_optimizer" and frame.f_globals is vars(module):
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
+    frames = frames_in("transformers.trainer")
+    return next((frame.f_locals for frame in frames if frame.f_code.co_name == "create_optimizer"), {})
 
 
 def follow_embedding_rule() -> None:
