@@ -1,4 +1,4 @@
-"""A pickle and a checkpoint of every public class, as the first release of format 3 wrote them, go on."""
+"""A pickle and a checkpoint of every public class, as earlier releases wrote them, go on."""
 
 import gzip
 import io
@@ -11,9 +11,13 @@ from helpers import DATA, assert_identical, params_of, train
 import leanstep
 import leanstep.bnb as bnb
 
-SAMPLES = torch.load(
-    io.BytesIO(gzip.decompress((DATA / "format_3_classes.pt.gz").read_bytes())), weights_only=True
-)
+
+def read(name):
+    return torch.load(io.BytesIO(gzip.decompress((DATA / f"{name}.pt.gz").read_bytes())), weights_only=True)
+
+
+SAMPLES = read("format_3_classes")
+RESAVED = {"first": SAMPLES, "later": read("format_3_later_classes")}
 ALGORITHMS = {"bnb.Optimizer1State": ["lion"], "bnb.Optimizer2State": ["adam"]}
 
 
@@ -26,9 +30,10 @@ def from_checkpoint(name, sample):
 
 
 @pytest.mark.parametrize("way", ["pickle", "checkpoint"])
+@pytest.mark.parametrize("release", RESAVED)
 @pytest.mark.parametrize("name", SAMPLES)
-def test_it_opens_whole_and_takes_the_same_steps(name, way):
-    sample = SAMPLES[name]
+def test_it_opens_whole_and_takes_the_same_steps(name, release, way):
+    sample = SAMPLES[name] | RESAVED[release][name]
     optimizer = pickle.loads(sample["pickle"]) if way == "pickle" else from_checkpoint(name, sample)
     assert_identical([optimizer.moments(param) for param in params_of(optimizer)], sample["moments"])
     torch.testing.assert_close(params_of(train(optimizer, 2, 3)), sample["next_weights"])
