@@ -46,7 +46,7 @@ triton.runtime.driver.set_active(
         ),
     )
 )
-leanstep.backends.triton.obstacle = lambda recipe, device: None
+leanstep.backends.triton.obstacle = lambda spec, device: None
 
 
 def record(cls, dtype, shapes=((4096,),), **options):

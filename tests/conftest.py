@@ -59,7 +59,7 @@ def emulator(request):
 @pytest.fixture(params=["fingerprint", "glance"])
 def either_check(request, monkeypatch):
     """Both ways in which a step notices a change."""
-    monkeypatch.setattr("leanstep.optimizers.stepper._MANY", 0 if request.param == "glance" else 10**9)
+    monkeypatch.setattr("leanstep.engine.step._MANY", 0 if request.param == "glance" else 10**9)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.optimizers import collectives
+from leanstep.engine import collectives
 
 SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
 OPTIMIZERS = {

@@ -59,7 +59,7 @@ def test_gradient_memory_peaks_at_a_bucket_and_launches_are_few(monkeypatch):
         param.register_post_accumulate_grad_hook(
             lambda _: held.append(sum(p.grad.nbytes for p in model.parameters() if p.grad is not None))
         )
-    monkeypatch.setattr("leanstep.optimizers.plan.Batch.step", lambda *_: launches.append(1))
+    monkeypatch.setattr("leanstep.engine.batches.Batch.step", lambda *_: launches.append(1))
     with optimizer.step_in_backward(bucket_bytes=6 * 16384):
         model(torch.ones(64)).sum().backward()
     assert (max(held), len(launches)) == (6 * 16384, 7)
@@ -169,10 +169,10 @@ class FakeStream:
 def test_a_bucket_steps_on_the_stream_of_its_gradients_and_other_streams_wait(monkeypatch):
     log, model = [], nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4)))
     main, a, b = (FakeStream(name, log) for name in ("main", "a", "b"))
-    monkeypatch.setattr("leanstep.optimizers.backward._current_stream", lambda _: FakeStream.current)
+    monkeypatch.setattr("leanstep.engine.backward._current_stream", lambda _: FakeStream.current)
     monkeypatch.setattr(torch.cuda, "stream", FakeStream.entered)
     monkeypatch.setattr(
-        "leanstep.optimizers.plan.Batch.step",
+        "leanstep.engine.batches.Batch.step",
         lambda batch, *_: log.append(f"{FakeStream.current.name} steps {len(batch.positions)}"),
     )
     for param, stream in zip(model.parameters(), (a, b, b, b), strict=True):

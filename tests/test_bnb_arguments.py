@@ -15,7 +15,7 @@ from helpers import assert_identical, assert_same_run, make_params, params_of, t
 import leanstep.bnb as bnb
 from leanstep.bnb.optim.adam import AnalysisAdam
 from leanstep.bnb.optim.algorithms import ONE_STATE, TWO_STATE
-from leanstep.optimizers.settings import COMMON
+from leanstep.engine.hyperparams import COMMON
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

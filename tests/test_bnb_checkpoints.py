@@ -24,7 +24,7 @@ from test_bnb_optim import CASES, widths
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.codes.relative import root
+from leanstep.codecs.relative import root
 
 WRAPPER = "__bnb_optimizer_quant_state__"
 

@@ -10,7 +10,7 @@ from helpers import assert_same_run, make_params, oracle, params_of, start_of, t
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.optimizers import capture
+from leanstep.engine import capture
 
 
 @pytest.fixture
@@ -91,10 +91,10 @@ def test_a_saved_width_stays_on_the_cpu_and_is_not_read_from_a_gpu(gpus):
     )
     assert_refused(optimizer, gpus, "one ordinary step")  # as if a framework had moved it
 
-    from leanstep.checkpoint import entry
+    from leanstep.state import stored
 
-    saved = entry.Entry(None, {}, width, {}, {"state_bits": width, "slow": width})
-    extras = entry.copy_extras(saved, torch.ones(1, device="meta")).extras
+    saved = stored.Entry(None, {}, width, {}, {"state_bits": width, "slow": width})
+    extras = stored.copy_extras(saved, torch.ones(1, device="meta")).extras
     assert extras["state_bits"].is_cpu and extras["slow"].is_meta
 
 

@@ -123,7 +123,7 @@ def short_check(first_use, monkeypatch, capsys):
 
 
 def test_check_exits_with_1_where_a_step_is_slightly_wrong(short_check, monkeypatch):
-    from leanstep.backends.numba import NumbaRunner
+    from leanstep.backends.cpu import NumbaRunner
 
     def step(runner, tensors, inputs, skipped, right=NumbaRunner.step):
         lr, *others = inputs.settings
@@ -137,7 +137,7 @@ def test_check_exits_with_1_where_a_step_is_slightly_wrong(short_check, monkeypa
 
 
 def test_check_says_why_a_back_end_fell_back(short_check, monkeypatch):
-    monkeypatch.setattr("leanstep.backends.numba.load", lambda *_: 1 / 0)
+    monkeypatch.setattr("leanstep.backends.cpu.load", lambda *_: 1 / 0)
     status, output = short_check()
     assert status == 0 and "Back end:  torch. The numba back end failed to load (ZeroDivisionError" in output
 

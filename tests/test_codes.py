@@ -4,15 +4,15 @@ import pytest
 import torch
 from helpers import assert_identical
 
-from leanstep.codes import dither
-from leanstep.codes.floats import BFLOAT16
-from leanstep.codes.minifloat import MINIFLOAT
-from leanstep.codes.relative import RELATIVE, root
-from leanstep.codes.window import WINDOW
+from leanstep.codecs import dither
+from leanstep.codecs.floats import BFLOAT16
+from leanstep.codecs.minifloat import MINIFLOAT
+from leanstep.codecs.relative import RELATIVE, root
+from leanstep.codecs.window import WINDOW
 
 
 def noise(like, step=1, slot=0):
-    return dither.noise(like, 0, torch.tensor(step), dither.SLOT_WALKS[slot])
+    return dither.noise(like, 0, torch.tensor(step), dither.DITHER_PER_STEP[slot])
 
 
 def round_trip(code, values, step=1, anchor=None):

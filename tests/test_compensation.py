@@ -5,7 +5,7 @@ import torch
 from helpers import DTYPES, assert_identical, clone, make_params, params_of, through_file, train, unchanged
 
 import leanstep
-from leanstep.codes import residual
+from leanstep.codecs import residual
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

@@ -17,9 +17,9 @@ from helpers import (
 from test_codes import noise, random_moments, round_trip
 
 import leanstep
-from leanstep.codes.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
-from leanstep.codes.quad import QUAD_RELATIVE, QUAD_WINDOW
-from leanstep.codes.relative import root
+from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
+from leanstep.codecs.quad import QUAD_RELATIVE, QUAD_WINDOW
+from leanstep.codecs.relative import root
 
 each_code = pytest.mark.parametrize("code", ["nibble4", "quad4"])
 

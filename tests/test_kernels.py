@@ -9,9 +9,9 @@ from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads
 from test_codes import random_moments
 
 import leanstep
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.options import flag, one_of
-from leanstep.optimizers.settings import Settings
+from leanstep.engine.hyperparams import HyperparamSpec
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule.parsers import flag, one_of
 from leanstep.rules import Rule, Slot
 from leanstep.rules.vocabulary import sign, where
 
@@ -39,7 +39,7 @@ def toy_update(p, g, m, v, none, h, options):
 
 class Toy(FusedOptimizer):
     _rule = Rule(toy_slots, toy_coefficients, toy_update)
-    _settings = Settings({"wide": flag, "lone": flag, "state_bits": one_of(32, 16, 8, 4)})
+    _settings = HyperparamSpec({"wide": flag, "lone": flag, "state_bits": one_of(32, 16, 8, 4)})
 
     def __init__(self, params, lr=0.0, wide=False, lone=False, **common):
         super().__init__(params, {"lr": lr, "wide": wide, "lone": lone}, common)
@@ -157,7 +157,7 @@ def test_gradients_may_have_another_dtype_than_the_weights(target):
 @pytest.mark.parametrize("pool", ["openmp", "python"])
 def test_the_number_of_threads_changes_nothing(pool, monkeypatch):
     if pool == "python":
-        monkeypatch.setattr("leanstep.backends.numba.threads._openmp", None)
+        monkeypatch.setattr("leanstep.llvm.threads._openmp", None)
     runs, before = [], torch.get_num_threads()
     try:
         for threads in (1, 3):

@@ -42,7 +42,7 @@ def test_naming_a_back_end_that_cannot_run_is_an_error(monkeypatch):
     optimizer = leanstep.AdamW(make_params(dtype=torch.float64), backend="numba")
     with unchanged(optimizer), pytest.raises(RuntimeError, match=r"numba.*float64.*auto"):
         train(optimizer, 1)
-    monkeypatch.setattr("leanstep.backends.numba.load", lambda *_: 1 / 0)
+    monkeypatch.setattr("leanstep.backends.cpu.load", lambda *_: 1 / 0)
     optimizer = leanstep.AdamW(make_params(), backend="numba")
     with unchanged(optimizer), pytest.raises(RuntimeError, match=r"failed to load \(ZeroDivisionError"):
         train(optimizer, 1)

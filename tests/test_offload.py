@@ -30,7 +30,7 @@ from helpers import (
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.placement import regions
+from leanstep.state import regions
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 OPTIMIZERS = {
@@ -85,7 +85,7 @@ class FakeRuntime:
 @pytest.fixture
 def runtime(monkeypatch):
     fake = FakeRuntime()
-    monkeypatch.setattr("leanstep.placement._on_gpu", lambda param: True)
+    monkeypatch.setattr("leanstep.state.placement._on_gpu", lambda param: True)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: fake)
     monkeypatch.setattr(regions, "_forget_failure", lambda: fake.log.append(("forget", fake.current)))
     regions._can_pin.cache_clear()

@@ -13,7 +13,7 @@ import torch
 from helpers import assert_same_run, give_grads, make_params, run_python, train
 
 import leanstep
-from leanstep.optimizers.plan import Batch
+from leanstep.engine.batches import Batch
 
 STEP = """
 import torch, leanstep

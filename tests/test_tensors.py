@@ -18,7 +18,7 @@ from helpers import (
 )
 
 import leanstep
-from leanstep.backends import Tensors, glancer
+from leanstep.backends import Tensors, load_tensor_digest
 
 VIEWS = {
     "transposed": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
@@ -155,7 +155,7 @@ def test_a_glance_sees_every_change_but_a_gradients_move():
     (param,), (state,), grad = params, optimizer.state.values(), params[0].grad
 
     def glance(param=param, grad=grad, **changes):
-        return glancer()(Tensors([param], [grad], [{**state, **changes}]))
+        return load_tensor_digest()(Tensors([param], [grad], [{**state, **changes}]))
 
     assert glance() == glance(grad=grad.clone()) is not None
     changed = [

@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import leanstep
-from leanstep.optimizers.plan import Batch
+from leanstep.engine.batches import Batch
 
 
 @pytest.fixture

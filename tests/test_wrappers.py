@@ -72,7 +72,7 @@ def test_a_wrappers_changing_values_cause_no_new_plan(monkeypatch, either_check)
     for step in range(4):
         optimizer.state[params[0]].update(turns=step, slow=torch.ones(3))
         train(optimizer, 1)
-        monkeypatch.setattr("leanstep.optimizers.plan.make_batches", None)
+        monkeypatch.setattr("leanstep.engine.batches.make_batches", None)
     assert optimizer.state[params[0]]["step"] == 4
 
 

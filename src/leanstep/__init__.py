@@ -6,7 +6,6 @@ The names in ``__all__`` are the public interface. So are those of ``leanstep.an
 
 from leanstep import analysis
 from leanstep.analysis.adam import AnalysisAdam
-from leanstep.groups import parameter_groups
 from leanstep.optimizers.adagrad import Adagrad
 from leanstep.optimizers.adam import Adam, AdamW
 from leanstep.optimizers.ademamix import AdEMAMix
@@ -17,6 +16,7 @@ from leanstep.optimizers.lion import Lion
 from leanstep.optimizers.rmsprop import RMSprop
 from leanstep.optimizers.sgd import SGD
 from leanstep.optimizers.sm3 import SM3
+from leanstep.param_groups import parameter_groups
 
 __version__ = "0.1.0"
 

@@ -91,7 +91,7 @@ def _leanstep_on_the_cpu() -> contextlib.AbstractContextManager[Any]:
     """Let `backend="triton"` take CPU tensors. Its other obstacles stay."""
     backend = importlib.import_module("leanstep.backends.triton")
     obstacle = backend.obstacle
-    return mock.patch.object(backend, "obstacle", lambda recipe, _: obstacle(recipe, torch.device("cuda")))
+    return mock.patch.object(backend, "obstacle", lambda spec, _: obstacle(spec, torch.device("cuda")))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,6 @@
 
 from leanstep.analysis.drift import Observer, observe
 from leanstep.analysis.findings import Report, report
-from leanstep.codes import Code
+from leanstep.codecs import Codec as Code
 
 __all__ = ["Code", "Observer", "Report", "observe", "report"]

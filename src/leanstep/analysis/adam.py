@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep import sharding
 from leanstep.analysis import codings, files, folders
 from leanstep.analysis.codings import Coding, NearestEntry
-from leanstep.codes import Code, books
-from leanstep.codes.layout import spans, to_blocks
-from leanstep.optimizers import options
+from leanstep.codecs import Codec as Code
+from leanstep.codecs import books
+from leanstep.engine.groups import Group
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec
 from leanstep.optimizers.fairseq import FairseqAdam
-from leanstep.optimizers.group import Group
-from leanstep.optimizers.settings import CommonOptions, Settings
-from leanstep.schema import Array, as_stepped
+from leanstep.rule import parsers
+from leanstep.state import sharding
+from leanstep.state.layout import spans, to_blocks
+from leanstep.state.schema import AuxTensor, local_real_view
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,12 +60,12 @@ class AnalysisAdam(FairseqAdam):
         differentiable: Must be False.
     """
 
-    _settings = Settings(
-        {**FairseqAdam._settings.parsers, "amsgrad": options.unsupported("use FairseqAdam for it")},
+    _settings = HyperparamSpec(
+        {**FairseqAdam._settings.parsers, "amsgrad": parsers.unsupported("use FairseqAdam for it")},
         FairseqAdam._settings.fixed,
     )
     _arrays = tuple(
-        Array(name, (256, 256), torch.int64 if name == "counts" else torch.float32, optional=True)
+        AuxTensor(name, (256, 256), torch.int64 if name == "counts" else torch.float32, optional=True)
         for name in files.TABLES
     )
     _folder: folders.Folder | None = None
@@ -88,7 +89,7 @@ class AnalysisAdam(FairseqAdam):
     ) -> None:
         # Only checked: a distributed checkpoint must hold every key of a live group.
         hints = dict(foreach=foreach, fused=fused, capturable=capturable, differentiable=differentiable)
-        for name, parse in options.torch_hints("foreach", "fused", "capturable").items():
+        for name, parse in parsers.torch_hints("foreach", "fused", "capturable").items():
             parse(name, hints[name])
         self.analysis: Any = bnb_analysis
         self.savedir = savedir
@@ -106,7 +107,7 @@ class AnalysisAdam(FairseqAdam):
                 raise ValueError(
                     "Pass the routine itself as bnb_analysis: an object with encode() and decode()."
                 )
-            self.analysis = options.one_of(*_MODES)("bnb_analysis", self.analysis)
+            self.analysis = parsers.one_of(*_MODES)("bnb_analysis", self.analysis)
             return self.analysis
         coding = codings.from_user("bnb_analysis", self.analysis)
         if any(code.dtype not in (torch.uint8, torch.int8) for code in coding):
@@ -145,7 +146,7 @@ class AnalysisAdam(FairseqAdam):
 
     def _tabulate(self, param: Tensor, mode: str | Coding, eps: float) -> None:
         state, moments = self.state[param], self.moments(param)
-        m, v = (as_stepped(moments[name]).float().view(-1) for name in ("exp_avg", "exp_avg_sq"))
+        m, v = (local_real_view(moments[name]).float().view(-1) for name in ("exp_avg", "exp_avg_sq"))
         if sharding.is_sharded(param) and len(m) < 256:
             return
         coding = mode if isinstance(mode, Coding) else _coding(mode, m, v)

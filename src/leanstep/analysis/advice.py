@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from leanstep import sharding
 from leanstep.analysis import names
 from leanstep.analysis.saved import Drift
-from leanstep.optimizers.settings import COMMON
+from leanstep.engine.hyperparams import COMMON
+from leanstep.state import sharding
 
 
 def _choices(drift: Drift, widths: Sequence[int]) -> dict[int, int]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep.analysis.codings import Coding
-from leanstep.codes import books
+from leanstep.codecs import books
 
 NAME = "bitsandbytes"
 _INTERVALS = 65535

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.codes import BLOCK, Code, books, dither
-from leanstep.codes.floats import BFLOAT16
-from leanstep.codes.minifloat import MINIFLOAT
-from leanstep.codes.relative import RELATIVE
-from leanstep.codes.window import WINDOW
+from leanstep.codecs import BLOCK, books, dither
+from leanstep.codecs import Codec as Code
+from leanstep.codecs.floats import BFLOAT16
+from leanstep.codecs.minifloat import MINIFLOAT
+from leanstep.codecs.relative import RELATIVE
+from leanstep.codecs.window import WINDOW
 
 
 class Stored(NamedTuple):
@@ -30,11 +31,13 @@ class Coding(NamedTuple):
 
     def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
         """Store blocks of both moments, whose elements have these indices, and read them back."""
-        stored, anchor = [], v
+        stored, reference = [], v
         for slot, code, values in ((1, self.second, v), (0, self.first, m)):
-            codes, scales = code.encode(values, dither.noise_at(index, step, dither.SLOT_WALKS[slot]), anchor)
-            anchor = code.decode(codes, scales, anchor)
-            stored.append(Stored(codes, anchor))
+            codes, scales = code.encode(
+                values, dither.noise_at(index, step, dither.DITHER_PER_STEP[slot]), reference
+            )
+            reference = code.decode(codes, scales, reference)
+            stored.append(Stored(codes, reference))
         return stored[1], stored[0]
 
 
@@ -56,7 +59,7 @@ class NearestEntry(NamedTuple):
     dtype: torch.dtype = torch.uint8
     scale_dtype: torch.dtype = torch.float32
 
-    def encode(self, values: Tensor, noise: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         scales, rows = self.scale, self.block // BLOCK
         if scales is None:
             peaks = (
@@ -65,7 +68,7 @@ class NearestEntry(NamedTuple):
             scales = peaks.repeat_interleave(rows)[: len(values), None]
         return books.nearest(books.normalize(values, scales), self.entries.to(values.device)), scales
 
-    def decode(self, codes: Tensor, scales: Tensor | None, anchor: Tensor) -> Tensor:
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None
         return self.entries.to(codes.device)[codes.int()] * scales
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep import sharding
 from leanstep.analysis import bitsandbytes, codings, files, folders
 from leanstep.analysis.history import History
 from leanstep.analysis.hyperparameters import coupled_decay
 from leanstep.analysis.roster import Followed, Roster
 from leanstep.analysis.sample import Sample
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules.adam import ADAM
+from leanstep.state import sharding
 
 EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
 
@@ -237,7 +237,7 @@ def observe(
                 f"{name!r} cannot name a code. Choose a string other than {', '.join(candidates)}."
             )
         candidates[name] = codings.from_user(f"codes[{name!r}]", code)
-    every, blocks = options.count("every", every), options.optional(options.count)("blocks", blocks)
+    every, blocks = parsers.count("every", every), parsers.optional(parsers.count)("blocks", blocks)
     if 0 in (every, blocks):
         raise ValueError("every and blocks must be at least 1.")
     return Observer(inner, names, folder, candidates, every, blocks, model)

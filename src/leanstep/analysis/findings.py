@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from leanstep.analysis import advice, files, folders, layout, saved
-from leanstep.groups import parameter_groups
-from leanstep.optimizers import options
-from leanstep.optimizers.settings import COMMON, DEFAULT_GROUP_DECAY
+from leanstep.engine.hyperparams import COMMON, DEFAULT_GROUP_DECAY
+from leanstep.param_groups import parameter_groups
+from leanstep.rule import parsers
 
 _BYTES = {8: 2 + 1 / 32, 16: 4, 32: 8}
 _DEFAULT_LIMIT = 0.1
@@ -170,8 +170,8 @@ def report(
         raise ValueError("Give max_error or max_bytes, not both.")
     given: Any = max_error
     if isinstance(given, str) and given.strip().endswith("%"):
-        given = options.finite("max_error", given.strip()[:-1]) / 100
-    limit = None if given is None else options.non_negative("max_error", given)
+        given = parsers.finite("max_error", given.strip()[:-1]) / 100
+    limit = None if given is None else parsers.non_negative("max_error", given)
     if limit is not None and limit >= 1:
         raise ValueError(
             f'max_error is a share below 1, not {max_error!r}. For five percent write 0.05 or "5%".'
@@ -179,4 +179,4 @@ def report(
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise ValueError(f"{path} is not a folder. Give the folder of observe or AnalysisAdam.")
-    return Report(path, limit, options.optional(options.positive)("max_bytes", max_bytes))
+    return Report(path, limit, parsers.optional(parsers.positive)("max_bytes", max_bytes))

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from leanstep import sharding
 from leanstep.analysis import names
-from leanstep.optimizers.config import HALVES
-from leanstep.schema import as_stepped
+from leanstep.engine.config import HALVES
+from leanstep.state import sharding
+from leanstep.state.schema import local_real_view
 
 
 class Followed(NamedTuple):
@@ -72,7 +72,7 @@ class Roster:
         )
         current = {}
         for param in dict.fromkeys([*wanted, *self.followed]):
-            if nn.parameter.is_lazy(param) or not (size := as_stepped(param).numel()):
+            if nn.parameter.is_lazy(param) or not (size := local_real_view(param).numel()):
                 continue
             before = self.followed.get(param)
             number = before.number if before and (before.shape, before.size) == (param.shape, size) else -1

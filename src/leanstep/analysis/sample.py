@@ -10,9 +10,9 @@ from torch import Tensor
 from leanstep.analysis.codings import Coding
 from leanstep.analysis.hyperparameters import Hyperparameters, Table
 from leanstep.analysis.roster import Followed
-from leanstep.codes import BLOCK
-from leanstep.optimizers.config import HALVES
-from leanstep.schema import as_stepped
+from leanstep.codecs import BLOCK
+from leanstep.engine.config import HALVES
+from leanstep.state.schema import local_real_view
 
 MEASURES = "error", "bias", "largest", "frozen", "zeroed"
 """For each tensor and coding, over the steps since the last record.
@@ -105,7 +105,7 @@ class Sample:
     def take(self, tensors: Iterable[Tensor | None]) -> Tensor:
         """The sampled elements of one tensor for each. None reads as NaN."""
         parts = [
-            self._nothing.expand(index.shape) if tensor is None else _elements(as_stepped(tensor), index)
+            self._nothing.expand(index.shape) if tensor is None else _elements(local_real_view(tensor), index)
             for tensor, index in zip(tensors, self._indices, strict=True)
         ]
         return torch.cat(parts).float().view(-1, BLOCK)

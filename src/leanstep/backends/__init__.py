@@ -6,17 +6,17 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-# In this package the name `torch` is the torch back end.
 from torch import OutOfMemoryError
 from torch import device as Device
 
 from leanstep.backends import self_check, versions
-from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, Recipe, Runner, Tensors, Unusable
+from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, KernelSpec, Runner, Tensors, Unusable
 
-__all__ = ["NAMES", "Inputs", "Recipe", "Runner", "Tensors", "get", "glancer", "select"]
+__all__ = ["NAMES", "Inputs", "KernelSpec", "Runner", "Tensors", "get", "load_tensor_digest", "select"]
 
 NAMES = ("auto", "triton", "numba", "torch")
 
+_MODULES = {"triton": "triton", "numba": "cpu", "torch": "reference"}
 _NATIVE = {"cuda": "triton", "cpu": "numba"}
 _CURES = {
     "triton": "Triton needs a C compiler and Python's headers: on Debian or Ubuntu, run `apt install gcc "
@@ -25,8 +25,8 @@ _CURES = {
     "numba": "Check that Numba is installed, in a version for this Python and NumPy: `pip install -U numba`.",
 }
 
-_selected: set[tuple[str, Recipe, Device]] = set()
-_trusted: set[tuple[Recipe, Device]] = set()
+_selected: set[tuple[str, KernelSpec, Device]] = set()
+_trusted: set[tuple[KernelSpec, Device]] = set()
 """The Triton kernels whose self-check is behind them."""
 
 
@@ -38,19 +38,19 @@ class Failure(NamedTuple):
     cause: str
 
 
-failures: dict[tuple[Recipe, Device], Failure] = {}
+failures: dict[tuple[KernelSpec, Device], Failure] = {}
 
 
 def get(name: str) -> Backend:
     """The back end of this name."""
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    return cast(Backend, importlib.import_module(f"{__name__}.{_MODULES[name]}"))
 
 
 @functools.cache
-def glancer() -> Callable[[Tensors], bytes | None]:
+def load_tensor_digest() -> Callable[[Tensors], bytes | None]:
     """A quick way to describe many tensors. It may always answer None, and does if Numba cannot load."""
     try:
-        from leanstep.backends.numba.glance import glance
+        from leanstep._compat.tensor_digest import glance
 
         glance(Tensors([], [], []))
     except Exception:  # imports and compilers fail with any type of exception
@@ -58,18 +58,18 @@ def glancer() -> Callable[[Tensors], bytes | None]:
     return glance
 
 
-def _load(name: str, recipe: Recipe, device: Device) -> str | None:
+def _load(name: str, spec: KernelSpec, device: Device) -> str | None:
     """Make a back end ready for a batch, or say why it is not meant for it."""
-    if name != "torch" and not (recipe.weights in KERNEL_DTYPES and recipe.grads in KERNEL_DTYPES):
-        return f"it takes float32, bfloat16 and float16, not {recipe.weights} with {recipe.grads} gradients"
+    if name != "torch" and not (spec.weights in KERNEL_DTYPES and spec.grads in KERNEL_DTYPES):
+        return f"it takes float32, bfloat16 and float16, not {spec.weights} with {spec.grads} gradients"
     backend = get(name)
-    if obstacle := backend.obstacle(recipe, device):
+    if obstacle := backend.obstacle(spec, device):
         return obstacle
-    backend.load(recipe, device)
-    if name == "triton" and (recipe, device) not in _trusted:
+    backend.load(spec, device)
+    if name == "triton" and (spec, device) not in _trusted:
         if self_check.is_enabled():
-            self_check.run(backend, recipe, device)
-        _trusted.add((recipe, device))
+            self_check.run(backend, spec, device)
+        _trusted.add((spec, device))
     return None
 
 
@@ -86,19 +86,19 @@ def _explain(name: str, error: Exception, device: Device) -> str:
     return f"The {name} back end failed to load ({type(error).__name__}: {error}). {_CURES[name]}"
 
 
-def was_selected(choice: str, recipe: Recipe, device: Device) -> bool:
+def was_selected(choice: str, spec: KernelSpec, device: Device) -> bool:
     """Whether `select` has nothing left to compile or to check."""
-    return choice == "torch" or (choice, recipe, device) in _selected
+    return choice == "torch" or (choice, spec, device) in _selected
 
 
-def select(choice: str, recipe: Recipe, device: Device) -> str:
+def select(choice: str, spec: KernelSpec, device: Device) -> str:
     """The name of the back end that will step a batch, with its kernels loaded and checked."""
     automatic = choice == "auto"
-    if automatic and (recipe, device) in failures:
+    if automatic and (spec, device) in failures:
         return "torch"
     name = _NATIVE.get(device.type, "torch") if automatic else choice
     try:
-        obstacle = _load(name, recipe, device)
+        obstacle = _load(name, spec, device)
     except OutOfMemoryError:  # it says nothing of the kernels, and the program may try again
         raise
     except Exception as error:  # imports, compilers and drivers fail with any type of exception
@@ -107,8 +107,8 @@ def select(choice: str, recipe: Recipe, device: Device) -> str:
             raise RuntimeError(f'{cause} To go on without it, pass backend="auto" or "torch".') from error
         failure = Failure(name, isinstance(error, self_check.Mismatch), cause)
         is_news = all(known[:2] != failure[:2] for known in failures.values())
-        failures[recipe, device] = failure
-        _selected.add((choice, recipe, device))
+        failures[spec, device] = failure
+        _selected.add((choice, spec, device))
         if is_news:
             advice = 'leanstep is using its far slower torch back end; backend="torch" silences this warning.'
             warnings.warn(f"{cause} {advice}", RuntimeWarning, stacklevel=2)
@@ -117,5 +117,5 @@ def select(choice: str, recipe: Recipe, device: Device) -> str:
         raise RuntimeError(
             f'backend="{name}" cannot step these parameters: {obstacle}. Pass backend="auto" or "torch".'
         )
-    _selected.add((choice, recipe, device))
+    _selected.add((choice, spec, device))
     return "torch" if obstacle else name

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from leanstep.codes import Layout
-from leanstep.codes.layout import scale_key
 from leanstep.rules import Rule
-from leanstep.schema import accumulator_key
+from leanstep.state.layout import Layout, scale_key
+from leanstep.state.schema import accumulator_key
 
 State = Mapping[str, Tensor]
 
@@ -25,7 +24,7 @@ class Unusable(Exception):
     """A back end cannot run on this machine. The message continues "The triton back end …"."""
 
 
-class Recipe(NamedTuple):
+class KernelSpec(NamedTuple):
     """Everything that a kernel is specialized for. Shapes, settings and step counts are not among it."""
 
     rule: Rule
@@ -99,13 +98,13 @@ class Runner(Protocol):
 class Backend(Protocol):
     """The module that implements a back end."""
 
-    def obstacle(self, recipe: Recipe, device: torch.device) -> str | None:
+    def obstacle(self, spec: KernelSpec, device: torch.device) -> str | None:
         """Why this back end is not meant for such a batch, or None if it is."""
 
-    def load(self, recipe: Recipe, device: torch.device) -> Any:
+    def load(self, spec: KernelSpec, device: torch.device) -> Any:
         """Compile the kernels, so that a failure comes before any tensor changes."""
 
-    def prepare(self, recipe: Recipe, tensors: Tensors) -> Runner:
+    def prepare(self, spec: KernelSpec, tensors: Tensors) -> Runner:
         """A runner for these tensors."""
 
     def reaches_host(self, device: torch.device) -> bool:

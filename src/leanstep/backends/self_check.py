@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from leanstep.backends.base import RESIDUAL, Backend, Inputs, Recipe, Tensors
-from leanstep.backends.torch import TorchRunner
-from leanstep.codes import BLOCK, choice, residual
-from leanstep.codes.layout import to_blocks
-from leanstep.schema import accumulator_key, accumulator_shape
+from leanstep.backends.base import RESIDUAL, Backend, Inputs, KernelSpec, Tensors
+from leanstep.backends.reference import TorchRunner
+from leanstep.codecs import BLOCK, choice, residual
+from leanstep.state.layout import to_blocks
+from leanstep.state.schema import accumulator_key, accumulator_shape
 
 CPU = torch.device("cpu")
 
@@ -72,14 +72,14 @@ def _batch(named: Named) -> Tensors:
     return Tensors(params, grads, states)
 
 
-def _inputs(recipe: Recipe) -> Inputs:
+def _inputs(spec: KernelSpec) -> Inputs:
     """Settings between 0 and 1 suit every rule. They rise, so β₁ < β₂, and no terms cancel exactly."""
-    settings = [math.sqrt((k + 1.1) / (recipe.settings + 1.3)) for k in range(recipe.settings)]
+    settings = [math.sqrt((k + 1.1) / (spec.settings + 1.3)) for k in range(spec.settings)]
     clip = torch.tensor([0.9, 0.7, 0.8], dtype=torch.float64, device=CPU)
-    return Inputs(settings, clip if recipe.clipped else None)
+    return Inputs(settings, clip if spec.clipped else None)
 
 
-def _synthesize(recipe: Recipe, inputs: Inputs) -> Named:
+def _synthesize(spec: KernelSpec, inputs: Inputs) -> Named:
     """A batch on the CPU whose state has had one step, with new gradients."""
     generator = torch.Generator(CPU).manual_seed(0)
 
@@ -88,17 +88,17 @@ def _synthesize(recipe: Recipe, inputs: Inputs) -> Named:
 
     named: Named = {}
     for number, shape in enumerate(SHAPES):
-        named[number, "weights"] = draw(shape, recipe.weights)
-        named[number, "gradient"] = draw(shape, recipe.grads)
+        named[number, "weights"] = draw(shape, spec.weights)
+        named[number, "gradient"] = draw(shape, spec.grads)
         named[number, "step"] = torch.tensor(number, device=CPU)
-        state = recipe.layout.tensors(shape)
-        for axis in range(len(shape)) if recipe.rule.factored else ():
+        state = spec.layout.tensors(shape)
+        for axis in range(len(shape)) if spec.rule.factored else ():
             state[accumulator_key(axis)] = accumulator_shape(shape, axis), torch.float32
         for key, (size, dtype) in state.items():
             named[number, key] = torch.zeros(size, dtype=dtype, device=CPU)
-    TorchRunner(recipe).step(_batch(named), inputs, torch.tensor(0, device=CPU))
+    TorchRunner(spec).step(_batch(named), inputs, torch.tensor(0, device=CPU))
     for number, shape in enumerate(SHAPES):
-        named[number, "gradient"] = draw(shape, recipe.grads)
+        named[number, "gradient"] = draw(shape, spec.grads)
         named[number, "gradient"].view(-1)[5::97] = 0
     named[0, "gradient"][9, 9] = math.nan
     named[1, "gradient"][8, 2, 70] = -math.inf
@@ -116,16 +116,18 @@ def _views(buffer: Tensor, named: Named) -> Named:
     return views
 
 
-def _decoded(recipe: Recipe, param: Tensor, state: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+def _decoded(
+    spec: KernelSpec, param: Tensor, state: Mapping[str, Tensor]
+) -> dict[str, tuple[Tensor, Tensor]]:
     """The weights and each part of the state: their values, and the tensor that stores them."""
     size = param.numel()
-    slots = recipe.layout.read(state, slice(0, size), CPU)
-    if choice.is_relative(recipe.layout.codes[0]):  # it is defined only beside positive second moments
+    slots = spec.layout.read(state, slice(0, size), CPU)
+    if choice.is_relative(spec.layout.codes[0]):  # it is defined only beside positive second moments
         undefined = to_blocks(slots[1].view(-1)[:size] <= 0).any(1, keepdim=True)
         slots[0] = slots[0].masked_fill(undefined, 0)
-    weights = residual.join(param, state[residual.KEY]) if recipe.compensated else param
+    weights = residual.join(param, state[residual.KEY]) if spec.compensated else param
     parts = {"weights": (weights, weights)}
-    for name, values in zip(recipe.layout.names[:RESIDUAL], slots, strict=False):
+    for name, values in zip(spec.layout.names[:RESIDUAL], slots, strict=False):
         if name in state:
             parts[name] = values.view(-1)[:size], state[name]
     for key in (key for key in map(accumulator_key, range(param.dim())) if key in state):
@@ -133,14 +135,14 @@ def _decoded(recipe: Recipe, param: Tensor, state: Mapping[str, Tensor]) -> dict
     return parts
 
 
-def _compare(recipe: Recipe, actual: Tensors, expected: Tensors) -> None:
+def _compare(spec: KernelSpec, actual: Tensors, expected: Tensors) -> None:
     for number, (param, grad, state) in enumerate(zip(*actual, strict=True)):
         if not torch.equal(grad.view(torch.uint8), expected.grads[number].view(torch.uint8)):
             raise Mismatch("it wrote to a gradient")
         if state["step"] != expected.states[number]["step"]:
             raise Mismatch("the step count differs")
-        wanted = _decoded(recipe, expected.params[number], expected.states[number])
-        for name, (values, stored) in _decoded(recipe, param, state).items():
+        wanted = _decoded(spec, expected.params[number], expected.states[number])
+        for name, (values, stored) in _decoded(spec, param, state).items():
             if differs(values, wanted[name][0], stored.dtype):
                 raise Mismatch(f"the values of {name} differ")
 
@@ -163,15 +165,15 @@ def _waiting_allowed(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def run(backend: Backend, recipe: Recipe, device: torch.device) -> None:
-    """Raise Mismatch unless each kernel that `recipe` needs gives the reference's result on `device`."""
-    inputs = _inputs(recipe)
-    named = _synthesize(recipe, inputs)
+def run(backend: Backend, spec: KernelSpec, device: torch.device) -> None:
+    """Raise Mismatch unless each kernel that `spec` needs gives the reference's result on `device`."""
+    inputs = _inputs(spec)
+    named = _synthesize(spec, inputs)
     size = GUARD_BYTES + sum(tensor.nbytes + GUARD_BYTES for tensor in named.values())
     buffer = torch.full((size,), GUARD, dtype=torch.uint8, device=CPU)
     for key, view in _views(buffer, named).items():
         view.copy_(named[key])
-    reference = TorchRunner(recipe)
+    reference = TorchRunner(spec)
     expected = _batch(named)
     expected_skips = torch.tensor(0, device=CPU)
 
@@ -179,10 +181,10 @@ def run(backend: Backend, recipe: Recipe, device: torch.device) -> None:
         buffer = buffer.to(device)
         actual = _batch(_views(buffer, named))
         skips = torch.tensor(0, device=device)
-        runner = backend.prepare(recipe, actual)
-        if recipe.clipped:
+        runner = backend.prepare(spec, actual)
+        if spec.clipped:
             _compare_norms(runner.squared_norms(actual.grads), reference.squared_norms(expected.grads))
-        if recipe.rule.measured:
+        if spec.rule.measured:
             norms = reference.measure(expected, inputs)
             _compare_norms(runner.measure(actual, inputs), norms)
             inputs = inputs._replace(norms=norms)
@@ -192,7 +194,7 @@ def run(backend: Backend, recipe: Recipe, device: torch.device) -> None:
         skips = skips.cpu()
 
     views = _views(buffer, named)
-    _compare(recipe, _batch(views), expected)
+    _compare(spec, _batch(views), expected)
     if skips != expected_skips:
         raise Mismatch("the count of skipped elements differs")
     for view in views.values():

@@ -7,13 +7,13 @@ and from about 10⁻³⁰ up it changes nothing.
 
 from collections.abc import Callable, Sequence
 
-from leanstep.backends.base import Recipe
-from leanstep.codes import Code
-from leanstep.codes.base import TINY
+from leanstep.backends.base import KernelSpec
+from leanstep.codecs import Codec
+from leanstep.codecs.base import TINY
 from leanstep.rules.vocabulary import Real, Reals
 
 
-def floor(code: Code | None) -> float:
+def floor(code: Codec | None) -> float:
     """The least share of a stored value that is read back. A narrow code can round to TINY itself."""
     return 2.0**-8 if code and code.dtype.itemsize < 4 else 0.0
 
@@ -21,17 +21,17 @@ def floor(code: Code | None) -> float:
 def evaluate(
     update: Callable[..., Reals],
     where: Callable[..., Real],
-    recipe: Recipe,
+    spec: KernelSpec,
     values: Sequence[Real],
     h: Sequence[Real],
 ) -> Reals:
     """Call a rule's `update` on p, g and the slots. The slots come and go as they are stored."""
     p, g, *slots = values
-    for index in recipe.tiny_squares or ():
+    for index in spec.tiny_squares or ():
         lowered = slots[index] - TINY
-        least = slots[index] * floor(recipe.layout.codes[index])
+        least = slots[index] * floor(spec.layout.codes[index])
         slots[index] = where(lowered > least, lowered, least)
-    p, *results = update(p, g, *slots, tuple(h), recipe.options)
-    for index in recipe.tiny_squares or ():
+    p, *results = update(p, g, *slots, tuple(h), spec.options)
+    for index in spec.tiny_squares or ():
         results[index] = where(results[index] > 0, results[index] + TINY, results[index])
     return p, *results

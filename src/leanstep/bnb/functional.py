@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leanstep.codes import books
-from leanstep.codes.books import create_dynamic_map, create_linear_map
-from leanstep.optimizers.clipping import limit_to_percentile
-from leanstep.schema import NORMS
+from leanstep.codecs import books
+from leanstep.codecs.books import create_dynamic_map, create_linear_map
+from leanstep.engine.clipping import limit_to_percentile
+from leanstep.state.schema import NORMS
 
 __all__ = [
     "QuantState",

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep import sharding
-from leanstep.checkpoint.dialects import Dialect
-from leanstep.checkpoint.entry import Entry, StateError, decode, take_arrays, take_step, take_tensor
-from leanstep.codes import BLOCK, Code, Layout, books
-from leanstep.codes.floats import FLOAT32
-from leanstep.codes.layout import scale_key
-from leanstep.schema import NORMS_KEY, Schema
-from leanstep.tensors import has_memory, is_plain
+from leanstep.checkpoint.bnb_formats import BnbFormat
+from leanstep.codecs import BLOCK, Codec, books
+from leanstep.codecs.floats import FLOAT32
+from leanstep.state import sharding
+from leanstep.state.layout import Layout, scale_key
+from leanstep.state.schema import NORM_HISTORY_KEY, Schema
+from leanstep.state.stored import StateError, StoredState, decode, take_arrays, take_step, take_tensor
+from leanstep.state.tensors import has_memory, is_plain
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _OLD_BLOCK = 2048
@@ -47,7 +47,7 @@ def _unshift(scales: Tensor, second: Any) -> Tensor:
 
 def _read_state(
     state: Mapping[str, Any], k: int, names: tuple[str, ...], param: Tensor
-) -> tuple[Code, dict[str, Tensor]]:
+) -> tuple[Codec, dict[str, Tensor]]:
     """The code of "state1" or "state2", and the tensors of the slots that it holds."""
     stack = (2,) if len(names) == 2 else ()
     values = take_tensor(state, f"state{k}", (*stack, *param.shape))
@@ -76,44 +76,44 @@ def _read_state(
     return books.Book("bitsandbytes", entries, k == 1, per_tensor), tensors
 
 
-def read(saved: Mapping[str, Any], param: Tensor, schema: Schema, dialect: Dialect) -> Entry:
+def read(saved: Mapping[str, Any], param: Tensor, schema: Schema, bnb_format: BnbFormat) -> StoredState:
     """Check the structure of one parameter's state, flat or wrapped."""
     inner, used = saved.get(_WRAPPER, {}), {slot.name for slot in schema.slots if slot.kind != "unused"}
     required = {slot.name for slot in schema.slots if slot.name in used and not slot.optional}
-    if not required <= set(dialect.names) <= used or param.is_complex() or not isinstance(inner, Mapping):
+    if not required <= set(bnb_format.names) <= used or param.is_complex() or not isinstance(inner, Mapping):
         raise StateError("comes from bitsandbytes, in a form that this optimizer cannot continue")
     if sharding.is_sharded(param):
         raise StateError(
             'comes from bitsandbytes: load it unsharded, and save it with checkpoint_form="decoded"'
         )
     state = {**saved, **inner}
-    if "state2" in state and not dialect.state2:
+    if "state2" in state and not bnb_format.state2:
         raise StateError("has 'state2', so it comes from another algorithm")
-    codes: dict[str, Code] = {}
+    codes: dict[str, Codec] = {}
     tensors: dict[str, Tensor] = {}
-    for k, names in enumerate(filter(None, dialect[:2]), 1):
+    for k, names in enumerate(filter(None, bnb_format[:2]), 1):
         code, found = _read_state(state, k, names, param)
         codes, tensors = codes | dict.fromkeys(names, code), tensors | found
     if len(dtypes := [*{code.dtype: None for code in codes.values()}]) > 1:
         raise StateError(f"has {dtypes[0]} for 'state1' but {dtypes[1]} for 'state2'")
-    known = {*_KEYS, _WRAPPER, "step", NORMS_KEY, "unorm_vec"}
+    known = {*_KEYS, _WRAPPER, "step", NORM_HISTORY_KEY, "unorm_vec"}
     extras = {key: value for key, value in state.items() if key not in known}
     # bitsandbytes records norms that are not finite. Zero marks a place as empty.
     arrays = {key: x.nan_to_num(0.0, 0.0, 0.0) for key, x in take_arrays(state, schema.arrays).items()}
     layout = Layout(schema.layout.names, tuple(map(codes.get, schema.layout.names)))
-    return Entry(layout, tensors, take_step(state), arrays, extras)
+    return StoredState(layout, tensors, take_step(state), arrays, extras)
 
 
-def width(entry: Entry) -> int:
+def width(entry: StoredState) -> int:
     """8 if the moments are stored in bytes, else 32."""
     return 8 if any(code and code.scale_dtype for code in entry.layout.codes) else 32
 
 
-def write(entry: Entry, param: Tensor, schema: Schema, dialect: Dialect) -> dict[str, Any]:
+def write(entry: StoredState, param: Tensor, schema: Schema, bnb_format: BnbFormat) -> dict[str, Any]:
     """One parameter's state on the CPU, in the flat form, which every release loads."""
     if param.is_complex() or sharding.is_sharded(param):
         raise ValueError('bitsandbytes cannot step complex or sharded parameters. Export to "torch".')
-    if missing := [name for name in dialect.names if name not in entry.tensors]:
+    if missing := [name for name in bnb_format.names if name not in entry.tensors]:
         raise ValueError(
             f'bitsandbytes needs {missing[0]}, which these options do not keep. Export to "torch".'
         )
@@ -123,8 +123,10 @@ def write(entry: Entry, param: Tensor, schema: Schema, dialect: Dialect) -> dict
         **{key: x.to(cpu, copy=True) for key, x in entry.arrays.items()},
     }
     # "state1" has the signed book even where it holds squares.
-    slots = (slot for slot in schema.slots if slot.name in dialect.names)
-    codes = {slot.name: books.dynamic(slot.name in dialect.state1, False, not slot.signed) for slot in slots}
+    slots = (slot for slot in schema.slots if slot.name in bnb_format.names)
+    codes = {
+        slot.name: books.dynamic(slot.name in bnb_format.state1, False, not slot.signed) for slot in slots
+    }
     if width(entry) == 32:
         made = {name: moment.float() for name, moment in decode(entry, param, cpu).items()}
     else:
@@ -134,7 +136,7 @@ def write(entry: Entry, param: Tensor, schema: Schema, dialect: Dialect) -> dict
             for key, (shape, dtype) in layout.tensors(param.shape).items()
         }
         layout.write(made, entry.read(param), (), entry.step)
-    for k, names in enumerate(filter(None, dialect[:2]), 1):
+    for k, names in enumerate(filter(None, bnb_format[:2]), 1):
         join = torch.stack if len(names) == 2 else lambda parts: parts[0]
         state[f"state{k}"] = join([made[name] for name in names])
         if width(entry) == 8:

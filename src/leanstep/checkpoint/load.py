@@ -13,16 +13,14 @@ from leanstep.checkpoint import (
     FORMAT_KEY,
     WRAPPER_KEYS,
     bitsandbytes,
-    entry,
     extras,
-    floats,
     sharded,
-    values,
 )
-from leanstep.checkpoint.dialects import Dialect
-from leanstep.codes import Layout, choice
-from leanstep.codes.layout import scale_key
-from leanstep.schema import NORMS_KEY, WIDTH_KEY, Schema
+from leanstep.checkpoint.bnb_formats import BnbFormat
+from leanstep.codecs import choice
+from leanstep.state import cast_codes, stored, values
+from leanstep.state.layout import Layout, scale_key
+from leanstep.state.schema import NORM_HISTORY_KEY, WIDTH_KEY, Schema
 
 SchemaOf = Callable[[Mapping[str, Any]], Schema]
 
@@ -32,7 +30,7 @@ CURE = "Load a checkpoint that this kind of optimizer saved for this model. Noth
 class Reader(NamedTuple):
     """How an optimizer takes other libraries' state."""
 
-    dialect: Dialect | None
+    bnb_format: BnbFormat | None
     keeps_width: bool
     """State from bitsandbytes stays as wide as it was saved, as it would there."""
 
@@ -93,22 +91,22 @@ def is_from_bitsandbytes(saved: Mapping[str, Any]) -> bool:
     )
 
 
-def _check_form(found: entry.Entry, wanted: Layout, form: str | None) -> None:
+def _check_form(found: stored.StoredState, wanted: Layout, form: str | None) -> None:
     """Distributed checkpoints cast what they load to the dtypes of a template, codes included."""
     for name, code, expected in zip(*found.layout, wanted.codes, strict=True):
         if code is None:
             continue
         if code.scale_dtype and form is None:
-            raise entry.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
+            raise stored.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
         if code.scale_dtype and form == "decoded":
-            raise entry.StateError(
+            raise stored.StateError(
                 f"has {code.name} for {name!r}, but its group says that it was saved decoded"
             )
         if not (expected and form == "packed") or bool(code.scale_dtype) == bool(expected.scale_dtype):
             continue
         # Moments that the user has put under our own groups are floats too, but are no codes.
-        if code.scale_dtype or floats.are_cast_codes(found.tensors[name]):
-            raise entry.StateError(
+        if code.scale_dtype or cast_codes.are_cast_codes(found.tensors[name]):
+            raise stored.StateError(
                 f"has {code.name} for {name!r}, but its group says {expected.name}, packed"
             )
 
@@ -129,36 +127,46 @@ def saved_form(group: Mapping[str, Any]) -> str | None:
 
 def _read_bitsandbytes(
     saved: Mapping[str, Any], param: Tensor, schema_of: SchemaOf, reader: Reader
-) -> tuple[entry.Entry, Schema]:
-    if reader.dialect is None:
-        raise entry.StateError("comes from bitsandbytes, whose formulas differ from this optimizer's")
+) -> tuple[stored.StoredState, Schema]:
+    if reader.bnb_format is None:
+        raise stored.StateError("comes from bitsandbytes, whose formulas differ from this optimizer's")
     schema = schema_of(saved)
-    found = bitsandbytes.read(saved, param, schema, reader.dialect)
+    found = bitsandbytes.read(saved, param, schema, reader.bnb_format)
     pin = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
     if reader.keeps_width and schema_of(pin) != schema:
         return found._replace(extras={**found.extras, **pin}), schema_of(pin)
     return found, schema
 
 
-def _read_moments(saved: Mapping[str, Any], param: Tensor, schema: Schema, form: str | None) -> entry.Entry:
+def _read_moments(
+    saved: Mapping[str, Any], param: Tensor, schema: Schema, form: str | None
+) -> stored.StoredState:
     """State under torch's keys: ours, or another library's, which may stand under our own groups."""
     is_ours = form is not None and getattr(saved.get("step"), "dtype", None) == torch.int64
-    found = entry.identify(sharded.split(saved, param, schema), param, schema, lenient=not is_ours)
+    found = stored.parse_state(sharded.split(saved, param, schema), param, schema, lenient=not is_ours)
     if foreign := sorted(extras.MOMENTS & found.extras.keys()):
-        raise entry.StateError(f"has {foreign[0]!r}, which this optimizer, with these options, does not keep")
+        raise stored.StateError(
+            f"has {foreign[0]!r}, which this optimizer, with these options, does not keep"
+        )
     _check_form(found, schema.layout, form)
     return found
 
 
 def _without_placeholders(saved: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
     """A flattened distributed checkpoint gives {} for each key that only the live state has."""
-    ours = {WIDTH_KEY, NORMS_KEY, *entry.own_keys(schema), *extras.MOMENTS, *map(scale_key, extras.MOMENTS)}
+    ours = {
+        WIDTH_KEY,
+        NORM_HISTORY_KEY,
+        *stored.own_keys(schema),
+        *extras.MOMENTS,
+        *map(scale_key, extras.MOMENTS),
+    }
     return {key: x for key, x in saved.items() if not (key in ours and isinstance(x, dict) and not x)}
 
 
 def read_state(
     saved: Any, group: Mapping[str, Any], param: Tensor, label: str, schema_of: SchemaOf, reader: Reader
-) -> tuple[entry.Entry, Schema] | None:
+) -> tuple[stored.StoredState, Schema] | None:
     """One parameter's saved state, checked, and what it is to become. None if it is all a wrapper's.
 
     `group` is the saved one. `schema_of(state)` says what the state should become.
@@ -166,18 +174,18 @@ def read_state(
     form = saved_form(group)
     try:
         if not isinstance(saved, Mapping):
-            raise entry.StateError(f"is a {type(saved).__name__}, not a dict")
+            raise stored.StateError(f"is a {type(saved).__name__}, not a dict")
         saved = _without_placeholders(saved, schema_of({}))
-        declared = set(group.get(WRAPPER_KEYS, ())) - entry.own_keys(schema_of({}))
+        declared = set(group.get(WRAPPER_KEYS, ())) - stored.own_keys(schema_of({}))
         theirs = {key: saved.pop(key) for key in declared & saved.keys()}
         schema = schema_of(saved)
         if bitsandbytes.recognizes(saved):
             found, schema = _read_bitsandbytes(saved, param, schema_of, reader)
-        elif form is not None and entry.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
+        elif form is not None and stored.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
             return None
         else:
             found = _read_moments(saved, param, schema, form)
         values.check(found, param, schema.slots)
-    except entry.StateError as error:
+    except stored.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None
     return found._replace(extras=found.extras | theirs), schema

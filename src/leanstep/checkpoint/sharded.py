@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep import sharding
-from leanstep.checkpoint.entry import StateError
-from leanstep.schema import Schema, accumulator_key, accumulator_shape
+from leanstep.state import sharding
+from leanstep.state.schema import Schema, accumulator_key, accumulator_shape
+from leanstep.state.stored import StateError
 
 
 def _wholes(param: Tensor, schema: Schema) -> dict[str, tuple[tuple[int, ...], tuple[Any, ...]]]:

@@ -15,7 +15,7 @@ from leanstep.cli import contenders, corpus, devices, training
 from leanstep.cli.contenders import CONTENDERS
 from leanstep.cli.errors import UsageError
 from leanstep.cli.gpt import GPT
-from leanstep.optimizers import options
+from leanstep.rule import parsers
 
 BATCH = 16
 PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -54,9 +54,9 @@ def register(commands: Any) -> None:
         help=f"any of {', '.join(CONTENDERS)} (default: torch leanstep)",
     )
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
-    add("--steps", type=_option(options.count, 1, 10**7), default=250, metavar="N", help="default: 250")
-    add("--lr", type=_option(options.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
-    add("--seed", type=_option(options.count, 0, 2**32), default=0, metavar="N", help="default: 0")
+    add("--steps", type=_option(parsers.count, 1, 10**7), default=250, metavar="N", help="default: 250")
+    add("--lr", type=_option(parsers.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
+    add("--seed", type=_option(parsers.count, 0, 2**32), default=0, metavar="N", help="default: 0")
     add("--device", help=devices.HELP)
     add("--plot", type=Path, metavar="FILE", help=f"draw the loss curves, as {', '.join(PLOT_FORMATS)}")
     parser.set_defaults(run=run)

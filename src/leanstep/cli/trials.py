@@ -13,7 +13,7 @@ from torch import Tensor
 import leanstep
 from leanstep.backends.self_check import Mismatch, differs
 from leanstep.cli.training import timed
-from leanstep.optimizers.base import FusedOptimizer
+from leanstep.engine.optimizer import FusedOptimizer
 
 Build = Callable[..., Any]
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.checkpoint import dialects
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import adagrad
 from leanstep.rules.base import NoOptions
 
@@ -41,12 +41,12 @@ class Adagrad(FusedOptimizer):
     """
 
     _rule = adagrad.ADAGRAD
-    _dialect = dialects.ADAGRAD
-    _settings = Settings(
+    _bnb_format = bnb_formats.ADAGRAD
+    _settings = HyperparamSpec(
         {
-            **dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps"), options.non_negative),
-            **options.SHARED,
-            **options.torch_hints("foreach", "fused"),
+            **dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps"), parsers.non_negative),
+            **parsers.SHARED,
+            **parsers.torch_hints("foreach", "fused"),
         }
     )
 
@@ -85,7 +85,7 @@ class Adagrad(FusedOptimizer):
         if self.defaults["offload"] == "disk":
             raise ValueError('State on disk cannot move to shared memory. Remove offload="disk".')
         with self._stepper.lock:
-            self._settle(self._params())
+            self._sync_state_with_options(self._params())
             for group in self._groups():
                 for param in group.params:
                     for key in self.state[param].keys() & group.config.keys():

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.checkpoint import dialects
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import adam
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 PARSERS = {
-    "betas": options.fractions(2),
-    "eps": options.non_negative,
-    "amsgrad": options.flag,
-    "decoupled_weight_decay": options.flag,
-    "state_bits": options.one_of(32, 16, 8, 4),
-    **options.SHARED,
+    "betas": parsers.fractions(2),
+    "eps": parsers.non_negative,
+    "amsgrad": parsers.flag,
+    "decoupled_weight_decay": parsers.flag,
+    "state_bits": parsers.one_of(32, 16, 8, 4),
+    **parsers.SHARED,
 }
 
 
@@ -31,7 +31,7 @@ class AdamFamily(FusedOptimizer):
     """The optimizers whose groups hold the options in PARSERS."""
 
     _rule = adam.ADAM
-    _dialect = dialects.ADAM
+    _bnb_format = bnb_formats.ADAM
 
     @staticmethod
     def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], adam.Options]:
@@ -53,7 +53,7 @@ class Adam(AdamFamily):
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
     """
 
-    _settings = Settings({**PARSERS, **options.torch_hints("foreach", "fused", "capturable")})
+    _settings = HyperparamSpec({**PARSERS, **parsers.torch_hints("foreach", "fused", "capturable")})
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class AdamW(Adam):
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
     """
 
-    _settings = Settings(Adam._settings.parsers, fixed={"decoupled_weight_decay": True})
+    _settings = HyperparamSpec(Adam._settings.parsers, fixed={"decoupled_weight_decay": True})
 
     def __init__(
         self,

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.checkpoint import dialects
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import ademamix
 from leanstep.rules.base import NoOptions
 
@@ -47,15 +47,15 @@ class AdEMAMix(FusedOptimizer):
     """
 
     _rule = ademamix.ADEMAMIX
-    _dialect = dialects.ADEMAMIX
-    _settings = Settings(
+    _bnb_format = bnb_formats.ADEMAMIX
+    _settings = HyperparamSpec(
         {
-            "betas": options.fractions(3),
-            "alpha": options.non_negative,
-            "t_alpha": options.optional(options.count),
-            "t_beta3": options.optional(options.count),
-            "eps": options.non_negative,
-            **options.SHARED,
+            "betas": parsers.fractions(3),
+            "alpha": parsers.non_negative,
+            "t_alpha": parsers.optional(parsers.count),
+            "t_beta3": parsers.optional(parsers.count),
+            "eps": parsers.non_negative,
+            **parsers.SHARED,
         }
     )
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.optimizers import options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, HyperparamSpec
 from leanstep.optimizers.adam import PARSERS, AdamFamily
-from leanstep.optimizers.settings import AS_ORIGINAL, CommonOptions, Settings
+from leanstep.rule import parsers
 from leanstep.rules.fairseq import FAIRSEQ_ADAM
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class FairseqAdam(AdamFamily):
     """
 
     _rule = FAIRSEQ_ADAM
-    _settings = Settings(
+    _settings = HyperparamSpec(
         PARSERS, {"decoupled_weight_decay": True}, {"adam_betas": "betas", "adam_eps": "eps"}
     )
 
@@ -68,8 +68,8 @@ class FairseqAdam(AdamFamily):
 
     def set_lr(self, lr: float | Tensor) -> None:
         """Set the learning rate of every group, and `optimizer_lr`."""
-        rate = options.rate("lr", lr)
-        options.non_negative("lr", rate)
+        rate = parsers.rate("lr", lr)
+        parsers.non_negative("lr", rate)
         self.optimizer_lr = rate
         for group in self.param_groups:
             group["lr"] = rate

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import lamb
 from leanstep.rules.base import NoOptions
 
@@ -44,12 +44,12 @@ class LAMB(FusedOptimizer):
     """
 
     _rule = lamb.LAMB
-    _settings = Settings(
+    _settings = HyperparamSpec(
         {
-            "betas": options.fractions(2),
-            "eps": options.non_negative,
-            "adaptive": options.flag,
-            **options.SHARED,
+            "betas": parsers.fractions(2),
+            "eps": parsers.non_negative,
+            "adaptive": parsers.flag,
+            **parsers.SHARED,
         }
     )
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.sgd import momentum_options
+from leanstep.rule import parsers
 from leanstep.rules import lars, sgd
 
 if TYPE_CHECKING:
@@ -44,11 +44,11 @@ class LARS(FusedOptimizer):
     """
 
     _rule = lars.LARS
-    _settings = Settings(
+    _settings = HyperparamSpec(
         {
-            **dict.fromkeys(("momentum", "trust_coefficient"), options.non_negative),
-            **dict.fromkeys(("nesterov", "adaptive"), options.flag),
-            **options.SHARED,
+            **dict.fromkeys(("momentum", "trust_coefficient"), parsers.non_negative),
+            **dict.fromkeys(("nesterov", "adaptive"), parsers.flag),
+            **parsers.SHARED,
         }
     )
 

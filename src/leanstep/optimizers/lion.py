@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.checkpoint import dialects
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import lion
 from leanstep.rules.base import NoOptions
 
@@ -43,8 +43,8 @@ class Lion(FusedOptimizer):
     """
 
     _rule = lion.LION
-    _dialect = dialects.LION
-    _settings = Settings({"betas": options.fractions(2), **options.SHARED})
+    _bnb_format = bnb_formats.LION
+    _settings = HyperparamSpec({"betas": parsers.fractions(2), **parsers.SHARED})
 
     def __init__(
         self,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.checkpoint import dialects
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import rmsprop
 
 if TYPE_CHECKING:
@@ -48,15 +48,15 @@ class RMSprop(FusedOptimizer):
     """
 
     _rule = rmsprop.RMSPROP
-    _dialect = dialects.RMSPROP
-    _settings = Settings(
+    _bnb_format = bnb_formats.RMSPROP
+    _settings = HyperparamSpec(
         {
-            "alpha": options.fraction,
-            "eps": options.non_negative,
-            "momentum": options.non_negative,
-            "centered": options.flag,
-            **options.SHARED,
-            **options.torch_hints("foreach", "capturable"),
+            "alpha": parsers.fraction,
+            "eps": parsers.non_negative,
+            "momentum": parsers.non_negative,
+            "centered": parsers.flag,
+            **parsers.SHARED,
+            **parsers.torch_hints("foreach", "capturable"),
         }
     )
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from leanstep.checkpoint import dialects
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import CommonOptions, Options, Settings
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import sgd
 
 if TYPE_CHECKING:
@@ -45,14 +45,14 @@ class SGD(FusedOptimizer):
     """
 
     _rule = sgd.SGD
-    _dialect = dialects.SGD
-    _settings = Settings(
+    _bnb_format = bnb_formats.SGD
+    _settings = HyperparamSpec(
         {
-            "momentum": options.non_negative,
-            "dampening": options.finite,
-            "nesterov": options.flag,
-            **options.SHARED,
-            **options.torch_hints("foreach", "fused"),
+            "momentum": parsers.non_negative,
+            "dampening": parsers.finite,
+            "nesterov": parsers.flag,
+            **parsers.SHARED,
+            **parsers.torch_hints("foreach", "fused"),
         }
     )
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from leanstep.codes.base import TINY
-from leanstep.optimizers import options
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.settings import AS_ORIGINAL, CommonOptions, Options, Settings
+from leanstep.codecs.base import TINY
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, HyperparamSpec, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import sm3
 
 if TYPE_CHECKING:
@@ -53,12 +53,12 @@ class SM3(FusedOptimizer):
 
     _rule = sm3.SM3
     _tiny_eps = TINY  # its eps stands under the root
-    _settings = Settings(
+    _settings = HyperparamSpec(
         {
-            "momentum": options.fraction,
-            "beta": options.fraction,
-            "eps": options.non_negative,
-            "weight_decay": options.non_negative,
+            "momentum": parsers.fraction,
+            "beta": parsers.fraction,
+            "eps": parsers.non_negative,
+            "weight_decay": parsers.non_negative,
         }
     )
 

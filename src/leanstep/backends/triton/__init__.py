@@ -15,23 +15,23 @@ import triton
 from torch import Tensor
 
 from leanstep.backends import factors
-from leanstep.backends.base import FIRST, SIZE, Inputs, Recipe, Runner, Tensors, Unusable, build_table
-from leanstep.backends.torch import TorchRunner
+from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Runner, Tensors, Unusable, build_table
+from leanstep.backends.reference import TorchRunner
 from leanstep.backends.triton import factored, kernels, streaming
 from leanstep.backends.triton.codes import NAMES
 from leanstep.backends.triton.specialize import specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
-from leanstep.codes import BLOCK
+from leanstep.codecs import BLOCK
 
 
-def obstacle(recipe: Recipe, device: torch.device) -> str | None:
+def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
     if triton.knobs.runtime.interpret:
         if device.type != "cpu":
             return "TRITON_INTERPRET is set, which needs them on the CPU"
     elif device.type != "cuda":
         return f"it runs on CUDA and ROCm devices, and they are on {device}"
-    return recipe.unknown_code(NAMES)
+    return spec.unknown_code(NAMES)
 
 
 def _on(device: torch.device) -> Any:
@@ -49,20 +49,20 @@ def _check_capability() -> None:
 
 
 @functools.cache
-def load(recipe: Recipe, device: torch.device) -> None:
+def load(spec: KernelSpec, device: torch.device) -> None:
     dtypes = torch.int32, torch.int64, torch.float32, torch.float64
     i32, i64, f32, f64 = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
-    constants = specialize(recipe)
+    constants = specialize(spec)
     with _on(device):  # a launch of no programs compiles and loads a kernel
         _check_capability()
         kernels.advance[(0,)](i64, f64, f64, f32, 0, 0, **constants.advance)
-        if recipe.clipped:
+        if spec.clipped:
             kernels.sum_squares[(0,)](i64, i32, i64, f64, **constants.sum_squares)
-        if recipe.rule.measured:
+        if spec.rule.measured:
             kernels.measure[(0,)](i64, i32, i64, f32, f64, **constants.step)
-        if recipe.clipped or recipe.rule.measured:
+        if spec.clipped or spec.rule.measured:
             kernels.add_up[(0,)](i64, f64, f64, 0)
-        if recipe.rule.factored:
+        if spec.rule.factored:
             factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.step)
             for gather in (True, False):
                 factored.link[(0,)](i64, i32, i64, i32, i32, GATHER=gather)
@@ -70,14 +70,14 @@ def load(recipe: Recipe, device: torch.device) -> None:
             kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.step)
 
 
-def prepare(recipe: Recipe, tensors: Tensors) -> Runner:
+def prepare(spec: KernelSpec, tensors: Tensors) -> Runner:
     device = tensors.params[0].device
     with _on(device):
-        hosted = list(streaming.hosted_state(tensors.states, recipe.layout, device))
+        hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
         if access == "none":  # a factored rule's strips are not consecutive, and cannot go through a buffer
-            return TorchRunner(recipe) if recipe.rule.factored else StreamingRunner(recipe, tensors)
-        runner = (FactoredRunner if recipe.rule.factored else TritonRunner)(recipe, tensors)
+            return TorchRunner(spec) if spec.rule.factored else StreamingRunner(spec, tensors)
+        runner = (FactoredRunner if spec.rule.factored else TritonRunner)(spec, tensors)
         if access == "translated":
             streaming.translate(runner.table, hosted)
     return runner
@@ -100,10 +100,10 @@ def _owners(firsts: Tensor, programs: int) -> Tensor:
 class TritonRunner:
     """Holds a batch's tables on its device."""
 
-    def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
+    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
         self.device = device = tensors.params[0].device
-        self.constants = specialize(recipe)
-        rows, self.tiles = build_table(recipe.layout, tensors, TILE.value)
+        self.constants = specialize(spec)
+        rows, self.tiles = build_table(spec.layout, tensors, TILE.value)
         self.tensors, self.table = len(rows), _upload_table(rows, device)
         width = self.constants.advance["WIDTH"]
         self.coefficients = torch.empty(len(rows), width, dtype=torch.float32, device=device)
@@ -169,10 +169,10 @@ class TritonRunner:
 class StreamingRunner(TritonRunner):
     """Steps host state that the device cannot address, a chunk at a time."""
 
-    def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
-        super().__init__(recipe, tensors)
-        self.layout = recipe.layout
-        self.rows, _ = build_table(recipe.layout, tensors, TILE.value)
+    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
+        super().__init__(spec, tensors)
+        self.layout = spec.layout
+        self.rows, _ = build_table(spec.layout, tensors, TILE.value)
         self.only = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
 
     def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
@@ -188,8 +188,8 @@ class StreamingRunner(TritonRunner):
 class FactoredRunner(TritonRunner):
     """Also holds the edges of each tensor."""
 
-    def __init__(self, recipe: Recipe, tensors: Tensors) -> None:
-        super().__init__(recipe, tensors)
+    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
+        super().__init__(spec, tensors)
         matrices, axes, edges = factors.factorize(tensors)
         steppers = linkers = 0
         for matrix in matrices:

@@ -1,4 +1,4 @@
-"""The state codes and the rounding of weights in Triton. `leanstep.codes` defines the arithmetic.
+"""The state codes and the rounding of weights in Triton. `leanstep.codecs` defines the arithmetic.
 
 Values are tiles of shape (blocks, BLOCK), and scales are int32 bit patterns of shape (blocks, 1).
 """
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.triton.tiles import INFINITY
-from leanstep.codes import base, dither, minifloat, relative, residual, window
+from leanstep.codecs import base, dither, minifloat, relative, residual, window
 
 NAMES = {"float32", "bfloat16", "window8", "relative8", "minifloat8", "residual8"}
 NAMES |= {"window4", "relative4", "window8-quad", "relative6"}
@@ -135,13 +135,13 @@ def encode_window(
     shift = tl.minimum(shift + (-(-top >> shift) - (low >> shift) >= POINTS).to(tl.int32), COARSEST)
     base = tl.maximum(-(-top >> shift) - POINTS, 0) << shift
     rounded = tl.maximum(bits + bits_of(noise >> (32 - shift).to(tl.uint32)), base + (1 << shift))
-    rounded = tl.where(bits < TINY_BITS, 0, rounded)  # as an anchor, only its exponent matters
+    rounded = tl.where(bits < TINY_BITS, 0, rounded)  # as an reference, only its exponent matters
     return (tl.maximum(rounded - base, 0) >> shift).to(tl.uint8), base | shift, real(rounded)
 
 
 @triton.jit
-def _encode_relative(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, SPARE: tl.constexpr) -> tuple:
-    ratio = values * inverse_root(anchor)
+def _encode_relative(values: tl.tensor, noise: tl.tensor, reference: tl.tensor, SPARE: tl.constexpr) -> tuple:
+    ratio = values * inverse_root(reference)
     peak = bits_of(tl.max(tl.abs(ratio), 1, keep_dims=True))
     exponent = tl.maximum(((peak + ((0x20000 << SPARE) - 1)) >> 23) - 6, MIN_EXPONENT)
     fixed_point = (ratio * real((270 - exponent) << 23)).to(tl.int32)  # times 65536 / scale
@@ -168,13 +168,13 @@ def _encode_minifloat(values: tl.tensor, noise: tl.tensor) -> tuple:
 
 
 @triton.jit
-def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+def decode(codes: tl.tensor, scales: tl.tensor, reference: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     if CODE == "window8":
         wide = codes.to(tl.int32)
         values = real(tl.where(wide == 0, 0, wide * _factor(1 << (scales & 31)) + (scales & -32)))
     elif CODE == "relative8":
         # Fresh state has the scale zero, whose exponent would wrap around.
-        values = codes.to(tl.float32) * scaled_root(anchor, tl.maximum(scales, MIN_EXPONENT << 23))
+        values = codes.to(tl.float32) * scaled_root(reference, tl.maximum(scales, MIN_EXPONENT << 23))
     elif CODE == "minifloat8":
         wide = codes.to(tl.int32)
         lifted = real(tl.abs(wide) * (0x200000 >> ((scales + 2) & 3)) + ONE)
@@ -186,18 +186,18 @@ def decode(codes: tl.tensor, scales: tl.tensor, anchor: tl.tensor, CODE: tl.cons
 
 
 @triton.jit
-def encode(values: tl.tensor, noise: tl.tensor, anchor: tl.tensor, CODE: tl.constexpr) -> tuple:
-    """The codes, the scales if there are any, and the anchor for the slot before."""
+def encode(values: tl.tensor, noise: tl.tensor, reference: tl.tensor, CODE: tl.constexpr) -> tuple:
+    """The codes, the scales if there are any, and the reference for the slot before."""
     scales = 0
     if CODE == "window8":
-        codes, scales, anchor = encode_window(values, noise, 8, WINDOW_FINEST, WINDOW_COARSEST)
+        codes, scales, reference = encode_window(values, noise, 8, WINDOW_FINEST, WINDOW_COARSEST)
     elif CODE == "relative8" or CODE == "relative6":
-        codes, scales = _encode_relative(values, noise, anchor, 2 if CODE == "relative6" else 0)
+        codes, scales = _encode_relative(values, noise, reference, 2 if CODE == "relative6" else 0)
     elif CODE == "minifloat8":
         codes, scales = _encode_minifloat(values, noise)
     elif CODE == "bfloat16":
         codes = narrow(_flush(values), noise, tl.int16, True)
-        anchor = widen(codes)
+        reference = widen(codes)
     else:
         codes = _flush(values)
-    return codes, scales, anchor
+    return codes, scales, reference

@@ -1,11 +1,11 @@
-"""Read and write a tile in the nibble code. `leanstep.codes.nibble` defines the arithmetic."""
+"""Read and write a tile in the nibble code. `leanstep.codecs.nibble` defines the arithmetic."""
 
 import triton
 import triton.language as tl
 
 from leanstep.backends.triton.codes import ONE, SIGN, bits_of, encode_window, inverse_root, real, scaled_root
 from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block
-from leanstep.codes import nibble
+from leanstep.codecs import nibble
 
 QUARTER = tl.constexpr(nibble.QUARTER)
 FINEST = tl.constexpr(nibble.WINDOW.finest)
@@ -34,7 +34,7 @@ def _scales(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
 
 @triton.jit
 def read_nibbles(
-    addresses: tl.tuple, span: tl.tuple, anchor: tl.tensor, CODE: tl.constexpr, FAST: tl.constexpr
+    addresses: tl.tuple, span: tl.tuple, reference: tl.tensor, CODE: tl.constexpr, FAST: tl.constexpr
 ) -> tl.tensor:
     """`addresses` are those of the codes and of the scales."""
     pointers, live = _bytes(addresses[0], span, FAST)
@@ -47,9 +47,9 @@ def read_nibbles(
     else:
         codes = (codes ^ 8) - 8
         lifted = real((tl.abs(codes) << 22) + ONE)
-        unit = scaled_root(_quarters(anchor), tl.maximum(scales, LEAST_SCALE) << 16)
+        unit = scaled_root(_quarters(reference), tl.maximum(scales, LEAST_SCALE) << 16)
         values = real(bits_of(tl.minimum(lifted - 1, lifted * 0.5) * unit) | (codes & SIGN))
-    return values.reshape(anchor.shape[0], BLOCK)
+    return values.reshape(reference.shape[0], BLOCK)
 
 
 @triton.jit
@@ -69,20 +69,20 @@ def write_nibbles(
     span: tl.tuple,
     values: tl.tensor,
     noise: tl.tensor,
-    anchor: tl.tensor,
+    reference: tl.tensor,
     CODE: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    """Encode and store `values`, and return the anchor for the slot before."""
+    """Encode and store `values`, and return the reference for the slot before."""
     if CODE == "window4":
         held = _quarters(tl.minimum(values, HIGHEST))
         codes, scales, stored = encode_window(held, _quarters(noise), 4, FINEST, COARSEST)
-        scales, anchor = (scales >> 16) + (scales & 31) - FINEST, stored.reshape(values.shape[0], BLOCK)
+        scales, reference = (scales >> 16) + (scales & 31) - FINEST, stored.reshape(values.shape[0], BLOCK)
     else:
-        codes, scales = _encode_relative(_quarters(values * inverse_root(anchor)), _quarters(noise))
+        codes, scales = _encode_relative(_quarters(values * inverse_root(reference)), _quarters(noise))
     even, odd = tl.split(codes.reshape(values.shape[0], BLOCK // 2, 2))
     pointers, live = _bytes(addresses[0], span, FAST)
     tl.store(pointers, ((even & 15) | (odd << 4)).to(tl.uint8), mask=live)
     pointers, live = _scales(addresses[1], span, FAST)
     tl.store(pointers, scales.reshape(values.shape[0], 4).to(tl.int16), mask=live)
-    return anchor
+    return reference

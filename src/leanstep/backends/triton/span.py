@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
-from leanstep import codes
+from leanstep import codecs
 from leanstep.backends import base
 from leanstep.backends.triton.codes import TINY, join, narrow, split, widen
 from leanstep.backends.triton.slots import read_slot, write_slot
 from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, noise, offsets, store
-from leanstep.codes import dither
+from leanstep.codecs import dither
 
-LIMIT = tl.constexpr(codes.LIMIT)
-WEIGHT_WALK = tl.constexpr(dither.WEIGHT_WALK)
+LIMIT = tl.constexpr(codecs.LIMIT)
+WEIGHT_DITHER_PER_STEP = tl.constexpr(dither.WEIGHT_DITHER_PER_STEP)
 RESIDUAL = tl.constexpr(base.CODES + base.RESIDUAL)
 
 
@@ -84,9 +84,9 @@ def step_span(
     g, p = old[1], new[0]
     s0, s1, s2 = _lift(new[1], KERNEL.slot0), _lift(new[2], KERNEL.slot1), _lift(new[3], KERNEL.slot2)
     if KERNEL.compensated:
-        weights, rest = split(p, noise(span, count, WEIGHT_WALK, FAST), KERNEL.weights)
+        weights, rest = split(p, noise(span, count, WEIGHT_DITHER_PER_STEP, FAST), KERNEL.weights)
     else:
-        weights = narrow(p, noise(span, count, WEIGHT_WALK, FAST), KERNEL.weights, KERNEL.dithered)
+        weights = narrow(p, noise(span, count, WEIGHT_DITHER_PER_STEP, FAST), KERNEL.weights, KERNEL.dithered)
 
     moves = g != 0 if KERNEL.skip_zeros else True
     if FAST:
@@ -118,7 +118,7 @@ def step_span(
         store(tl.load(row + WEIGHTS), span, weights, FAST)
         if KERNEL.compensated:
             store(tl.load(row + RESIDUAL), span, rest, FAST)
-        anchor = write_slot(row, span, s2, count, g, KERNEL.slot2, FAST)
-        anchor = write_slot(row, span, s1, count, anchor, KERNEL.slot1, FAST)
-        write_slot(row, span, s0, count, anchor, KERNEL.slot0, FAST)
+        reference = write_slot(row, span, s2, count, g, KERNEL.slot2, FAST)
+        reference = write_slot(row, span, s1, count, reference, KERNEL.slot1, FAST)
+        write_slot(row, span, s0, count, reference, KERNEL.slot0, FAST)
     return done, s1

@@ -1,4 +1,4 @@
-"""Turn a recipe into the compile-time arguments of the kernels."""
+"""Turn a spec into the compile-time arguments of the kernels."""
 
 import dataclasses
 import functools
@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from leanstep.backends import tiny
-from leanstep.backends.base import RESIDUAL, Recipe
+from leanstep.backends.base import RESIDUAL, KernelSpec
 from leanstep.backends.triton.codes import TINY
-from leanstep.codes.dither import SLOT_WALKS
-from leanstep.codes.layout import pitch
-from leanstep.codes.nibble import Nibbles
+from leanstep.codecs.dither import DITHER_PER_STEP
+from leanstep.codecs.nibble import Nibbles
 from leanstep.rules.vocabulary import rebind
+from leanstep.state.layout import pitch
 
 ELEMENTS = {
     torch.float32: tl.float32,
@@ -101,9 +101,9 @@ def record(**fields: Any) -> Any:
     )
 
 
-def slot(recipe: Recipe, index: int) -> Any:
+def slot(spec: KernelSpec, index: int) -> Any:
     """What the kernel knows of a slot."""
-    code = recipe.layout.codes[index]
+    code = spec.layout.codes[index]
     return record(
         index=index,
         used=code is not None,
@@ -112,8 +112,8 @@ def slot(recipe: Recipe, index: int) -> Any:
         scaled=bool(code and code.scale_dtype),
         nibbles=isinstance(code, Nibbles),
         pitch=pitch(code) if code else 0,
-        walk=SLOT_WALKS[index],
-        lifted=index in (recipe.tiny_squares or ()),
+        walk=DITHER_PER_STEP[index],
+        lifted=index in (spec.tiny_squares or ()),
         floor=tiny.floor(code),
     )
 
@@ -127,26 +127,26 @@ class Constants(NamedTuple):
 
 
 @functools.cache
-def specialize(recipe: Recipe) -> Constants:
-    width = 1 + recipe.count_coefficients()
+def specialize(spec: KernelSpec) -> Constants:
+    width = 1 + spec.count_coefficients()
     kernel = record(
-        options=record(**recipe.options._asdict()),
-        factored=recipe.rule.factored,
+        options=record(**spec.options._asdict()),
+        factored=spec.rule.factored,
         width=width,
-        weights=ELEMENTS[recipe.weights],
-        largest=torch.finfo(recipe.weights).max,
-        alarm_gain=2.0**49 if recipe.weights == torch.float16 else 1.0,
-        dithered=recipe.dithered,
-        compensated=recipe.compensated,
-        clipped=recipe.clipped,
-        maximize=recipe.maximize,
-        skip_zeros=recipe.skip_zeros,
-        grads=ELEMENTS[recipe.grads],
-        **{f"slot{index}": slot(recipe, index) for index in range(RESIDUAL)},
+        weights=ELEMENTS[spec.weights],
+        largest=torch.finfo(spec.weights).max,
+        alarm_gain=2.0**49 if spec.weights == torch.float16 else 1.0,
+        dithered=spec.dithered,
+        compensated=spec.compensated,
+        clipped=spec.clipped,
+        maximize=spec.maximize,
+        skip_zeros=spec.skip_zeros,
+        grads=ELEMENTS[spec.grads],
+        **{f"slot{index}": slot(spec, index) for index in range(RESIDUAL)},
     )
-    counts = {"SETTINGS": recipe.settings, "NORMS": 2 * recipe.rule.measured}
+    counts = {"SETTINGS": spec.settings, "NORMS": 2 * spec.rule.measured}
     return Constants(
-        {"RULE": _jit(recipe.rule.coefficients), **counts, "WIDTH": width, "num_warps": 1},
-        {"RULE": _jit(recipe.rule.update, recipe.tiny_squares is not None), "KERNEL": kernel, "num_warps": 4},
-        {"ELEMENT": ELEMENTS[recipe.grads], "num_warps": 4},
+        {"RULE": _jit(spec.rule.coefficients), **counts, "WIDTH": width, "num_warps": 1},
+        {"RULE": _jit(spec.rule.update, spec.tiny_squares is not None), "KERNEL": kernel, "num_warps": 4},
+        {"ELEMENT": ELEMENTS[spec.grads], "num_warps": 4},
     )

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from leanstep.backends.base import CODES, FIRST, SCALES, State
 from leanstep.backends.triton.tiles import TILE
-from leanstep.codes import BLOCK, Layout
-from leanstep.codes.layout import pitch, scale_key
+from leanstep.codecs import BLOCK
+from leanstep.state.layout import Layout, pitch, scale_key
 
 CHUNK = 1 << 23
 """Elements of state that are on the GPU at a time. A multiple of the tile."""

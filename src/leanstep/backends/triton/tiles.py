@@ -7,21 +7,21 @@ FAST means a whole tile of aligned tensors. Without it, a tile is smaller and ev
 import triton
 import triton.language as tl
 
-from leanstep import codes
+from leanstep import codecs
 from leanstep.backends import base
-from leanstep.codes import dither
+from leanstep.codecs import dither
 
-BLOCK = tl.constexpr(codes.BLOCK)
+BLOCK = tl.constexpr(codecs.BLOCK)
 INFINITY = tl.constexpr(float("inf"))
-STRIDE = tl.constexpr(dither.STRIDE)
+DITHER_PER_ELEMENT = tl.constexpr(dither.DITHER_PER_ELEMENT)
 SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = map(
     tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.CODES, base.SCALES, base.COLUMNS)
 )
 
-TILE = tl.constexpr(8 * codes.BLOCK)
+TILE = tl.constexpr(8 * codecs.BLOCK)
 """Elements that one program steps."""
 
-PART = tl.constexpr(2 * codes.BLOCK)
+PART = tl.constexpr(2 * codecs.BLOCK)
 """Elements that the careful path takes at a time. More would set the register count for the fast path too."""
 
 
@@ -68,7 +68,9 @@ def by_block(
 
 @triton.jit
 def noise(span: tl.tuple, count: tl.tensor, WALK: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    return offsets(span, FAST).to(tl.uint32) * STRIDE + (span[0].to(tl.uint32) * STRIDE + count * WALK)
+    return offsets(span, FAST).to(tl.uint32) * DITHER_PER_ELEMENT + (
+        span[0].to(tl.uint32) * DITHER_PER_ELEMENT + count * WALK
+    )
 
 
 @triton.jit

@@ -5,33 +5,33 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from leanstep.checkpoint.dialects import Dialect
-from leanstep.optimizers import options
+from leanstep.checkpoint.bnb_formats import BnbFormat
+from leanstep.engine.hyperparams import GROUP_PARSERS, HyperparamSpec, Options
 from leanstep.optimizers.adagrad import Adagrad
 from leanstep.optimizers.adam import PARSERS, AdamFamily
 from leanstep.optimizers.ademamix import AdEMAMix
 from leanstep.optimizers.lion import Lion
 from leanstep.optimizers.rmsprop import RMSprop
-from leanstep.optimizers.settings import GROUP_PARSERS, Options, Settings
 from leanstep.optimizers.sgd import SGD
+from leanstep.rule import parsers
 from leanstep.rules import Rule, bitsandbytes
-from leanstep.schema import NORMS
+from leanstep.state.schema import NORMS
 
 
 def _percentile(name: str, value: Any) -> int:
-    if (number := options.count(name, value)) > NORMS:
+    if (number := parsers.count(name, value)) > NORMS:
         raise ValueError(f"{name} must be from 0 to 100, where 100 turns it off, not {value!r}.")
     return number
 
 
 _PARSERS = {
-    **options.SHARED,
-    "betas": options.fractions(2),
-    "eps": options.non_negative,
+    **parsers.SHARED,
+    "betas": parsers.fractions(2),
+    "eps": parsers.non_negative,
     "percentile_clipping": _percentile,
-    "block_wise": options.flag,
-    "skip_zeros": options.flag,
-    "max_unorm": options.non_negative,
+    "block_wise": parsers.flag,
+    "skip_zeros": parsers.flag,
+    "max_unorm": parsers.non_negative,
 }
 ALIASES = {"optim_bits": "state_bits", "min_8bit_size": "min_quantized_numel"}
 _OWN_NAMES = {**ALIASES, "adam_w_mode": "decoupled_weight_decay"}
@@ -40,21 +40,21 @@ _OWN_NAMES = {**ALIASES, "adam_w_mode": "decoupled_weight_decay"}
 class Algorithm(NamedTuple):
     native: Any
     """The leanstep class with the same formulas."""
-    settings: Settings
+    settings: HyperparamSpec
     extras: Options
     """The defaults of the options that bitsandbytes' base classes do not take."""
     limited: Rule | None = None
     """The rule for a `max_unorm` above 0."""
 
     @property
-    def dialect(self) -> Dialect:
-        return self.native._dialect
+    def bnb_format(self) -> BnbFormat:
+        return self.native._bnb_format
 
     @property
     def synonyms(self) -> tuple[str, ...]:
         """Other names for the options in a group, or for the parts of its "betas"."""
         lamb = ("adam_w_mode",) if "decoupled_weight_decay" in self.extras else ()
-        return *ALIASES, *self.dialect.betas, *lamb
+        return *ALIASES, *self.bnb_format.betas, *lamb
 
     @property
     def option_names(self) -> set[str]:
@@ -63,8 +63,8 @@ class Algorithm(NamedTuple):
 
     def value_of(self, group: Options, synonym: str) -> Any:
         """What `group` holds for one of the `synonyms`."""
-        if synonym in self.dialect.betas:
-            return _PARSERS["betas"]("betas", group["betas"])[self.dialect.betas.index(synonym)]
+        if synonym in self.bnb_format.betas:
+            return _PARSERS["betas"]("betas", group["betas"])[self.bnb_format.betas.index(synonym)]
         return group[_OWN_NAMES[synonym]]
 
     def translate(self, group: Options, changes: Options) -> dict[str, Any]:
@@ -74,10 +74,10 @@ class Algorithm(NamedTuple):
             name = _OWN_NAMES.get(given, given)
             if parse := self.settings.parsers.get(name, GROUP_PARSERS.get(name)):
                 translated[name] = parse(given, value)
-        for position, name in enumerate(self.dialect.betas):
+        for position, name in enumerate(self.bnb_format.betas):
             if name in changes:
                 betas = list(_PARSERS["betas"]("betas", translated.get("betas", group["betas"])))
-                betas[position] = options.fraction(name, changes[name])
+                betas[position] = parsers.fraction(name, changes[name])
                 translated["betas"] = tuple(betas)
         return translated
 
@@ -88,7 +88,7 @@ class Algorithm(NamedTuple):
         return group["max_unorm"] > 0 or not group.get("bias_correction", True)
 
     def arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
-        settings, flags = self.native._arguments(self.dialect.unpack(group))
+        settings, flags = self.native._arguments(self.bnb_format.unpack(group))
         if not self._limits(group):
             return settings, flags
         if self.limited is None:
@@ -100,7 +100,7 @@ class Algorithm(NamedTuple):
 
 def _algorithm(native: Any, limited: Rule | None = None, **extras: Any) -> Algorithm:
     own = {name: native._settings.parsers[name] for name in extras}
-    return Algorithm(native, Settings({**_PARSERS, **own}, aliases=ALIASES), extras, limited)
+    return Algorithm(native, HyperparamSpec({**_PARSERS, **own}, aliases=ALIASES), extras, limited)
 
 
 _LAMB = {"bias_correction": True, "corrected_norm": False, "decoupled_weight_decay": True, "amsgrad": False}
@@ -109,18 +109,18 @@ _SGD = _algorithm(SGD, bitsandbytes.LARS, nesterov=False)
 TWO_STATE = {
     "adam": Algorithm(
         AdamFamily,
-        Settings({**_PARSERS, **PARSERS}, {"decoupled_weight_decay": True}, ALIASES),
+        HyperparamSpec({**_PARSERS, **PARSERS}, {"decoupled_weight_decay": True}, ALIASES),
         {"amsgrad": False},
         bitsandbytes.LAMB,
     ),
     "lamb": Algorithm(
         AdamFamily,
-        Settings({**_PARSERS, **dict.fromkeys(_LAMB, options.flag)}, aliases=ALIASES),
+        HyperparamSpec({**_PARSERS, **dict.fromkeys(_LAMB, parsers.flag)}, aliases=ALIASES),
         _LAMB,
         bitsandbytes.LAMB,
     ),
     "ademamix": Algorithm(
-        AdEMAMix, Settings({**_PARSERS, **AdEMAMix._settings.parsers}, aliases=ALIASES), {}
+        AdEMAMix, HyperparamSpec({**_PARSERS, **AdEMAMix._settings.parsers}, aliases=ALIASES), {}
     ),
 }
 ONE_STATE = {
@@ -138,18 +138,18 @@ def _betas(name: str, value: Any) -> Any:
         if isinstance(value, str)
         else isinstance(value, list | tuple) and len(value) == 3
     )
-    return options.fractions(3 if three else 2)(name, value)
+    return parsers.fractions(3 if three else 2)(name, value)
 
 
 OVERRIDABLE = {
     **{name: parse for name, parse in GROUP_PARSERS.items() if name != "max_grad_norm"},
     **AdEMAMix._settings.parsers,
     **_PARSERS,
-    **dict.fromkeys(("momentum", "dampening"), options.fraction),
-    **dict.fromkeys(("lr_decay", "initial_accumulator_value"), options.non_negative),
-    **dict.fromkeys((*_LAMB, "adam_w_mode", "nesterov", "centered"), options.flag),
-    "is_sparse": options.flag,  # bitsandbytes' manual shows it, although no algorithm reads it
-    "state_bits": options.one_of(32, 16, 8),
+    **dict.fromkeys(("momentum", "dampening"), parsers.fraction),
+    **dict.fromkeys(("lr_decay", "initial_accumulator_value"), parsers.non_negative),
+    **dict.fromkeys((*_LAMB, "adam_w_mode", "nesterov", "centered"), parsers.flag),
+    "is_sparse": parsers.flag,  # bitsandbytes' manual shows it, although no algorithm reads it
+    "state_bits": parsers.one_of(32, 16, 8),
     "betas": _betas,
 }
 
@@ -162,5 +162,5 @@ def parse_override(config: Mapping[str, Any]) -> dict[str, Any]:
             names = ", ".join([*ALIASES, *OVERRIDABLE])
             raise ValueError(f"{name!r} cannot be overridden for a parameter. These can: {names}.")
         parsed[name] = OVERRIDABLE[name](given, value)
-    options.non_negative("lr", parsed.get("lr", 0))
+    parsers.non_negative("lr", parsed.get("lr", 0))
     return parsed

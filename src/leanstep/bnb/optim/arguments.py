@@ -3,10 +3,10 @@
 import warnings
 from typing import Any
 
-from leanstep.optimizers import options
-from leanstep.optimizers.settings import Options
+from leanstep.engine.hyperparams import Options
+from leanstep.rule import parsers
 
-_HINTS = options.torch_hints("foreach", "fused", "capturable")
+_HINTS = parsers.torch_hints("foreach", "fused", "capturable")
 
 
 def without_hints(keywords: Options) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def warn_if_replaced(owner: type, name: str, value: Any, rival: str, used: Any) 
 
     A default is no choice: subclasses and configuration files pass every default along.
     """
-    parse = options.flag if isinstance(used, bool) else options.finite
+    parse = parsers.flag if isinstance(used, bool) else parsers.finite
     try:
         replaced = parse(name, value) not in (used, _default(owner, name))
     except ValueError:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from leanstep.bnb.optim.algorithms import Algorithm
-from leanstep.optimizers.settings import Options
+from leanstep.engine.hyperparams import Options
 
 ARGS = "optim_bits", "min_8bit_size", "percentile_clipping", "block_wise", "max_unorm", "skip_zeros"
 

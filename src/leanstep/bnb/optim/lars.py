@@ -7,9 +7,9 @@ from torch.optim.optimizer import ParamsT
 from leanstep.bnb.optim.arguments import warn_if_betas_replace, without_hints
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import positional
-from leanstep.optimizers import options as parsers
+from leanstep.engine.hyperparams import AS_ORIGINAL, HyperparamSpec, Options
 from leanstep.optimizers import sgd
-from leanstep.optimizers.settings import AS_ORIGINAL, Options, Settings
+from leanstep.rule import parsers
 from leanstep.rules import bitsandbytes
 
 __all__ = ["LARS", "LARS8bit", "LARS32bit", "PytorchLARS"]
@@ -62,7 +62,7 @@ class PytorchLARS(sgd.SGD):
     """`LARS32bit` with the groups and state of torch's SGD. As in bitsandbytes, it follows no overrides."""
 
     _rule = bitsandbytes.LARS
-    _settings = Settings({**sgd.SGD._settings.parsers, "max_unorm": parsers.non_negative})
+    _settings = HyperparamSpec({**sgd.SGD._settings.parsers, "max_unorm": parsers.non_negative})
 
     def __init__(
         self,

@@ -23,11 +23,11 @@ from leanstep.bnb.optim.overrides import Overrides
 from leanstep.bnb.optim.signatures import positional
 from leanstep.bnb.optim.unused import unused_options
 from leanstep.checkpoint import load
-from leanstep.optimizers import options as parsers
-from leanstep.optimizers.backward import BackwardHandle
-from leanstep.optimizers.base import FusedOptimizer
-from leanstep.optimizers.group import Group
-from leanstep.optimizers.settings import Options
+from leanstep.engine.backward import BackwardHandle
+from leanstep.engine.groups import Group
+from leanstep.engine.hyperparams import Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import parsers
 from leanstep.rules import Rule
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State"]
@@ -123,7 +123,7 @@ class _Adapter(methods.Methods, FusedOptimizer):
 
     _rule = property(lambda self: self._algorithm.native._rule)
     _settings = property(lambda self: self._algorithm.settings)
-    _dialect = property(lambda self: self._algorithm.dialect)
+    _bnb_format = property(lambda self: self._algorithm.bnb_format)
     _to_torch = property(lambda self: self._algorithm.native._to_torch)
 
     def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
@@ -136,7 +136,7 @@ class _Adapter(methods.Methods, FusedOptimizer):
         """Add a group of parameters. It may give the options in "betas" under their own names."""
         if self._changes.args_differ(self.args):  # or they would replace the new group's own options
             self._apply_changes()
-        names = self._algorithm.dialect.betas
+        names = self._algorithm.bnb_format.betas
         if isinstance(param_group, dict) and any(name in param_group for name in names):
             pairs = zip(names, param_group.get("betas", self.defaults["betas"]), strict=False)
             param_group["betas"] = tuple(param_group.pop(name, value) for name, value in pairs)

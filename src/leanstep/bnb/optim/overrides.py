@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanstep.bnb.optim.algorithms import ALIASES
 from leanstep.bnb.optim.manager import GlobalOptimManager
-from leanstep.optimizers.settings import Options
+from leanstep.engine.hyperparams import Options
 
 
 def _managers() -> list[Any]:

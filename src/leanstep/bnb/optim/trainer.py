@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanstep._compat.callers import frames_in
 from leanstep.bnb.optim.manager import GlobalOptimManager
-from leanstep.optimizers.callers import frames_in
 
 
 def _variables_of_trainer() -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from leanstep.bnb.optim.algorithms import ONE_STATE, OVERRIDABLE, TWO_STATE
-from leanstep.optimizers.settings import MACHINE_PARSERS, Options
+from leanstep.engine.hyperparams import MACHINE_PARSERS, Options
 
 _OFF = None, False
 
@@ -19,7 +19,7 @@ def _neutral_values(optimizer_name: str) -> dict[str, tuple[Any, ...]]:
     for name in algorithm.option_names:
         neutral.pop(name, None)
     # Every group holds eps and betas. These are the defaults of the named classes and of Optimizer1State.
-    if not algorithm.dialect.has_eps:
+    if not algorithm.bnb_format.has_eps:
         neutral["eps"] = 0, 1e-8
     if optimizer_name == "adagrad":
         neutral["betas"] = (0, 0), (0.9, 0)

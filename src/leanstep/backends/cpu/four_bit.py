@@ -1,0 +1,180 @@
+"""The 4-bit codes as vector code. `leanstep.codecs` defines the arithmetic."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from leanstep.backends.cpu.codes import (
+    TINY_BITS,
+    BufferedEmitter,
+    Relative,
+    Window,
+    fit_window,
+    inverse_root,
+    scaled_root,
+    word,
+)
+from leanstep.backends.cpu.order import PLAIN
+from leanstep.backends.cpu.weights import widen
+from leanstep.codecs import nibble
+from leanstep.codecs.base import BLOCK, TINY
+from leanstep.codecs.nibble import QUARTER
+from leanstep.codecs.quad import QUADS
+from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.vectors import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    call,
+    loop,
+    maximum,
+    minimum,
+    vector,
+    when,
+    where,
+)
+
+_HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
+
+
+class Nibbles(BufferedEmitter):
+    """The work on the scales is done for the four quarters at once, in four lanes."""
+
+    def begin(self) -> None:
+        super().begin()
+        self.scales = Pointer(self.scale.address, I16)
+
+    def _load(self, i: Value) -> tuple[Value, Value]:
+        """A WIDE vector's codes, each in a byte, and their scale."""
+        pairs = self.codes.load(i >> 1, WIDE // 2).convert("zext", I16)
+        return ((pairs | (pairs << 4)) & 0x0F0F).view(I8), self.scales.load(_quarter(i)).convert("zext", I32)
+
+    def _store(self, i: Value, words: Value) -> None:
+        """Store codes that are given in 16 bits."""
+        pairs = words.convert("trunc", I8).view(I16)
+        self.codes.store(i >> 1, ((pairs & 15) | ((pairs >> 4) & 0xF0)).convert("trunc", I8))
+
+    def _by_quarter(self, measure: Callable[[Value], Value]) -> Value:
+        """A number from each quarter of `new_values`."""
+        numbers = Pointer.on_stack(I32, 4)
+        with loop(0, BLOCK, QUARTER) as i:
+            numbers.store(_quarter(i), measure(self.new_values.load(i, QUARTER)))
+        return numbers.load(0, 4)
+
+
+def _quarter(i: Value) -> Value:
+    return i >> (QUARTER.bit_length() - 1)
+
+
+def _table(values: Value) -> Pointer:
+    (table := Pointer.on_stack(values.element, values.lanes)).store(0, values)
+    return table
+
+
+class NibbleWindow(Nibbles):
+    def decode(self, i: Value, reference: Value) -> Value:
+        codes, scale = self._load(i)
+        shift, base = (scale & 7) + (nibble.WINDOW.finest - 16), scale & ~7
+        above = codes.convert("zext", I16) << word(shift)
+        return widen(where(above == 0, 0, above + word(base)), self.order)
+
+    def finish(self) -> None:
+        top = minimum(self._by_quarter(lambda x: x.view(I32).reduce(maximum)), _HIGHEST_BITS)
+        # Zero and denormals wrap around, out of the way.
+        low = self._by_quarter(lambda x: (x.view(I32) - TINY_BITS).reduce(partial(call, "umin"))) + TINY_BITS
+        top, low = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
+        base, shift = fit_window(nibble.WINDOW, top, low)
+        self.scales.store(0, word((base >> 16) + shift - nibble.WINDOW.finest))
+        bases, shifts, noise = _table(word(base >> 16)), _table(shift), self.dither(self.order)
+        with loop(0, BLOCK, WIDE) as i:
+            base, shift = bases.load(_quarter(i)), shifts.load(_quarter(i))
+            bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
+            rounded = self.order.upper(bits + noise.at(i, WIDE).unsigned_shift(32 - shift))
+            positive = (self.order.upper(bits) >= TINY_BITS >> 16).convert("sext", I16)
+            above = maximum(rounded - base, 1 << word(shift - 16))
+            self._store(i, (above & positive) >> word(shift - 16))
+            self.on_stored(i, widen((above + base) & positive, self.order))
+
+
+class NibbleRelative(Nibbles):
+    def decode(self, i: Value, reference: Value) -> Value:
+        codes, scale = self._load(i)
+        signed = (codes ^ 8) - 8
+        size = maximum(signed, -signed)
+        halves = maximum(maximum(size, 2 * size - 4), 4 * size - 16)
+        levels = self.order.extend(where(signed < 0, -halves, halves), "sext").convert("sitofp", F32)
+        return levels * scaled_root(reference, (maximum(scale, nibble.LEAST_SCALE) - (1 << 7)) << 16)
+
+    def reference(self, i: Value, stored: Value) -> None:
+        self.new_values.store(i, self.new_values.load(i, stored.lanes) * inverse_root(stored))
+
+    def finish(self) -> None:
+        peak = self._by_quarter(lambda x: abs(x).view(I32).reduce(maximum)).view(F32)
+        scale = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
+        self.scales.store(0, word(scale))
+        factors, noise = _table(2.0**18 / (scale << 16).view(F32)), self.dither(self.order)
+        with loop(0, BLOCK, WIDE) as i:
+            ratio = self.new_values.load(i, WIDE)
+            size = ((abs(ratio) * factors.load(_quarter(i))).convert("fptosi", I32) + 1) >> 1
+            place = minimum(minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
+            codes = self.order.upper(place + noise.at(i, WIDE).unsigned_shift(16))
+            sign = self.order.upper(ratio.view(I32)) >> 15
+            self._store(i, (codes ^ sign) - sign)
+
+
+def _merge(values: Value) -> Value:
+    a, b = (values.pick(range(first, values.lanes, 2)) for first in (0, 1))
+    return (a + b) * where(minimum(a, b) < TINY, 1.0, 0.5)
+
+
+class QuadWindow(BufferedEmitter):
+    def begin(self) -> None:
+        super().begin()
+        self.shared = Window(self.codes, self.scale, partial(self.dither, every=4), self.length, PLAIN)
+        self.shared.size, self.shared.on_stored = QUADS, lambda i, x: self._spread(i, x, self.on_stored)
+        with loop(0, QUADS, WIDE) as i:
+            self._spread(i, self.shared.decode(i, i), self.decoded.store)
+        with when(self.length < BLOCK), loop(0, BLOCK, WIDE) as i:
+            live = vector(self.order.elements(WIDE), I32) < (self.length - i).convert("trunc", I32)
+            self.decoded.store(i, where(live, self.decoded.load(i, WIDE), 0.0))
+
+    def _spread(self, i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
+        for first in range(0, 4 * WIDE, WIDE):
+            take(4 * i + first, shared.pick((first + k) // 4 for k in self.order.elements(WIDE)))
+
+    def unpack(self, i: Value, reference: Value) -> Value:
+        return self.get(i, WIDE)
+
+    def finish(self) -> None:
+        with loop(0, QUADS, LANES) as i:
+            self.shared.new_values.store(
+                i, _merge(_merge(self.order.restore(self.new_values.load(4 * i, 4 * LANES))))
+            )
+        self.shared.scan_range()
+        self.shared.finish()
+
+
+class QuadRelative(Relative):
+    """Unpacks its planes to whole bytes, with a word for each quad, and packs them again."""
+
+    spare = 2
+
+    def begin(self) -> None:
+        super().begin()
+        self.planes, self.words = self.codes, Pointer.on_stack(I32, QUADS)
+        self.codes = Pointer(self.words.address, I8)
+        with loop(0, QUADS, LANES) as i:
+            a, b, c = (self.planes.load(i + k * QUADS, LANES).convert("zext", I32) for k in range(3))
+            last = (a << 30) | ((b & 3) << 28) | ((c & 3) << 26)
+            self.words.store(i, ((a | (b << 8) | (c << 16)) & 0xFCFCFC) | last)
+
+    def finish(self) -> None:
+        super().finish()
+        with loop(0, QUADS, LANES) as i:
+            words = self.words.load(i, LANES)
+            for k in range(3):
+                plane = ((words >> 8 * k) & 0xFC) | ((words >> (30 - 2 * k)) & 3)
+                self.planes.store(i + k * QUADS, plane.convert("trunc", I8))

@@ -1,0 +1,74 @@
+"""The quad code, an older form of 4-bit state. A checkpoint that was saved in it goes on in it.
+
+Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment. That has
+less update error than the nibble code, but ends at a higher loss.
+Both tensors hold whole blocks, and their dtypes differ from those of the 8-bit codes.
+"""
+
+import torch
+from torch import Tensor
+
+from leanstep.codecs.base import BLOCK, LIMIT, TINY
+from leanstep.codecs.relative import Relative
+from leanstep.codecs.window import WINDOW
+
+QUADS = BLOCK // 4
+
+
+def _merge(values: Tensor) -> Tensor:
+    """The mean of each pair. A zero, such as the padding, does not count."""
+    a, b = values[:, ::2], values[:, 1::2]
+    return torch.where(torch.minimum(a, b) < TINY, a + b, (a + b) / 2)
+
+
+class QuadWindow:
+    """The window code of each quad's mean, with the dither of its first element."""
+
+    name = "window8-quad"
+    dtype = torch.int8
+    scale_dtype = torch.int32
+    pitch = QUADS
+    padded = True
+
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = WINDOW.encode(
+            _merge(_merge(values.clamp(max=LIMIT).float())), noise[:, ::4], reference
+        )
+        return codes.view(torch.int8), scales
+
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
+        return WINDOW.decode(codes.view(torch.uint8), scales, reference).repeat_interleave(4, 1)
+
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return WINDOW.are_possible(codes.view(torch.uint8), scales)
+
+
+class QuadRelative(Relative):
+    """The relative code without its two lowest bits.
+
+    A block has three planes with a byte for each quad. Plane k holds the quad's k-th code, and in the spare
+    bits the k-th pair of bits, from the top, of its last code.
+    """
+
+    name = "relative6"
+    dtype = torch.uint8
+    scale_dtype = torch.int32
+    pitch = 3 * QUADS
+    padded = True
+    spare = 2
+
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = super().encode(values, noise, reference)
+        *first, last = codes.view(torch.uint8).view(-1, QUADS, 4).unbind(2)
+        planes = [code | ((last >> (6 - 2 * k)) & 3) for k, code in enumerate(first)]
+        return torch.cat(planes, 1), scales.view(torch.int32)
+
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
+        assert scales is not None
+        a, b, c = codes.split(QUADS, 1)
+        last = (a << 6) | ((b & 3) << 4) | ((c & 3) << 2)
+        whole = (torch.stack([a, b, c, last], 2) & 0xFC).view(-1, BLOCK)
+        return super().decode(whole.view(torch.int8), scales.view(torch.float32), reference)
+
+
+QUAD_WINDOW, QUAD_RELATIVE = QuadWindow(), QuadRelative()

@@ -1,0 +1,60 @@
+"""The window code: a few bits for a non-negative value."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from leanstep.codecs.base import flush
+
+
+@dataclass(frozen=True)
+class Window:
+    """Exact zero, and evenly spaced points of the float32 bit pattern, which is nearly a logarithm.
+
+    A positive code stands for the bits `(code << shift) + base`. Each block takes the finest shift that
+    spans its positive values, and its scale is the int32 `base | shift`. What lies below the coarsest
+    window is raised to code 1: a second moment that became zero would give a huge step.
+    """
+
+    bits: int
+    finest: int
+    coarsest: int
+
+    name = "window8"
+    dtype = torch.uint8
+    scale_dtype = torch.int32
+
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        bits, points = flush(values).view(torch.int32), (1 << self.bits) - 1
+        top = bits.amax(1, keepdim=True)
+        low = torch.where(bits > 0, bits, top).amin(1, keepdim=True)
+        shift = torch.full_like(top, self.finest)
+        for trial in range(self.finest, self.coarsest):
+            shift += -(-top >> trial) - (low >> trial) >= points
+        base = (-(-top >> shift) - points).clamp(min=0) << shift
+        codes = (bits - base + (noise >> (32 - shift)).int()) >> shift
+        return torch.where(bits > 0, codes.clamp(min=1), 0).to(torch.uint8), base | shift
+
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
+        assert scales is not None
+        bits = (codes.int() << (scales & 31)) + (scales & ~31)
+        return torch.where(codes > 0, bits, 0).view(torch.float32)
+
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """For each block, whether encoding can give it, also after some of its codes were zeroed."""
+        shift = scales & 31
+        base = scales & ~31
+        is_scale = (
+            (scales > 0)
+            & (shift >= self.finest)
+            & (shift <= self.coarsest)
+            & (base >> shift << shift == base)
+        )
+        least, most = codes.aminmax(dim=1, keepdim=True)
+        has_peak = (most >= (1 << self.bits) - 2) | (least == 0) | (base == 0)  # the window ends at the peak
+        return torch.where(scales == 0, most == 0, is_scale & has_peak)
+
+
+WINDOW = Window(bits=8, finest=16, coarsest=21)
+"""At a shift of 16 every stored value is still a bfloat16. At 21 a block spans 64 binades."""

@@ -1,0 +1,1 @@
+"""What every optimizer does: it reads its groups, checks its tensors, and runs its rule's passes."""

@@ -1,0 +1,180 @@
+"""Step parameters as their gradients arrive, and refuse the loops in which that would be silently wrong."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from leanstep.engine import guards
+from leanstep.engine.guards import refusal
+from leanstep.state import sharding
+
+Update = Callable[[Sequence[Tensor], int], None]
+"""Steps a bucket, given its number. The buckets of each step are numbered from 1."""
+
+
+def check(params: Sequence[Tensor], max_norm: float | None) -> None:
+    """Refuse what needs all the gradients, or all the ranks' gradients, before any step."""
+    if max_norm is not None:
+        raise refusal("cannot follow max_grad_norm, which needs every gradient at once. Set that to None")
+    ranks = torch.distributed.get_world_size() if _distributed() else 1
+    if ranks > 1 or any(sharding.is_sharded(param) or sharding.is_flat_shard(param) for param in params):
+        raise refusal("would step before DDP or FSDP has averaged the ranks' gradients. Train in one process")
+
+
+def _distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+class BackwardHandle:
+    """What `step_in_backward` returns. As a context manager, it calls `remove` on exit."""
+
+    def __init__(self, params: Sequence[Tensor], bucket_bytes: int, begin: Callable[[], Update]) -> None:
+        """`begin()` gives the update for the options as they stand."""
+        if any(map(guards.is_owned, params)):
+            raise refusal("is already on for these parameters. Call it once")
+        self._bucket_bytes, self._begin = bucket_bytes, begin
+        self._pass: int | None = None
+        """The backward pass that `_update` was made for."""
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._hooks: dict[Tensor, tuple[RemovableHandle, RemovableHandle]] = {}
+        self._bucket: dict[Tensor, None] = {}
+        self._streams: dict[torch.device, Any] = {}
+        """For each GPU, the stream on which the bucket's gradients arrived."""
+        self._stepped: set[Tensor] = set()
+        self._bytes = self._buckets = 0
+        self._accumulating = self._repeated = False
+        self.active = True
+        self._watch(params)
+        guards.add(self)
+
+    def __enter__(self) -> BackwardHandle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        """Go back to ordinary steps."""
+        for hooks in self._hooks.values():
+            for hook in hooks:
+                hook.remove()
+        self._hooks, self._bucket, self._stepped, self.active = {}, {}, set(), False
+        guards.remove(self)
+
+    def _owns(self, param: Tensor) -> bool:
+        return param in self._hooks
+
+    def _has_freed_gradients(self) -> bool:
+        return bool(self._stepped)
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Backward passes in this context only add to the gradients. Run a step's last one outside it."""
+        before, self._accumulating = self._accumulating, True
+        try:
+            yield
+        finally:
+            self._accumulating = before
+
+    def _watch(self, params: Sequence[Tensor]) -> None:
+        """The model keeps this handle alive, and with it the optimizer, but all three can be freed together.
+
+        The garbage collector sees what a tensor's ordinary hooks refer to, but not its other kind.
+        """
+        reference = weakref.WeakMethod(self._arrive)
+
+        def arrive(param: Tensor) -> None:
+            if method := reference():
+                method(param)
+
+        @unserializable_hook
+        def keep_alive(grad: Tensor, handle: BackwardHandle = self) -> None:
+            return None
+
+        for param in params:
+            if param not in self._hooks and param.requires_grad and not guards.is_owned(param):
+                self._hooks[param] = (
+                    param.register_post_accumulate_grad_hook(arrive),
+                    param.register_hook(keep_alive),
+                )
+
+    def _is_last_hook(self, param: Tensor) -> bool:
+        """A later hook may still clip or read this gradient."""
+        hook, _ = self._hooks[param]
+        return next(reversed(hook.hooks_dict_ref() or [hook.id])) == hook.id
+
+    def _arrive(self, param: Tensor) -> None:
+        if self._accumulating or param.grad is None:
+            return
+        with self._lock:
+            if self._pass != (current := torch._C._current_graph_task_id()):
+                self._pass, self._update = current, self._begin()
+                guards.install()
+                torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
+            # Each hook runs on its layer's stream, and autograd joins the streams only at the end.
+            if (stream := _current_stream(param.device)) is not None:
+                if self._streams.get(param.device, stream) != stream:
+                    self._flush()
+                self._streams[param.device] = stream
+            if self._bucket and self._bytes >= self._bucket_bytes:  # it has waited for a later hook
+                self._flush()
+            self._bucket[param] = None
+            self._bytes += param.numel() * param.grad.element_size()
+            if self._bytes >= self._bucket_bytes and self._is_last_hook(param):
+                self._flush()
+
+    def _flush_rest(self) -> None:
+        with self._lock:
+            self._flush()
+            self._streams = {}
+
+    def _flush(self) -> None:
+        """Step the bucket on the streams that own its gradients. What follows on any other stream waits."""
+        with ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            self._step_bucket()
+        for device, stream in self._streams.items():
+            if (current := _current_stream(device)) != stream:
+                current.wait_stream(stream)
+
+    def _step_bucket(self) -> None:
+        params = [param for param in self._bucket if param.grad is not None]
+        self._bucket, self._bytes = {}, 0
+        if not params:
+            return
+        if not self._stepped.isdisjoint(params):  # a loop without step() has begun its next round
+            self._repeated, self._stepped, self._buckets = True, set(), 0
+        self._buckets += 1
+        self._update(params, self._buckets)
+        self._stepped.update(params)
+        for param in params:
+            param.grad = None
+
+    def _end_round(self, params: Sequence[Tensor]) -> None:
+        """The loop's own step(). It updates only the parameters that backward has not."""
+        stepped, repeated = self._stepped, self._repeated
+        self._stepped, self._repeated, self._buckets, self._bucket, self._bytes = set(), False, 0, {}, 0
+        rest = [param for param in params if param.grad is not None]
+        if repeated or not stepped.isdisjoint(rest):
+            raise refusal(
+                "got gradients for a parameter after it had stepped it, and before step(). Run all but the "
+                "last backward pass of a step under handle.accumulate(), without DDP or reentrant checkpoints"
+            )
+        self._watch(params)
+        if rest:
+            self._begin()(rest, 0)
+        for param in rest:
+            param.grad = None

@@ -1,0 +1,1 @@
+"""Compile vector code for this CPU, and run it on threads."""

@@ -1,0 +1,157 @@
+"""Notice when a program edits quantized state.
+
+Codes mean something only beside their own scales, so we remember which tensors belong together. All
+references are weak: a framework that moves the state away must get the memory back.
+"""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep.engine import capture
+from leanstep.rules import Slot
+from leanstep.state.layout import scale_key
+from leanstep.state.schema import SHAPE_ATTRIBUTE, local_real_view
+from leanstep.state.tensors import is_plain
+
+_version = attrgetter("_version")
+"""torch counts a tensor's in-place operations. Our own steps write past that count."""
+
+_records: dict[int, "Record"] = {}
+"""By the id of a state's first scales. Freeing those, as moving all of the state does, ends the record."""
+
+
+class Watch(weakref.ref):
+    """One state tensor as we left it. If it is freed before its `companions`, its values are kept."""
+
+    def __new__(cls, tensor: Tensor, companions: Sequence[weakref.ref]) -> "Watch":
+        return super().__new__(cls, tensor, cls._keep_values)
+
+    def __init__(self, tensor: Tensor, companions: Sequence[weakref.ref]) -> None:
+        self._companions = companions
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._dtype = tensor.dtype
+        self._shape = tensor.shape
+        self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._bytes = tensor.untyped_storage().nbytes()
+        self._address = tensor.data_ptr()
+        self._version = _version(tensor)
+        self._kept: Tensor | None = None
+
+    def _keep_values(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
+        if is_finalizing() or any(other() is None for other in self._companions) or capture.is_capturing():
+            return
+        storage = self._storage()
+        if storage is not None and storage.nbytes() == self._bytes:
+            tensor = torch.empty(0, dtype=self._dtype, device=storage.device)
+            self._kept = tensor.set_(storage, *self._view).cpu()
+
+    def is_intact(self, value: Any) -> bool:
+        if (tensor := self()) is None or tensor is not value:
+            return False
+        return not self.was_written() and tensor.data_ptr() == self._address and tensor.shape == self._shape
+
+    def was_written(self) -> bool:
+        return (tensor := self()) is not None and _version(tensor) != self._version
+
+    def is_lost(self) -> bool:
+        return self() is None and self._kept is None
+
+    def replaced_by(self, value: Any) -> Tensor | None:
+        """The tensor whose place `value` has taken. None if it is the same one, or if that is lost."""
+        if (tensor := self()) is None:
+            return self._kept
+        return None if tensor is value else tensor
+
+
+Record = dict[str, Watch]
+
+
+def _first_scales(state: Mapping[str, Any], names: Sequence[str]) -> Tensor | None:
+    for name in names:
+        if name and isinstance(scales := state.get(scale_key(name)), Tensor):
+            return scales
+    return None
+
+
+def record_of(state: Mapping[str, Any], names: Sequence[str]) -> Record:
+    """The tensors that were last seen beside this state's scales, by key. `names` are the slots'."""
+    scales = _first_scales(state, names)
+    return {} if scales is None else _records.get(id(scales), {})
+
+
+def is_edited(state: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Whether codes and scales may no longer belong together."""
+    scales = _first_scales(state, names)
+    if scales is None:
+        return False
+    if (record := _records.get(id(scales))) is None:
+        is_other = hasattr(scales, SHAPE_ATTRIBUTE)  # moved scales have lost it, and copied ones have kept it
+    else:
+        is_other = not all(watch.is_intact(state.get(key)) for key, watch in record.items())
+    return is_other and not (scales.is_cpu and scales.is_shared())  # other processes may be writing to it
+
+
+def is_known(state: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Whether there is nothing to remember that is not remembered already."""
+    scales = _first_scales(state, names)
+    return scales is None or id(scales) in _records
+
+
+def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None:
+    """Remember state that has been checked, or that we have just made."""
+    scales = _first_scales(state, names)
+    if scales is None or scales.is_inference():
+        return
+    quantized = [name for name in names if name and is_plain(state.get(scale_key(name)))]
+    # The first slot's codes may be relative to the second slot, which need not be quantized.
+    anchors = [name for name in names[1:2] if name and names[0] in quantized and is_plain(state.get(name))]
+    for name in quantized:
+        vars(state[scale_key(name)]).setdefault(SHAPE_ATTRIBUTE, tuple(local_real_view(param).shape))
+    # The step count is the first to go when all is moved or freed. A GPU's codes are then not worth a copy.
+    companions = [scales] if state[quantized[0]].is_cpu else [scales, state["step"]]
+    references = list(map(weakref.ref, companions))
+    if id(scales) not in _records:
+        weakref.finalize(scales, _records.pop, id(scales)).atexit = False
+    keys = dict.fromkeys((*map(scale_key, quantized), *quantized, *anchors))
+    _records[id(scales)] = {key: Watch(state[key], references) for key in keys}
+
+
+def slot_names(state: Mapping[str, Any]) -> list[str]:
+    """Where the rule is not at hand: the keys of state that we have made, from the first with scales on."""
+    names = [key for key in state if isinstance(key, str) and not key.endswith(scale_key(""))]
+    return list(
+        itertools.dropwhile(lambda name: not hasattr(state.get(scale_key(name)), SHAPE_ATTRIBUTE), names)
+    )
+
+
+class Versions:
+    """A quick test, at each step, that no codes were freed, and no second moments written to.
+
+    Of a write to a momentum's codes there would be nothing to learn: any codes are possible there.
+    """
+
+    def __init__(self, states: Iterable[Mapping[str, Any]], slots: Sequence[Slot]) -> None:
+        self._freed: list[Any] = []
+        self._momenta: list[Any] = []
+        self._squares: list[Any] = []
+        names = [slot.name for slot in slots]
+        for state in states:
+            record = record_of(state, names)
+            for slot in (slot for slot in slots if slot.name in record):
+                references = self._momenta if slot.signed else self._squares
+                references.append(weakref.ref(state[slot.name], self._freed.append))
+        self._total = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum(map(_version, map(weakref.ref.__call__, self._squares)))
+
+    def are_unchanged(self) -> bool:
+        return not self._freed and self._count_writes() == self._total
