@@ -1,8 +1,8 @@
 """Describe thousands of tensors in one native call, on any device.
 
-It reads two words of each Python object, and asks torch's stable C interface for the rest. From Python the
-same facts take several times as long. This is only a shortcut to knowing that nothing has changed: where it
-gives None, Python looks for itself.
+It reads the memory of CPython's objects, two words of each, and asks torch's stable C interface for the rest.
+From Python the same facts take several times as long. The digest is only a shortcut to knowing that nothing
+has changed: when it is None, the caller checks the tensors in Python.
 """
 
 import ctypes
@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep.backends.base import Tensors
 from leanstep.llvm.jit import compile_function
 from leanstep.llvm.vectors import (
     I32,
@@ -144,15 +143,16 @@ def _compiled() -> Any:
     return compile_function(_describe, "describe")
 
 
-def glance(tensors: Tensors) -> bytes | None:
-    """A digest of each tensor's address and size, and of all else about weights and gradients.
+def glance(tensors: Sequence[Sequence[Any]]) -> bytes | None:
+    """Digest (params, grads, states): every address and size, and all else about weights and gradients.
 
     A gradient's address counts only as there or not. None means that there is something unusual among them.
     """
     if (loaded := _load()) is None:
         return None
-    lists, result = list(map(list, tensors)), np.empty(len(tensors.params), np.int64)
+    params, grads, _ = lists = list(map(list, tensors))
+    result = np.empty(len(params), np.int64)
     job = np.array([*map(id, lists), len(result), result.ctypes.data, 0, *loaded[1]], np.int64)
     loaded[0](job.ctypes.data)
-    is_odd = job[_ODD] or any(map(Tensor.is_neg, (*tensors.params, *tensors.grads)))
+    is_odd = job[_ODD] or any(map(Tensor.is_neg, (*params, *grads)))
     return None if is_odd else result.tobytes()

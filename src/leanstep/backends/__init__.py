@@ -11,6 +11,7 @@ from torch import device as Device
 
 from leanstep.backends import self_check, versions
 from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, KernelSpec, Runner, Tensors, Unusable
+from leanstep.llvm import forks as forks
 
 __all__ = ["NAMES", "Inputs", "KernelSpec", "Runner", "Tensors", "get", "load_tensor_digest", "select"]
 

@@ -1,5 +1,7 @@
 """Reading, checking and writing optimizer state."""
 
+from leanstep.state import extras as extras
+
 FORMAT_KEY = "leanstep_format"
 """Each parameter group carries the format's version under this key: distributed checkpoints keep only
 the groups and the state."""

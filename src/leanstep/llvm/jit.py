@@ -2,19 +2,17 @@
 
 import functools
 import hashlib
-import inspect
 import platform
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from leanstep.backends.base import KernelSpec
 from leanstep.llvm.vectors import I64, Pointer, Value, builder
-from leanstep.rules.vocabulary import rebind
 
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
@@ -40,15 +38,6 @@ def _sources() -> bytes:
     return b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
 
 
-def compile_kernel(emit: Callable[[KernelSpec, Pointer], None], spec: KernelSpec) -> Any:
-    """Compile one of the kernels for a spec."""
-    rule = spec.rule
-    facts = spec._replace(rule=None, layout=None), rule.factored, rule.measured  # type: ignore[arg-type]
-    codes = [code and code.name for code in spec.layout.codes]
-    text = inspect.getsource(rule.update) + inspect.getsource(rule.coefficients)
-    return compile_function(functools.partial(emit, spec), emit.__name__, (facts, codes, text))
-
-
 def compile_function(emit: Callable[[Pointer], None], name: str, facts: Any = None) -> Any:
     """A C function `void(int64 *job)` whose body is what `emit` emits.
 
@@ -64,7 +53,8 @@ def compile_function(emit: Callable[[Pointer], None], name: str, facts: Any = No
         return context.get_dummy_value()
 
     signature = numba.void(numba.int64)
-    entry = rebind(_entry, {"_body": intrinsic(lambda typing, job: (signature, generate))})
+    body = intrinsic(lambda typing, job: (signature, generate))
+    entry = FunctionType(_entry.__code__, {**globals(), "_body": body})
     entry.__qualname__ = (
         f"{name}_{hashlib.sha256(_sources() + repr((facts, LANES)).encode()).hexdigest()[:24]}"
     )

@@ -1,4 +1,4 @@
-"""Run a kernel on several threads. The threads share out the work among themselves."""
+"""Run a kernel on several threads. The kernel itself divides the work among them."""
 
 import ctypes
 import sys
@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from leanstep.backends import forks
+from leanstep.llvm import forks
 
 
 def _find_openmp() -> Any:
-    """The entry to torch's own thread pool, where the process exposes it.
+    """The function that runs work on torch's OpenMP threads, or None if the process does not expose it.
 
-    Those threads spin for a while after each torch operation, so threads of ours would fight them for cores.
+    Those threads spin for a while after each torch operation, and would compete with ours for cores.
     """
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
@@ -37,7 +37,7 @@ def run(kernel: Any, job: int, threads: int) -> None:
         for helper in helpers:
             helper.start()
         kernel.ctypes(job)
-    finally:  # even on Ctrl-C: they write to memory that the caller may be about to free
+    finally:  # even on Ctrl-C: the helpers write to memory that the caller may be about to free
         for helper in helpers:
             if helper.ident:
                 helper.join()

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import extras
 from leanstep.codecs import BLOCK, Codec, choice
 from leanstep.codecs.floats import FLOAT64
 from leanstep.rules import Slot
-from leanstep.state import tensors
+from leanstep.state import extras, tensors
 from leanstep.state.layout import Layout, code_shape, count_scales, scale_key, spans
 from leanstep.state.schema import SHAPE_ATTRIBUTE, WIDTH_KEY, AuxTensor, Schema, local_real_view
 

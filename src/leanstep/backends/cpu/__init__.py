@@ -1,7 +1,8 @@
 """The CPU back end: vector kernels, compiled by Numba, that walk a table of tensors."""
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,19 @@ from leanstep.backends.base import FIRST, Inputs, KernelSpec, Tensors, build_tab
 from leanstep.backends.cpu import factored, job, kernels
 from leanstep.codecs.residual import RESIDUAL
 from leanstep.llvm import threads
-from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_kernel
+from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
+from leanstep.llvm.vectors import Pointer
 from leanstep.state.layout import Layout
 
-_compile = functools.cache(compile_kernel)
+
+@functools.cache
+def _compile(emit: Callable[[KernelSpec, Pointer], None], spec: KernelSpec) -> Any:
+    """Compile one of the kernels for a spec."""
+    rule = spec.rule
+    facts = spec._replace(rule=None, layout=None), rule.factored, rule.measured  # type: ignore[arg-type]
+    codes = [code and code.name for code in spec.layout.codes]
+    text = inspect.getsource(rule.update) + inspect.getsource(rule.coefficients)
+    return compile_function(functools.partial(emit, spec), emit.__name__, (facts, codes, text))
 
 
 def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
