@@ -30,6 +30,7 @@ def gpus(monkeypatch):
     def capturing():
         with monkeypatch.context() as patch:
             patch.setattr(capture, "is_capturing", lambda: True)
+            patch.setattr("leanstep.state.watch.is_capturing", lambda: True)
             patch.setattr(capture, "check_tensors", check_as_if_on_gpus)
             yield
 
@@ -93,7 +94,7 @@ def test_a_saved_width_stays_on_the_cpu_and_is_not_read_from_a_gpu(gpus):
 
     from leanstep.state import stored
 
-    saved = stored.Entry(None, {}, width, {}, {"state_bits": width, "slow": width})
+    saved = stored.StoredState(None, {}, width, {}, {"state_bits": width, "slow": width})
     extras = stored.copy_extras(saved, torch.ones(1, device="meta")).extras
     assert extras["state_bits"].is_cpu and extras["slow"].is_meta
 

@@ -30,6 +30,7 @@ from helpers import (
 
 import leanstep
 import leanstep.bnb as bnb
+from leanstep._compat import torch_private
 from leanstep.state import regions
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -87,7 +88,7 @@ def runtime(monkeypatch):
     fake = FakeRuntime()
     monkeypatch.setattr("leanstep.state.placement._on_gpu", lambda param: True)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: fake)
-    monkeypatch.setattr(regions, "_forget_failure", lambda: fake.log.append(("forget", fake.current)))
+    monkeypatch.setattr(torch_private, "_clear_cuda_error", lambda: fake.log.append(("forget", fake.current)))
     regions._can_pin.cache_clear()
     yield fake
     gc.collect()

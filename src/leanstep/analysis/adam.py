@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT
 from leanstep.analysis import codings, files, folders
 from leanstep.analysis.codings import Coding, NearestEntry
 from leanstep.codecs import Codec as Code

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from leanstep._compat.torch_private import scaler_overflow
 from leanstep.analysis import bitsandbytes, codings, files, folders
 from leanstep.analysis.history import History
 from leanstep.analysis.hyperparameters import coupled_decay
@@ -153,7 +154,7 @@ class Observer:
         """Step the sample. Each of its parameters has a group here, or None if it has not stepped."""
         settings = sample.hyperparameters(groups)
         # GradScaler calls torch's fused step even after an overflow, and tells it to do nothing.
-        if (overflow := getattr(self._optimizer, "found_inf", None)) is not None:
+        if (overflow := scaler_overflow(self._optimizer)) is not None:
             settings = settings._replace(active=settings.active * (overflow.to(settings.active) == 0))
         g = settings.sign * sample.take(
             None if group is None else sharding.local_grad(param, param.grad).to_dense()

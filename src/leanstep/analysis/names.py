@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "module"
+from leanstep._compat.torch_private import MODULE_WRAPPERS
+
+WRAPPERS = *MODULE_WRAPPERS, "_forward_module", "module"
 """What torch.compile, activation checkpointing, FSDP, Lightning Fabric and DDP add to a name."""
 
 

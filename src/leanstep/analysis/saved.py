@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._compat.torch_private import FSDP_WRAPPER
 from leanstep.analysis import files
 from leanstep.analysis.drift import EIGHT, SIXTEEN
 from leanstep.analysis.sample import MEASURES
@@ -109,7 +110,7 @@ def _read_model(saved: dict[str, Any], path: Path) -> dict[str, Any]:
         return {
             "model": None,
             "aliases": [[] if re.fullmatch(r"unnamed \d+", name) else [name] for name in saved["names"]],
-            "shapes": [None if "_fsdp_wrapped_module" in name else [size] for name, size in pairs],
+            "shapes": [None if FSDP_WRAPPER in name else [size] for name, size in pairs],
             "kernels": [],
         }
     found: dict[str, Any] = {key: saved.get(key) for key in ("model", "aliases", "shapes", "kernels")}

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from leanstep._compat.torch_private import add_to_each
+
 
 def by_value(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`numbers` as kernel arguments, which a CUDA graph records. A copy would be read at each replay."""
+    """Send `numbers` as kernel arguments. With a copy, a CUDA graph would read host memory at each replay."""
     result = torch.zeros(len(numbers), dtype=dtype, device=device)
     places = [k for k, number in enumerate(numbers) if number]
     if places:
-        torch._foreach_add_([result[k : k + 1] for k in places], [numbers[k] for k in places])
+        add_to_each([result[k : k + 1] for k in places], [numbers[k] for k in places])
     return result
 
 
@@ -29,7 +31,8 @@ class Upload:
     """Numbers that are sent again only when they change."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+        self._dtype = dtype
+        self._device = device
         self._sent: tuple[Sequence[float], Tensor] | None = None
 
     def of(self, numbers: Sequence[float]) -> Tensor:

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
+from leanstep._compat import torch_private
 from leanstep.engine import guards
 from leanstep.engine.guards import refusal
 from leanstep.state import sharding
 
 Update = Callable[[Sequence[Tensor], int], None]
-"""Steps a bucket, given its number. The buckets of each step are numbered from 1."""
+"""Steps a bucket (parameters whose gradients have arrived), given its number in the step, counted from 1."""
 
 
 def check(params: Sequence[Tensor], max_norm: float | None) -> None:
@@ -41,23 +42,30 @@ class BackwardHandle:
     """What `step_in_backward` returns. As a context manager, it calls `remove` on exit."""
 
     def __init__(self, params: Sequence[Tensor], bucket_bytes: int, begin: Callable[[], Update]) -> None:
-        """`begin()` gives the update for the options as they stand."""
+        """`begin()` returns the update for the optimizer's current options."""
         if any(map(guards.is_owned, params)):
             raise refusal("is already on for these parameters. Call it once")
-        self._bucket_bytes, self._begin = bucket_bytes, begin
+        self._bucket_bytes = bucket_bytes
+        self._begin = begin
         self._pass: int | None = None
         """The backward pass that `_update` was made for."""
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._hooks: dict[Tensor, tuple[RemovableHandle, RemovableHandle]] = {}
-        self._bucket: dict[Tensor, None] = {}
         self._streams: dict[torch.device, Any] = {}
         """For each GPU, the stream on which the bucket's gradients arrived."""
-        self._stepped: set[Tensor] = set()
-        self._bytes = self._buckets = 0
-        self._accumulating = self._repeated = False
+        self._accumulating = False
+        self._start_round()
         self.active = True
         self._watch(params)
         guards.add(self)
+
+    def _start_round(self) -> None:
+        """A round lasts from one call of step() to the next."""
+        self._bucket: dict[Tensor, None] = {}
+        self._bytes = 0
+        self._buckets = 0
+        self._stepped: set[Tensor] = set()
+        self._repeated = False
 
     def __enter__(self) -> BackwardHandle:
         return self
@@ -70,7 +78,9 @@ class BackwardHandle:
         for hooks in self._hooks.values():
             for hook in hooks:
                 hook.remove()
-        self._hooks, self._bucket, self._stepped, self.active = {}, {}, set(), False
+        self._hooks = {}
+        self._start_round()
+        self.active = False
         guards.remove(self)
 
     def _owns(self, param: Tensor) -> bool:
@@ -82,16 +92,17 @@ class BackwardHandle:
     @contextmanager
     def accumulate(self) -> Iterator[None]:
         """Backward passes in this context only add to the gradients. Run a step's last one outside it."""
-        before, self._accumulating = self._accumulating, True
+        before = self._accumulating
+        self._accumulating = True
         try:
             yield
         finally:
             self._accumulating = before
 
     def _watch(self, params: Sequence[Tensor]) -> None:
-        """The model keeps this handle alive, and with it the optimizer, but all three can be freed together.
+        """Add hooks that keep this handle and its optimizer alive exactly as long as the model.
 
-        The garbage collector sees what a tensor's ordinary hooks refer to, but not its other kind.
+        The garbage collector cannot see into post-accumulate hooks, so only the ordinary hook holds `self`.
         """
         reference = weakref.WeakMethod(self._arrive)
 
@@ -99,7 +110,7 @@ class BackwardHandle:
             if method := reference():
                 method(param)
 
-        @unserializable_hook
+        @torch_private.unserializable_hook
         def keep_alive(grad: Tensor, handle: BackwardHandle = self) -> None:
             return None
 
@@ -110,29 +121,26 @@ class BackwardHandle:
                     param.register_hook(keep_alive),
                 )
 
-    def _is_last_hook(self, param: Tensor) -> bool:
-        """A later hook may still clip or read this gradient."""
-        hook, _ = self._hooks[param]
-        return next(reversed(hook.hooks_dict_ref() or [hook.id])) == hook.id
-
     def _arrive(self, param: Tensor) -> None:
         if self._accumulating or param.grad is None:
             return
         with self._lock:
-            if self._pass != (current := torch._C._current_graph_task_id()):
-                self._pass, self._update = current, self._begin()
+            if self._pass != (current := torch_private.current_backward_pass()):
+                self._update = self._begin()
+                self._pass = current
                 guards.install()
-                torch.autograd.Variable._execution_engine.queue_callback(self._flush_rest)
+                torch_private.call_after_backward(self._flush_rest)
             # Each hook runs on its layer's stream, and autograd joins the streams only at the end.
             if (stream := _current_stream(param.device)) is not None:
                 if self._streams.get(param.device, stream) != stream:
                     self._flush()
                 self._streams[param.device] = stream
-            if self._bucket and self._bytes >= self._bucket_bytes:  # it has waited for a later hook
+            if self._bucket and self._bytes >= self._bucket_bytes:  # a full bucket waited for a hook
                 self._flush()
             self._bucket[param] = None
             self._bytes += param.numel() * param.grad.element_size()
-            if self._bytes >= self._bucket_bytes and self._is_last_hook(param):
+            # A hook that runs after ours may still clip or read this gradient.
+            if self._bytes >= self._bucket_bytes and torch_private.is_last_hook(self._hooks[param][0]):
                 self._flush()
 
     def _flush_rest(self) -> None:
@@ -141,7 +149,7 @@ class BackwardHandle:
             self._streams = {}
 
     def _flush(self) -> None:
-        """Step the bucket on the streams that own its gradients. What follows on any other stream waits."""
+        """Step the bucket on the streams that own its gradients. The current streams wait for that."""
         with ExitStack() as stack:
             for stream in self._streams.values():
                 stack.enter_context(torch.cuda.stream(stream))
@@ -152,11 +160,13 @@ class BackwardHandle:
 
     def _step_bucket(self) -> None:
         params = [param for param in self._bucket if param.grad is not None]
-        self._bucket, self._bytes = {}, 0
+        self._bucket = {}
+        self._bytes = 0
         if not params:
             return
         if not self._stepped.isdisjoint(params):  # a loop without step() has begun its next round
-            self._repeated, self._stepped, self._buckets = True, set(), 0
+            self._start_round()
+            self._repeated = True
         self._buckets += 1
         self._update(params, self._buckets)
         self._stepped.update(params)
@@ -164,11 +174,11 @@ class BackwardHandle:
             param.grad = None
 
     def _end_round(self, params: Sequence[Tensor]) -> None:
-        """The loop's own step(). It updates only the parameters that backward has not."""
-        stepped, repeated = self._stepped, self._repeated
-        self._stepped, self._repeated, self._buckets, self._bucket, self._bytes = set(), False, 0, {}, 0
+        """Handle the training loop's call of step(): update only the parameters that backward has not."""
         rest = [param for param in params if param.grad is not None]
-        if repeated or not stepped.isdisjoint(rest):
+        repeated = self._repeated or not self._stepped.isdisjoint(rest)
+        self._start_round()
+        if repeated:
             raise refusal(
                 "got gradients for a parameter after it had stepped it, and before step(). Run all but the "
                 "last backward pass of a step under handle.accumulate(), without DDP or reentrant checkpoints"

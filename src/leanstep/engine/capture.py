@@ -12,15 +12,12 @@ from torch import Tensor
 from leanstep import backends
 from leanstep.backends import Tensors
 from leanstep.state.schema import WIDTH_KEY
+from leanstep.state.tensors import is_capturing as is_capturing
 
 OUTDATED = (
     "The optimizer's state has moved since step() was captured in a CUDA graph. Capture it again: a replay "
     "of the old graph would write to freed memory."
 )
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def unprepared() -> RuntimeError:

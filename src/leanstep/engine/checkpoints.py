@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import StateDict
 
+from leanstep._compat.torch_private import StateDict
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, WRAPPER_KEYS, export, extras, load
 from leanstep.checkpoint.bnb_formats import BnbFormat
 from leanstep.engine import hyperparams, interrupts

@@ -1,6 +1,6 @@
 """While gradients are freed in backward, make the functions that would clip or unscale them raise.
 
-Each would find no gradients, do nothing, and say nothing. The originals return when the last guard is gone.
+Each would find no gradients and silently do nothing. The originals are restored when the last owner is gone.
 """
 
 import functools
@@ -13,9 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from leanstep._compat.torch_private import warn_unguarded, wrapped_function_slot
+
 
 class Owner(Protocol):
-    """Something that frees gradients."""
+    """An object that frees the gradients of its parameters during backward."""
 
     def _owns(self, param: Tensor) -> bool: ...
 
@@ -39,7 +41,7 @@ def is_owned(param: Tensor) -> bool:
 
 
 def _unless_freed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """The parameters as a list. An empty one is what a filter for those with gradients leaves."""
+    """The parameters as a list. If it is empty, the caller may have dropped those with freed gradients."""
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if any(map(is_owned, params)) or (not params and any(owner._has_freed_gradients() for owner in _owners)):
         raise refusal(
@@ -61,7 +63,7 @@ def _accelerates_clip(
     *arguments: Any,
     **keywords: Any,
 ) -> Any:
-    """It drops parameters without gradients before torch sees them. Trainer asks it for the norm with inf."""
+    """Accelerate hides parameters without gradients from torch. Trainer passes inf only to read the norm."""
     params = parameters if max_norm == math.inf else _unless_freed(parameters)
     return original(self, params, max_norm, *arguments, **keywords)
 
@@ -75,7 +77,9 @@ def _unscale(original: Callable[..., Any], self: Any, optimizer: Any) -> Any:
 def _wrap(name: str, holder: Any, attribute: str, guard: Callable[..., Any]) -> None:
     if name in _undo:
         return
-    original = getattr(holder, attribute)
+    if (original := getattr(holder, attribute, None)) is None:
+        warn_unguarded(f"step_in_backward() cannot refuse what has replaced {name}")
+        return
 
     @functools.wraps(original)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
@@ -87,22 +91,22 @@ def _wrap(name: str, holder: Any, attribute: str, guard: Callable[..., Any]) -> 
 
 def _wrap_torchs_clip(name: str) -> None:
     """Programs import these by name, so we replace the function inside torch's no_grad wrapper."""
-    function = getattr(torch.nn.utils, name)
-    inner = getattr(function, "__wrapped__", None)
-    cells = [cell for cell in getattr(function, "__closure__", None) or () if cell.cell_contents is inner]
-    if cells:
-        _wrap(name, cells[0], "cell_contents", _clip)
-    else:
-        _wrap(name, torch.nn.utils, name, _clip)
+    if name in _undo:
+        return
+    slot = wrapped_function_slot(getattr(torch.nn.utils, name, None))
+    if slot is None:
+        warn_unguarded(f"step_in_backward() cannot refuse a {name} that was imported by name")
+    holder, attribute = slot or (torch.nn.utils, name)
+    _wrap(name, holder, attribute, _clip)
 
 
 def install() -> None:
-    """Guard what is loaded by now."""
+    """Guard torch's functions, and Accelerate's if it has been imported."""
     for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
         _wrap_torchs_clip(name)
-    _wrap("unscale_", torch.amp.GradScaler, "unscale_", _unscale)
+    _wrap("GradScaler.unscale_", torch.amp.GradScaler, "unscale_", _unscale)
     if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
-        _wrap("accelerate", accelerator, "clip_grad_norm_", _accelerates_clip)
+        _wrap("Accelerator.clip_grad_norm_", accelerator, "clip_grad_norm_", _accelerates_clip)
 
 
 def _uninstall_if_idle() -> None:

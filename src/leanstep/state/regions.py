@@ -18,8 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._compat.torch_private import pin_pages, unpin_pages
+
 ALIGNMENT = 64
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags: every device may address the pages
 
 
 def padded(shape: tuple[int, ...], dtype: torch.dtype) -> int:
@@ -28,7 +29,7 @@ def padded(shape: tuple[int, ...], dtype: torch.dtype) -> int:
 
 
 class Region(np.ndarray):
-    """Bytes that tensors are cut from. They stay mapped as long as any of those tensors lives."""
+    """A buffer that holds many tensors. It stays mapped as long as any of them lives."""
 
     place: str
     folder: str | None = None
@@ -49,7 +50,7 @@ class Region(np.ndarray):
         return tensor.is_cpu and 0 <= tensor.data_ptr() - self.address < len(self)
 
     def cut(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The next tensor. It has a storage of its own, so that saving it saves nothing else."""
+        """Allocate the next tensor. It has its own storage, so saving it does not save the whole region."""
         offset = self._used
         self._used += padded(shape, dtype)
         return torch.frombuffer(self, dtype=dtype, count=math.prod(shape), offset=offset).view(shape).detach()
@@ -64,30 +65,14 @@ def _region(memory: Any) -> Region:
     return np.frombuffer(memory, np.uint8).view(Region)
 
 
-def _on_first(devices: Collection[torch.device]) -> Any:
+def _on_first_device(devices: Collection[torch.device]) -> Any:
     """The runtime works on the current device, and would open a context on GPU 0 for a model elsewhere."""
     return torch.cuda.device(min((device.index for device in devices), default=-1))
 
 
-def _forget_failure() -> None:
-    """The runtime reports a failed call once more, at the next launch. Let that be ours, not the user's."""
-    with contextlib.suppress(RuntimeError):
-        torch.ones(1, device="cuda")
-
-
-def _call(devices: Collection[torch.device], function: str, *arguments: int) -> str | None:
-    """Call the CUDA runtime. If that fails, say why."""
-    with _on_first(devices):
-        runtime = torch.cuda.cudart()
-        status = getattr(runtime, function)(*arguments)
-        if not int(status):
-            return None
-        _forget_failure()
-        return str(runtime.cudaGetErrorString(status))
-
-
 def _pin(region: Region, devices: Collection[torch.device]) -> str | None:
-    failure = _call(devices, "cudaHostRegister", region.address, len(region), _PORTABLE_AND_MAPPED)
+    with _on_first_device(devices):
+        failure = pin_pages(region.address, len(region))
     if failure is None:
         region.devices = devices
         region.pinned_by = os.getpid()
@@ -97,7 +82,9 @@ def _pin(region: Region, devices: Collection[torch.device]) -> str | None:
 def _unpin(region: Region) -> None:
     for device in region.devices:  # a kernel may still be writing to the pages
         torch.cuda.synchronize(device)
-    if failure := _call(region.devices, "cudaHostUnregister", region.address):
+    with _on_first_device(region.devices):
+        failure = unpin_pages(region.address)
+    if failure:
         message = f"Could not unpin {len(region):,} bytes of offloaded optimizer state ({failure})."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
@@ -127,7 +114,7 @@ def on_host(size: int, devices: set[torch.device]) -> Region:
 
 
 def _reserve(file: IO[bytes], size: int) -> None:
-    """Take the blocks now. A write to a hole in a mapped file on a full disk would kill the process."""
+    """Allocate the disk blocks now. On a full disk, a write to a hole in a mapped file kills the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
     else:

@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._compat.torch_private import is_flat_shard as is_flat_shard
+from leanstep._compat.torch_private import split_axis, wait_for_shard
+
 
 def is_sharded(tensor: Any) -> bool:
-    """Whether this is a DTensor. There is none before its module is imported, which is slow."""
+    """Whether this is a DTensor. Importing its module is slow, and no DTensor exists before that."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def is_flat_shard(param: Tensor) -> bool:
-    """Whether FSDP1 manages `param`. It hands the optimizer a flat slice, and says nothing of the whole."""
-    return getattr(param, "_fsdp_flattened", False)
 
 
 def local(tensor: Any) -> Tensor:
@@ -23,25 +21,23 @@ def local(tensor: Any) -> Tensor:
     if not is_sharded(tensor):
         return tensor
     with torch.no_grad():
-        shard = tensor.to_local()
-    return shard.wait() if hasattr(shard, "wait") else shard  # a collective's result may be in flight
+        return wait_for_shard(tensor.to_local())
 
 
 def split_axes(param: Any) -> list[int | None]:
     """For each dimension of the device mesh, the axis of `param` that it splits."""
-    return [getattr(placement, "dim", None) for placement in param.placements] if is_sharded(param) else []
+    return list(map(split_axis, param.placements)) if is_sharded(param) else []
 
 
 def placements(param: Any, axis: int | None) -> tuple[Any, ...]:
-    """How state lies on the mesh: like `param`, or for an accumulator, split only along its `axis`."""
+    """The placements of state: those of `param`, or with an `axis`, only those that split that axis."""
     from torch.distributed.tensor import Replicate
 
-    pairs = zip(param.placements, split_axes(param), strict=True)
-    return tuple(placement if axis in (None, split) else Replicate() for placement, split in pairs)
+    return tuple(x if axis is None or split_axis(x) == axis else Replicate() for x in param.placements)
 
 
 def local_grad(param: Any, grad: Any) -> Tensor:
-    """The gradient of this rank's shard. Tensor parallelism can leave one as a sum still to be taken."""
+    """The gradient of this rank's shard. Tensor parallelism can leave a gradient as a partial sum."""
     if not (is_sharded(param) and is_sharded(grad)) or any(p.is_partial() for p in param.placements):
         return grad
     return local(

@@ -1,4 +1,4 @@
-"""Tell ordinary memory, whose bytes are its values, from all else that a tensor can be."""
+"""Recognize ordinary tensors: those whose values a kernel can read in order from their address."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,22 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._compat.torch_private import is_wrapper, is_zero_tensor
+
 
 def is_plain(value: Any) -> bool:
-    """Whether this is a dense tensor, and of no subclass."""
+    """Whether this is a dense Tensor or Parameter, and not a subclass of them."""
     return (
         type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
     )
-
-
-def is_wrapper(tensor: Tensor) -> bool:
-    """True for a subclass that handles operations itself, false for one that only adds attributes."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """autograd stands for some gradients of zero by a tensor whose address is null."""
-    return tensor._is_zerotensor()
 
 
 def extent(tensor: Tensor) -> int:
@@ -46,7 +38,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its elements lie side by side at its address, as they read. It must have passed the checks."""
+    """Whether the tensor is contiguous, with no pending negation or conjugation. It must be validated."""
     if tensor.layout != torch.strided or is_wrapper(tensor):
         return False
     return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor))
@@ -62,7 +54,7 @@ def ordinary(tensor: Tensor) -> Tensor:
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    """Whether two of its elements share memory, as in an expanded view or a sliding window."""
+    """Whether two elements of the tensor share memory, as in an expanded view or a sliding window."""
     if tensor.is_contiguous():
         return False
     axes = sorted(
@@ -82,9 +74,13 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return len(offsets.unique()) < tensor.numel()
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """No gradients, and no inference tensors: state that was made as one could not be written later."""
+    """Turn off gradients and inference mode. State made in inference mode could not be written later."""
     leaving = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
     with leaving, torch.no_grad():
         yield

@@ -8,20 +8,16 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep.engine import capture
+from leanstep._compat.torch_private import write_count
 from leanstep.rules import Slot
 from leanstep.state.layout import scale_key
 from leanstep.state.schema import SHAPE_ATTRIBUTE, local_real_view
-from leanstep.state.tensors import is_plain
-
-_version = attrgetter("_version")
-"""torch counts a tensor's in-place operations. Our own steps write past that count."""
+from leanstep.state.tensors import is_capturing, is_plain
 
 _records: dict[int, "Record"] = {}
 """By the id of a state's first scales. Freeing those, as moving all of the state does, ends the record."""
@@ -41,12 +37,12 @@ class Watch(weakref.ref):
         self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
         self._bytes = tensor.untyped_storage().nbytes()
         self._address = tensor.data_ptr()
-        self._version = _version(tensor)
+        self._writes = write_count(tensor)
         self._kept: Tensor | None = None
 
     def _keep_values(self, is_finalizing: Any = sys.is_finalizing) -> None:
         """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
-        if is_finalizing() or any(other() is None for other in self._companions) or capture.is_capturing():
+        if is_finalizing() or any(other() is None for other in self._companions) or is_capturing():
             return
         storage = self._storage()
         if storage is not None and storage.nbytes() == self._bytes:
@@ -59,7 +55,7 @@ class Watch(weakref.ref):
         return not self.was_written() and tensor.data_ptr() == self._address and tensor.shape == self._shape
 
     def was_written(self) -> bool:
-        return (tensor := self()) is not None and _version(tensor) != self._version
+        return (tensor := self()) is not None and write_count(tensor) != self._writes
 
     def is_lost(self) -> bool:
         return self() is None and self._kept is None
@@ -151,7 +147,7 @@ class Versions:
         self._total = self._count_writes()
 
     def _count_writes(self) -> int:
-        return sum(map(_version, map(weakref.ref.__call__, self._squares)))
+        return sum(map(write_count, map(weakref.ref.__call__, self._squares)))
 
     def are_unchanged(self) -> bool:
         return not self._freed and self._count_writes() == self._total

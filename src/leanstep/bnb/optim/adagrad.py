@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from torch.optim.optimizer import ParamsT
-
+from leanstep._compat.torch_private import ParamsT
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import positional
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch.optim.optimizer import ParamsT
-
+from leanstep._compat.torch_private import ParamsT
 from leanstep.bnb.optim.optimizer import Optimizer2State
 from leanstep.bnb.optim.signatures import positional
 

@@ -15,7 +15,7 @@ _THEIR_NAMES = {ours: theirs for theirs, ours in ALIASES.items()}
 
 
 def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A checked copy, under bitsandbytes' names."""
+    """A validated copy of the options, under bitsandbytes' names."""
     return {_THEIR_NAMES.get(name, name): value for name, value in parse_override(config).items()}
 
 
@@ -69,16 +69,16 @@ class _ModuleOverrides(MutableSequence[_Triple]):
 
 
 class GlobalOptimManager:
-    """Get it with `get_instance()`. An override beats the group's value, and so a scheduler's.
+    """Get it with `get_instance()`. An override takes precedence over the group and any scheduler.
 
-    Overrides follow the parameter itself, act from the next step, and end with its life. An optimizer warns
-    of an override that its algorithm has no use for.
+    An override belongs to the parameter object, applies from the next step, and ends when the parameter is
+    freed. An optimizer warns of an override that its algorithm does not use.
 
     Attributes:
         pid2config: Options by the id of a parameter, from `override_config`.
-        module_weight_config_triple: What `register_module_override` was given. `pid2config` beats it.
+        module_weight_config_triple: What `register_module_override` was given. `pid2config` overrides it.
         index2config: Options by (number of the group, position in it), for every optimizer. It holds only
-            what is written to it directly, and the other two beat it.
+            what is written to it directly, and the other two override it.
         uses_config_override: Whether `override_config` has been called. As in bitsandbytes, nothing reads it.
     """
 
@@ -106,7 +106,7 @@ class GlobalOptimManager:
         self._by_module[:] = triples
 
     def register_parameters(self, params: Iterable[Any]) -> None:
-        """Harmless: overrides need no registration, so this does nothing."""
+        """Do nothing: overrides need no registration."""
 
     def override_config(
         self,
@@ -125,10 +125,10 @@ class GlobalOptimManager:
         self.uses_config_override = True
         for param in params:
             self.pid2config[id(param)] = {**self.pid2config.get(id(param), {}), **config}
-            self._forget_after_life(param)
+            self._forget_when_freed(param)
 
-    def _forget_after_life(self, param: Tensor) -> None:
-        """Python gives the id of a dead tensor to a new one, which must not inherit the override."""
+    def _forget_when_freed(self, param: Tensor) -> None:
+        """Python gives the id of a freed tensor to a new one, which must not inherit the override."""
         key = id(param)
 
         def forget(_: object) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, StateDict
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.bnb.optim import methods, trainer
 from leanstep.bnb.optim.algorithms import (
     ALIASES,

@@ -5,24 +5,18 @@ optim_bits=8. It then imports bitsandbytes, which need not be installed, so our 
 classes. An optimizer gets only parameters, without their modules, so we look for Trainer among our callers.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from torch import Tensor, nn
 
-from leanstep._compat.callers import frames_in
+from leanstep._compat.callers import caller_variables
+from leanstep._compat.torch_private import warn_unguarded
 from leanstep.bnb.optim.manager import GlobalOptimManager
-
-
-def _variables_of_trainer() -> Mapping[str, Any]:
-    """The local variables of Trainer.create_optimizer, if that is building this optimizer."""
-    frames = frames_in("transformers.trainer")
-    return next((frame.f_locals for frame in frames if frame.f_code.co_name == "create_optimizer"), {})
 
 
 def follow_embedding_rule() -> None:
     """Register the overrides that Trainer would register for bitsandbytes' class of the same name."""
-    variables = _variables_of_trainer()
+    variables = caller_variables("transformers.trainer", "create_optimizer")
+    if variables and not {"optimizer_cls", "optimizer_kwargs"} <= variables.keys():
+        warn_unguarded("embeddings may not get the 32-bit state that Trainer gives them with bitsandbytes")
     is_ours = "leanstep.bnb" in str(variables.get("optimizer_cls"))
     if not (is_ours and variables.get("optimizer_kwargs", {}).get("optim_bits") == 8):
         return
