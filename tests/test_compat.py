@@ -533,6 +533,15 @@ def test_numbas_cache_tells_functions_apart_by_qualname(llvm):
     assert emitted == [1, 2]
 
 
+def test_the_cache_key_covers_our_sources_and_no_other_package(llvm, tmp_path, monkeypatch):
+    jit, _ = llvm
+    for name in ("leanstep/llvm/jit.py", "leanstep/ours.py", "neighbour/theirs.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{name} ")
+    monkeypatch.setattr(jit, "__file__", str(tmp_path / "leanstep/llvm/jit.py"))
+    assert jit._sources.__wrapped__().split() == [b"leanstep/llvm/jit.py", b"leanstep/ours.py"]
+
+
 def test_cgutils_typed_pointers_intrinsic_names_and_loop_metadata_compile(llvm):
     jit, vectors = llvm
 

@@ -34,7 +34,7 @@ def _entry(job: int) -> None:
 
 @functools.cache
 def _sources() -> bytes:
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parents[1]
     return b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
 
 
