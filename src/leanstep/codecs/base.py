@@ -1,6 +1,4 @@
-"""What every code provides."""
-
-from typing import Protocol
+"""What every codec provides."""
 
 import torch
 from torch import Tensor
@@ -9,34 +7,45 @@ BLOCK = 256
 """Consecutive elements, in row-major order, that share a scale."""
 
 LIMIT = 2.0**126
-"""The largest state that a step may produce. It is on every code's grid, so rounding cannot overflow."""
+"""The largest state that a step may produce. It is on every codec's grid, so rounding cannot overflow."""
 
 TINY = 2.0**-126
 """The smallest normal float32. State below it is stored as zero: denormals are slow on many CPUs."""
 
+FLOAT16_PROBE_SCALE = 2.0**49
+"""Times this, the square of a weight overflows float32 before the weight overflows float16."""
 
-class Codec(Protocol):
-    """A way to store floats. Values, codes and noise have the shape (blocks, BLOCK), scales (blocks, 1).
 
-    `noise` holds 32 uniform bits for each value, as int64, for a code that dithers. `reference` is a slot
-    as it is stored, for a code that measures one against another: the second moment, for Adam's first.
-    All-zero codes and scales must decode to zero.
+class Codec:
+    """A way to store floats. Values and noise have the shape (blocks, BLOCK), and scales (blocks, 1).
+
+    `noise` holds 32 uniform bits for each value, as int64. `reference` is the decoded second moment, for a
+    relative codec. Codes and scales that are all zero must decode to zero.
     """
 
-    def __hash__(self) -> int: ...
+    name: str
+    dtype: torch.dtype
+    scale_dtype: torch.dtype | None = None
+    codes_per_block = BLOCK
+    is_padded = False
+    """The codes fill their last block."""
+    is_relative = False
+    per_tensor = False
+    """The whole tensor has one scale."""
 
-    @property
-    def name(self) -> str: ...
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor | None]:
+        raise NotImplementedError
 
-    @property
-    def dtype(self) -> torch.dtype: ...
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
+        raise NotImplementedError
 
-    @property
-    def scale_dtype(self) -> torch.dtype | None: ...
+    def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As `encode`, but exact for values that were decoded."""
+        return self.encode(values, noise, reference)
 
-    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor | None]: ...
-
-    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor: ...
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """For each block of a codec with scales, whether encoding can give it."""
+        raise NotImplementedError
 
 
 def flush(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Codec books: a byte picks one of 256 numbers, which a scale multiplies. bitsandbytes stores state so."""
+"""Code books: a byte picks one of 256 numbers, which a scale multiplies. bitsandbytes stores state so."""
 
 import functools
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from leanstep.codecs.base import flush
+from leanstep.codecs.base import Codec, flush
 
 
 def _midpoints(count: int) -> Tensor:
@@ -69,16 +69,16 @@ def normalize(values: Tensor, scales: Tensor) -> Tensor:
     return values / torch.where(scales > 0, scales, 1.0)
 
 
-@dataclass(frozen=True, eq=False)
-class Book:
+@dataclass(eq=False)
+class Book(Codec):
     """The nearest entry, times the largest magnitude in the block or, with `per_tensor`, in the tensor."""
 
     name: str
     entries: Tensor
     signed: bool
     per_tensor: bool = False
-    dtype: torch.dtype = torch.uint8
-    scale_dtype: torch.dtype = torch.float32
+    dtype = torch.uint8
+    scale_dtype = torch.float32
     _copies: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def _on(self, device: torch.device) -> Tensor:

@@ -4,14 +4,13 @@ A step changes a second moment, or a bfloat16 weight, by much less than the gap 
 so rounding to nearest would freeze it. Noise without a generator agrees across replicas and resumes.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 DITHER_PER_ELEMENT = 0xC13FA9A9
 """Advance of the noise per element: 2³² over the plastic number."""
-
-DITHER_PER_STEP = (0x6A09E667, 0x9E3779B9, 0xA54FF53A, 0)
-"""Advance per step for each slot: the fractions of √2, the golden ratio and √7. A residual has none."""
 
 WEIGHT_DITHER_PER_STEP = 0xBB67AE85
 """Advance per step for the weight: the fraction of √3."""
@@ -20,16 +19,22 @@ HALF_TINY = 2.0**-14
 """The smallest normal float16. Subnormals have the same gaps as the binade that starts here."""
 
 
-def noise(like: Tensor, first: int, step: Tensor, walk: int) -> Tensor:
+def dither_per_step(position: int) -> int:
+    """Advance per step for a rule's slot: the fractions of √2, the golden ratio, √7, √15, √23 and so on."""
+    if position < 2:
+        return (0x6A09E667, 0x9E3779B9)[position]
+    return math.isqrt((8 * position - 9) << 64) & 0xFFFFFFFF
+
+
+def noise(like: Tensor, first: int, step: Tensor, per_step: int) -> Tensor:
     """32 uniform bits, as int64, for each element of `like`, whose first has the index `first`."""
-    return noise_at(
-        torch.arange(first, first + like.numel(), device=like.device).view(like.shape), step, walk
-    )
+    index = torch.arange(first, first + like.numel(), device=like.device)
+    return noise_at(index.view(like.shape), step, per_step)
 
 
-def noise_at(index: Tensor, step: Tensor, walk: int) -> Tensor:
+def noise_at(index: Tensor, step: Tensor, per_step: int) -> Tensor:
     """The noise of the elements with these indices."""
-    return (index * DITHER_PER_ELEMENT + step * walk) & 0xFFFFFFFF
+    return (index * DITHER_PER_ELEMENT + step * per_step) & 0xFFFFFFFF
 
 
 def _drop_bits(values: Tensor, noise: Tensor, count: int) -> Tensor:

@@ -1,21 +1,18 @@
 """State kept as ordinary floats."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from leanstep.codecs.base import flush
+from leanstep.codecs.base import Codec, flush
 from leanstep.codecs.dither import round_dithered
 
 
-@dataclass(frozen=True)
-class Float:
-    """One float per element, with no scales. bfloat16 is dithered."""
+class Float(Codec):
+    """One float per element, with no scales. bfloat16 is rounded stochastically."""
 
-    name: str
-    dtype: torch.dtype
-    scale_dtype: None = None
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        self.name = name
+        self.dtype = dtype
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, None]:
         if self.dtype == torch.bfloat16:

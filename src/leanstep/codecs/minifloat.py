@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from leanstep.codecs.base import LIMIT
+from leanstep.codecs.base import LIMIT, Codec
 
 ONE = 127 << 23
 
@@ -25,7 +25,7 @@ def _encode(values: Tensor, noise: Tensor, width: Tensor) -> tuple[Tensor, Tenso
     return torch.where(values < 0, -codes, codes).to(torch.int8), scales | (width & 3)
 
 
-class Minifloat:
+class Minifloat(Codec):
     """A sign and 7 bits with subnormals, times a power of two. A block's mantissas take 2 to 5 of them.
 
     The map y = max(size + 1, 2·size) lifts the subnormals into a binade of their own, after which a code is

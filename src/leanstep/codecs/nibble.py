@@ -7,7 +7,7 @@ two neighbours, the first in its lower half.
 import torch
 from torch import Tensor
 
-from leanstep.codecs.base import BLOCK, LIMIT
+from leanstep.codecs.base import BLOCK, LIMIT, Codec
 from leanstep.codecs.minifloat import ONE
 from leanstep.codecs.relative import MAX_RATIO, ratios, root
 from leanstep.codecs.window import Window
@@ -38,10 +38,10 @@ def _unpack(codes: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     return _quarters(torch.stack([codes & 15, codes >> 4], 2)), scales.view(torch.int16).view(-1, 1).int()
 
 
-class Nibbles:
+class Nibbles(Codec):
     dtype = torch.uint8
     scale_dtype = torch.int64
-    pitch = BLOCK // 2
+    codes_per_block = BLOCK // 2
 
 
 class NibbleWindow(Nibbles):
@@ -93,6 +93,7 @@ class NibbleRelative(Nibbles):
     """
 
     name = "relative4"
+    is_relative = True
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         scales = _scales(ratio := _quarters(ratios(values, reference)), 6)

@@ -1,14 +1,12 @@
-"""The quad code, an older form of 4-bit state. A checkpoint that was saved in it goes on in it.
+"""The quad codec, an older form of 4-bit state. Its checkpoints go on in it, on the torch back end.
 
-Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment. That has
-less update error than the nibble code, but ends at a higher loss.
-Both tensors hold whole blocks, and their dtypes differ from those of the 8-bit codes.
+Four neighbours, a *quad*, share one 8-bit second moment, which leaves 6 bits for each first moment.
 """
 
 import torch
 from torch import Tensor
 
-from leanstep.codecs.base import BLOCK, LIMIT, TINY
+from leanstep.codecs.base import BLOCK, LIMIT, TINY, Codec
 from leanstep.codecs.relative import Relative
 from leanstep.codecs.window import WINDOW
 
@@ -21,14 +19,14 @@ def _merge(values: Tensor) -> Tensor:
     return torch.where(torch.minimum(a, b) < TINY, a + b, (a + b) / 2)
 
 
-class QuadWindow:
+class QuadWindow(Codec):
     """The window code of each quad's mean, with the dither of its first element."""
 
     name = "window8-quad"
     dtype = torch.int8
     scale_dtype = torch.int32
-    pitch = QUADS
-    padded = True
+    codes_per_block = QUADS
+    is_padded = True
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = WINDOW.encode(
@@ -53,8 +51,8 @@ class QuadRelative(Relative):
     name = "relative6"
     dtype = torch.uint8
     scale_dtype = torch.int32
-    pitch = 3 * QUADS
-    padded = True
+    codes_per_block = 3 * QUADS
+    is_padded = True
     spare = 2
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ residual, is the pattern of a finer format, and the weight is the nearest half-p
 import torch
 from torch import Tensor
 
+from leanstep.codecs.base import Codec
 from leanstep.codecs.dither import HALF_TINY
 
 KEY = "weight_residual"
@@ -40,12 +41,11 @@ def split(values: Tensor, noise: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
     return pattern.short().view(dtype), fine.to(torch.int8)
 
 
-class Residual:
+class Residual(Codec):
     """The residuals as a slot, whose values are the integers themselves."""
 
     name = "residual8"
     dtype = torch.int8
-    scale_dtype = None
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, None]:
         return values.clamp(-128, 127).to(torch.int8), None

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leanstep.codecs.base import flush
+from leanstep.codecs.base import Codec, flush
 
 
-@dataclass(frozen=True)
-class Window:
+@dataclass(eq=False)
+class Window(Codec):
     """Exact zero, and evenly spaced points of the float32 bit pattern, which is nearly a logarithm.
 
     A positive code stands for the bits `(code << shift) + base`. Each block takes the finest shift that
@@ -24,6 +24,11 @@ class Window:
     name = "window8"
     dtype = torch.uint8
     scale_dtype = torch.int32
+
+    @property
+    def span_bias(self) -> int:
+        """The biased exponent of a span of bit patterns, less this, is the right shift or one too fine."""
+        return 126 + self.bits
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         bits, points = flush(values).view(torch.int32), (1 << self.bits) - 1

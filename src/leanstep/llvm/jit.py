@@ -34,8 +34,9 @@ def _entry(job: int) -> None:
 
 @functools.cache
 def _sources() -> bytes:
-    package = Path(__file__).parents[1]
-    return b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    """All that emits code. A rule enters a kernel only through the digest of its graph."""
+    folders = (Path(__file__).parents[1] / name for name in ("llvm", "backends", "codecs", "_compat"))
+    return b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
 
 
 def compile_function(emit: Callable[[Pointer], None], name: str, facts: Any = None) -> Any:

@@ -102,10 +102,10 @@ def one_of(*choices: str | int) -> Parser:
     return parse_choice
 
 
-def fractions(length: int) -> Parser:
-    """Take so many decay rates, also as one string. Tensors among them stay, so they can change in place."""
+def several(length: int, parse: Parser) -> Parser:
+    """Take so many numbers, also as one string. Tensors among them stay, so they can change in place."""
 
-    def parse_fractions(name: str, value: Any) -> tuple[float | Tensor, ...]:
+    def parse_several(name: str, value: Any) -> tuple[float | Tensor, ...]:
         items = value.strip("()[] ").split(",") if isinstance(value, str) else value
         try:
             is_short = not isinstance(items, Sized) or len(items) == length  # a tensor may claim to be huge
@@ -114,10 +114,10 @@ def fractions(length: int) -> Parser:
             items = []
         if len(items) != length:
             raise _refuse(name, value, f"{length} numbers")
-        numbers = [fraction(f"{name}[{index}]", item) for index, item in enumerate(items)]
+        numbers = [parse(f"{name}[{index}]", item) for index, item in enumerate(items)]
         return tuple(a if isinstance(a, Tensor) else b for a, b in zip(items, numbers, strict=True))
 
-    return parse_fractions
+    return parse_several
 
 
 def unsupported(reason: str) -> Parser:
@@ -131,10 +131,6 @@ def unsupported(reason: str) -> Parser:
     return parse_unsupported
 
 
-SHARED: dict[str, Parser] = {"weight_decay": non_negative, "maximize": flag}
-"""The options that nearly every rule has."""
-
-
 def torch_hints(*names: str) -> dict[str, Parser]:
     """These arguments, which choose among torch's implementations, and `differentiable`."""
     hints: dict[str, Parser] = {"foreach": optional(flag), "fused": optional(flag), "capturable": flag}
@@ -143,7 +139,7 @@ def torch_hints(*names: str) -> dict[str, Parser]:
 
 
 def wide_bits(name: str, value: Any) -> str | int:
-    """The width of state that has no 4-bit code."""
+    """The width of state that has no 4-bit codec."""
     if str(value).strip().removesuffix(".0") == "4":
-        raise ValueError(f"{name} cannot be 4 here: only Adam and AdamW have a 4-bit code. Use 8.")
+        raise ValueError(f"{name} cannot be 4 here: only Adam and AdamW have a 4-bit codec, as has FairseqAdam. Use 8.")
     return one_of(32, 16, 8)(name, value)

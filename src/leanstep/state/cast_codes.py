@@ -39,10 +39,10 @@ def _is_lattice(sizes: Tensor) -> bool:
     return bool(32 <= multiples[-1] <= 255 and (multiples - multiples.round()).abs().max() < 1e-3)
 
 
-def come_from_codes(floats: Tensor, before: stored.StoredState | None, index: int) -> bool:
+def come_from_codes(floats: Tensor, before: stored.StoredState | None, name: str) -> bool:
     """Whether these floats look like arithmetic on a slot's codes, as `0.5 * codes` is.
 
-    `before` is the state in which they have replaced the slot at `index`, if that is known.
+    `before` is the state in which they have replaced the slot `name`, if that is known.
     """
     span = _first_used_span(floats.view(-1))
     sample = floats.view(-1)[span].float()
@@ -50,12 +50,12 @@ def come_from_codes(floats: Tensor, before: stored.StoredState | None, index: in
     if len(sizes) == 0 or are_cast_codes(sample):
         return len(sizes) > 0
     has_size_of_codes = len(sizes) > 1 and 16 <= sizes[-1] <= 256
-    codes = before.tensors.get(before.layout.names[index]) if before else None
+    codes = before.tensors.get(name) if before else None
     if before is None or codes is None or codes.is_floating_point():
         return bool(has_size_of_codes) or _is_lattice(sizes)
     if codes.shape != floats.shape:
         return False
-    moments = before.layout.read(before.tensors, span, floats.device)[index].view(-1)[: len(sample)]
+    moments = before.layout.read(before.tensors, span, floats.device)[name].view(-1)[: len(sample)]
     of_codes = _factor(sample, codes.view(-1)[span])
     of_moments = _factor(sample, moments)
     if of_codes and of_moments:  # under equal scales it is a multiple of both, and we take the nearer

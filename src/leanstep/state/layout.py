@@ -1,8 +1,9 @@
-"""The codes of one parameter's slots, and chunked access to state stored in them."""
+"""The codec of each of a parameter's slots, and access to the slots a span at a time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +12,11 @@ from leanstep.codecs import dither
 from leanstep.codecs.base import BLOCK, Codec, flush
 from leanstep.codecs.books import Book
 
-Chunks = Iterable[tuple[slice, Sequence[Tensor]]]
+Chunks = Iterable[tuple[slice, Mapping[str, Tensor]]]
 """Spans of a tensor, each with the blocks of every slot."""
+
+Descriptions = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+"""The shape and dtype of a tensor, by its key."""
 
 
 def scale_key(name: str) -> str:
@@ -38,138 +42,115 @@ def _blocks_of(span: slice) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
 
 
-def _per_tensor(code: Codec | None) -> TypeGuard[Book]:
-    return isinstance(code, Book) and code.per_tensor
+def count_scales(codec: Codec, size: int) -> int:
+    return 1 if codec.per_tensor else -(-size // BLOCK)
 
 
-def count_scales(code: Codec, size: int) -> int:
-    """How many scales `code` has for so many elements."""
-    return 1 if _per_tensor(code) else -(-size // BLOCK)
-
-
-def pitch(code: Codec) -> int:
-    """How many codes a block has."""
-    return getattr(code, "pitch", BLOCK)
-
-
-def is_padded(code: Codec) -> bool:
-    """Whether the codes fill their last block."""
-    return getattr(code, "padded", False)
-
-
-def code_shape(code: Codec, shape: Sequence[int]) -> tuple[int, ...]:
+def code_shape(codec: Codec, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of the codes: the weights' own, unless several elements share a byte."""
-    if is_padded(code):
-        return -(-math.prod(shape) // BLOCK), pitch(code)
-    return tuple(shape) if pitch(code) == BLOCK else (-(-math.prod(shape) * pitch(code) // BLOCK),)
+    if codec.is_padded:
+        return -(-math.prod(shape) // BLOCK), codec.codes_per_block
+    if codec.codes_per_block == BLOCK:
+        return tuple(shape)
+    return (-(-math.prod(shape) * codec.codes_per_block // BLOCK),)
 
 
-def _part(codes: Tensor, code: Codec, span: slice) -> Tensor:
-    """A view of the codes of `span`."""
-    blocks = _blocks_of(span)
-    return codes.view(-1)[blocks.start * pitch(code) : blocks.stop * pitch(code)]
+class StoredSlot(NamedTuple):
+    """How one slot is stored."""
+
+    name: str
+    codec: Codec
+    reference: str | None
+    """The slot that a relative codec measures this one against."""
+    dither_per_step: int
+
+    def codes(self, state: Mapping[str, Tensor], span: slice) -> Tensor:
+        """A view through `.data`, so that a tensor's version counts only other people's edits."""
+        blocks = _blocks_of(span)
+        length = self.codec.codes_per_block
+        return state[self.name].data.view(-1)[blocks.start * length : blocks.stop * length]
+
+    def load(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The blocks of codes in `span`, and their scales. Without scales, the codes stand in."""
+        codes = to_blocks(self.codes(state, span).to(device), self.codec.codes_per_block)
+        blocks = slice(1) if self.codec.per_tensor else _blocks_of(span)
+        return codes, state[scale_key(self.name)][blocks, None].to(device) if self.codec.scale_dtype else codes
 
 
-def _stored(
-    state: Mapping[str, Tensor], name: str, code: Codec, span: slice, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    """The blocks of codes in `span`, and their scales."""
-    codes = to_blocks(_part(state[name], code, span).to(device), pitch(code))
-    blocks = slice(1) if _per_tensor(code) else _blocks_of(span)
-    return codes, state[scale_key(name)][blocks, None].to(device) if code.scale_dtype else None
+class Layout(tuple[StoredSlot, ...]):
+    """The slots that a parameter has, in the order of their declaration. The weights' residual is last."""
 
+    @property
+    def codecs(self) -> dict[str, Codec]:
+        return {slot.name: slot.codec for slot in self}
 
-class Layout(NamedTuple):
-    """Each slot's name and code: a rule's three, and the weights' residual. An unused slot has no code."""
+    def references_first(self) -> list[StoredSlot]:
+        return sorted(reversed(self), key=lambda slot: slot.reference is not None)
 
-    names: tuple[str, ...]
-    codes: tuple[Codec | None, ...]
-
-    def tensors(self, shape: Sequence[int]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each state tensor, for weights of this shape."""
-        tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
-        for name, code in zip(self.names, self.codes, strict=True):
-            if code:
-                tensors[name] = code_shape(code, shape), code.dtype
-                if code.scale_dtype:
-                    tensors[scale_key(name)] = (count_scales(code, math.prod(shape)),), code.scale_dtype
+    def tensors(self, shape: Sequence[int]) -> Descriptions:
+        """The codes and scales for weights of this shape."""
+        tensors = {}
+        for name, codec in self.codecs.items():
+            tensors[name] = code_shape(codec, shape), codec.dtype
+            if codec.scale_dtype:
+                tensors[scale_key(name)] = (count_scales(codec, math.prod(shape)),), codec.scale_dtype
         return tensors
 
-    def read(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> list[Tensor]:
-        """Decode `span` of each slot into blocks on `device`. An unused slot, and padding, read as zero."""
+    def read(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> dict[str, Tensor]:
+        """Decode `span` of each slot into blocks on `device`. Any other slot, and padding, read as zero."""
         size = span.stop - span.start
-        zeros = to_blocks(torch.zeros(size, dtype=torch.float32, device=device))
-        values = [zeros]
-        for name, code in zip(self.names[::-1], self.codes[::-1], strict=True):
-            if code is None:
-                values.append(zeros)
-                continue
-            values.append(code.decode(*_stored(state, name, code, span, device), values[-1]))
-            if isinstance(code, Book) or pitch(code) != BLOCK:  # padding need not decode to zero
-                values[-1].view(-1)[size:] = 0
-        return values[:0:-1]
+        values = defaultdict[str, Tensor](
+            lambda: to_blocks(torch.zeros(size, dtype=torch.float32, device=device))
+        )
+        for slot in self.references_first():
+            codes, scales = slot.load(state, span, device)
+            values[slot.name] = slot.codec.decode(codes, scales, values[slot.reference] if slot.reference else codes)
+            if slot.codec.scale_dtype:  # padding need not decode to zero
+                values[slot.name].view(-1)[size:] = 0
+        return values
 
     def find_impossible(self, state: Mapping[str, Tensor], span: slice) -> str | None:
-        """The name of a slot whose codes and scales in `span` cannot have come from its encoder."""
-        for name, code in zip(self.names, self.codes, strict=True):
-            are_possible = getattr(code, "are_possible", None)
-            if (
-                code
-                and are_possible
-                and not are_possible(*_stored(state, name, code, span, state[name].device)).all()
-            ):
-                return name
+        """The name of a slot whose codes and scales in `span` cannot have come from its codec."""
+        for slot in (slot for slot in self if slot.codec.scale_dtype):
+            if not slot.codec.are_possible(*slot.load(state, span, state[slot.name].device)).all():
+                return slot.name
         return None
+
+    def find_peaks(self, chunks: Chunks) -> dict[str, Tensor]:
+        """The scale of each slot that has only one. Without such a slot, `chunks` is not iterated."""
+        names = [slot.name for slot in self if slot.codec.per_tensor]
+        peaks: dict[str, Tensor] = {}
+        for _, values in chunks if names else ():
+            for name in names:
+                peak = flush(values[name]).abs().max()
+                peaks[name] = torch.maximum(peaks.get(name, peak), peak)
+        return peaks
 
     def write(
         self,
         state: Mapping[str, Tensor],
         chunks: Chunks,
-        rehearsal: Chunks,
         step: Tensor,
+        peaks: Mapping[str, Tensor],
         loading: bool = False,
     ) -> None:
-        """Encode finite values into `state`, with the dither of `step`.
-
-        `rehearsal` must give the same values as `chunks`. It is read, first, only to find a scale for a whole
-        tensor. Either may be reading `state` as it goes, so such a scale is stored last. With `loading`,
-        values that these codes can hold are kept exactly.
-
-        Like a kernel, it writes through `.data`, so that a tensor's version counts only other people's edits.
-        """
-        whole = [index for index, code in enumerate(self.codes) if _per_tensor(code)]
-        peaks: dict[int, Tensor] = {}
-        for _, values in rehearsal if whole else ():
-            for index in whole:
-                peak = flush(values[index]).abs().max()
-                peaks[index] = torch.maximum(peaks.get(index, peak), peak)
+        """Encode finite values into `state`. With `loading`, those that a codec can hold are kept exactly."""
         for span, values in chunks:
-            self._write_span(state, span, values, step, peaks, loading)
-        for index, peak in peaks.items():
-            state[scale_key(self.names[index])].data.copy_(peak)
-
-    def _write_span(
-        self,
-        state: Mapping[str, Tensor],
-        span: slice,
-        values: Sequence[Tensor],
-        step: Tensor,
-        peaks: dict[int, Tensor],
-        loading: bool,
-    ) -> None:
-        reference = values[-1]
-        for index in reversed(range(len(self.names))):
-            name, code = self.names[index], self.codes[index]
-            if code is None:
-                continue
-            if _per_tensor(code):
-                codes = code.encode_under(values[index], peaks[index])
-            else:
-                noise = dither.noise(values[index], span.start, step, dither.DITHER_PER_STEP[index])
-                encode = getattr(code, "restore", code.encode) if loading else code.encode
-                codes, scales = encode(values[index], noise, reference)
-                reference = code.decode(codes, scales, reference)
-                if scales is not None:
-                    state[scale_key(name)].data[_blocks_of(span)] = scales.view(-1)
-            part = _part(state[name].data, code, span)
-            part.copy_(codes.view(-1)[: len(part)])
+            rounded: dict[str | None, Tensor] = {}
+            for slot in self.references_first():
+                name, codec, reference_name, dither_per_step = slot
+                if isinstance(codec, Book) and codec.per_tensor:
+                    codes = codec.encode_under(values[name], peaks[name])
+                else:
+                    reference = rounded.get(reference_name, values[name])
+                    noise = dither.noise(values[name], span.start, step, dither_per_step)
+                    encode = codec.restore if loading else codec.encode
+                    codes, scales = encode(values[name], noise, reference)
+                    if any(other.reference == name for other in self):
+                        rounded[name] = codec.decode(codes, scales, reference)
+                    if scales is not None:
+                        state[scale_key(name)].data[_blocks_of(span)] = scales.view(-1)
+                part = slot.codes(state, span)
+                part.copy_(codes.view(-1)[: len(part)])
+        for name, peak in peaks.items():  # last, since `chunks` may have been decoding `state`
+            state[scale_key(name)].data.copy_(peak)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep.state import regions
+from leanstep.state.layout import Descriptions
 from leanstep.state.schema import WIDTH_KEY, Schema, local_real_view
 
 
@@ -24,7 +25,7 @@ def _home(key: str, param: Tensor) -> torch.device:
     return param.device if param.is_cuda or key != "step" else torch.device("cpu")
 
 
-def _movable(schema: Schema, param: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def _movable(schema: Schema, param: Tensor) -> Descriptions:
     weights = local_real_view(param)
     return schema.layout.tensors(weights.shape) if weights.numel() else {}
 
@@ -53,7 +54,11 @@ class Placement:
         self.offload, self.folder, self.budget = offload, folder, budget
 
     def choose_resident_params(self, states: Iterable[tuple[Schema, Tensor]]) -> None:
-        """Spend the budget on the first of these states that fit in it. It is not read without a budget."""
+        """Choose which parameters keep their state on their own device.
+
+        In order, those are each one whose state fits in what is left of `resident_bytes`. If that is 0,
+        `states` is not iterated.
+        """
         left, self._resident = self.budget, set()
         for schema, param in states if self.budget else ():
             size = sum(regions.padded(*spec) for spec in _movable(schema, param).values())

@@ -1,15 +1,17 @@
 """What the state of one parameter consists of."""
 
 import functools
+import itertools
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.rules import Slot
+from leanstep.codecs import Codec
+from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic
 from leanstep.state import sharding
-from leanstep.state.layout import Layout
+from leanstep.state.layout import Descriptions, Layout, StoredSlot
 
 WIDTH_KEY = "state_bits"
 """State that holds this key keeps that width, whatever its group says."""
@@ -20,25 +22,19 @@ SHAPE_ATTRIBUTE = "leanstep_shape"
 A new key would keep older distributed checkpoints from loading, since they must hold every key.
 """
 
-NORM_HISTORY_KEY = "gnorm_vec"
-"""The squared norms of a tensor's last 100 gradients, for percentile clipping."""
 
-NORMS = 100
-
-Descriptions = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
-"""The shape and dtype of a tensor, by its key."""
+def accumulator_key(name: str, axis: int) -> str:
+    return f"{name}_{axis}"
 
 
-def accumulator_key(axis: int) -> str:
-    return f"accumulator_{axis}"
+def accumulators(state: Mapping[str, Tensor], name: str) -> list[Tensor]:
+    """The tensors of an `AxisMaxima`, from the first axis on."""
+    keys = (accumulator_key(name, axis) for axis in itertools.count())
+    return [state[key] for key in itertools.takewhile(state.__contains__, keys)]
 
 
-def is_accumulator(key: str) -> bool:
-    return key.startswith("accumulator_")
-
-
-def accumulator_shape(shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    return tuple(length if k == axis else 1 for k, length in enumerate(shape))
+def reduced_shape(shape: Sequence[int], kept_axes: Container[int]) -> tuple[int, ...]:
+    return tuple(length if axis in kept_axes else 1 for axis, length in enumerate(shape))
 
 
 def local_real_view(tensor: Tensor) -> Tensor:
@@ -47,24 +43,48 @@ def local_real_view(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-class AuxTensor(NamedTuple):
-    """State that is not one value for each weight: non-negative, never quantized, and zero at first."""
+class SlotInfo(NamedTuple):
+    """A slot that a parameter has: a rule's, or the residual of compensated weights."""
 
     name: str
+    kind: Slot
+    dither_per_step: int
+    optional: bool
+    """An option may switch it on in mid-run, so it may be missing."""
+    idle: bool = False
+    """The options do not use it now. It is kept for when they do."""
+
+    def stored_in(self, codec: Codec) -> StoredSlot:
+        reference = self.kind.relative_to if codec.is_relative else None
+        return StoredSlot(self.name, codec, reference, self.dither_per_step)
+
+
+class AuxTensor(NamedTuple):
+    """State that is not one value for each weight. It is never quantized, and starts at zero."""
+
+    name: str
+    kind: AxisMaxima | Statistic | Array
     shape: tuple[int, ...]
-    dtype: torch.dtype = torch.float32
-    optional: bool = False
+    dtype: torch.dtype
+    optional: bool
+    axes: tuple[int, ...] | None = None
+    """The parameter's axes along which it varies, if it has as many axes as the parameter."""
 
 
 class Schema(NamedTuple):
-    slots: tuple[Slot, ...]
+    slots: tuple[SlotInfo, ...]
     layout: Layout
-    arrays: tuple[AuxTensor, ...] = ()
+    arrays: tuple[AuxTensor, ...]
+    keys: frozenset[str]
+    """The keys of the arrays, and of every slot that is declared, with its scales."""
+    surplus_key: str | None
+    """The accumulator after the last. A kernel would find it, so the state must not have it."""
+    count_starts_with: str | None
+    """A slot with `starts_count`, whether the parameter has it or not."""
 
-    def surplus(self, state: Container[str]) -> str | None:
-        """The key of an accumulator that a kernel would find in `state`, but that should not be there."""
-        axes = sum(map(is_accumulator, (array.name for array in self.arrays)))
-        return accumulator_key(axes) if axes and accumulator_key(axes) in state else None
+    def layout_in(self, codecs: Mapping[str, Codec]) -> Layout:
+        """The slots that `codecs` names, in those codecs."""
+        return Layout(slot.stored_in(codecs[slot.name]) for slot in self.slots if slot.name in codecs)
 
     def tensors(self, param: Tensor) -> Descriptions:
         """The shape and dtype of each tensor in the state of `param`."""

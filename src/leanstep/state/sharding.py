@@ -1,6 +1,7 @@
 """Sharded parameters. Each rank steps its own shard of a DTensor, and keeps plain state for it."""
 
 import sys
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -29,11 +30,11 @@ def split_axes(param: Any) -> list[int | None]:
     return list(map(split_axis, param.placements)) if is_sharded(param) else []
 
 
-def placements(param: Any, axis: int | None) -> tuple[Any, ...]:
-    """The placements of state: those of `param`, or with an `axis`, only those that split that axis."""
+def placements(param: Any, axes: Container[int]) -> tuple[Any, ...]:
+    """The placements of state that varies along these axes of `param`."""
     from torch.distributed.tensor import Replicate
 
-    return tuple(x if axis is None or split_axis(x) == axis else Replicate() for x in param.placements)
+    return tuple(x if split_axis(x) in axes else Replicate() for x in param.placements)
 
 
 def local_grad(param: Any, grad: Any) -> Tensor:

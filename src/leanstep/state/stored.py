@@ -1,18 +1,16 @@
 """One parameter's state: find out how it is stored, check it, and convert it."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.codecs import BLOCK, Codec, choice
+from leanstep.codecs import BLOCK, Codec, registry, residual
 from leanstep.codecs.floats import FLOAT64
-from leanstep.rules import Slot
 from leanstep.state import extras, tensors
-from leanstep.state.layout import Layout, code_shape, count_scales, scale_key, spans
-from leanstep.state.schema import SHAPE_ATTRIBUTE, WIDTH_KEY, AuxTensor, Schema, local_real_view
+from leanstep.state.layout import Chunks, Layout, code_shape, count_scales, scale_key, spans, to_blocks
+from leanstep.state.schema import SHAPE_ATTRIBUTE, WIDTH_KEY, AuxTensor, Schema, SlotInfo, local_real_view
 
 
 class StateError(ValueError):
@@ -28,16 +26,16 @@ class StoredState(NamedTuple):
     arrays: dict[str, Tensor]
     extras: dict[str, Any]
     """What wrappers keep beside our state."""
-    other_forms: tuple[tuple[int, Slot], ...] = ()
-    """The slots that were found in their other form, with their places."""
+    other_forms: tuple[SlotInfo, ...] = ()
+    """The slots that were found in their other form."""
 
-    def read(self, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+    def read(self, param: Tensor) -> Iterator[tuple[slice, dict[str, Tensor]]]:
         """Each span of the parameter, with the decoded blocks of each slot on its device."""
-        for span in spans(local_real_view(param)) if self.tensors else ():
+        for span in spans(local_real_view(param)):
             values = self.layout.read(self.tensors, span, param.device)
-            for index, slot in self.other_forms:
-                assert slot.other_form
-                values[index] = slot.other_form.convert(*values[:-1])
+            for slot in self.other_forms:
+                assert slot.kind.other_form
+                values[slot.name] = slot.kind.other_form.convert(values[slot.name], values)
             yield span, values
 
 
@@ -77,40 +75,46 @@ def take_step(state: Mapping[str, Any]) -> Tensor:
     raise StateError(f"needs one number for 'step', not {step!r:.60}")
 
 
-def source_of(slot: Slot, state: Mapping[str, Any]) -> str:
+def source_of(slot: SlotInfo, state: Mapping[str, Any]) -> str:
     """The key under which `state` has this slot."""
-    other = slot.other_form
-    return (
-        other.name if other and other.name in state and (other.wins or slot.name not in state) else slot.name
-    )
+    other = slot.kind.other_form
+    if other and other.name in state and (other.wins or slot.name not in state):
+        return other.name
+    return slot.name
 
 
-def _take_slot(state: Mapping[str, Any], slot: Slot, param: Tensor) -> tuple[Codec, dict[str, Tensor]]:
+def _candidates(slot: SlotInfo) -> list[Codec]:
+    if slot.name == residual.KEY:
+        return [*registry.FLOATS, residual.RESIDUAL]
+    return registry.candidates(slot.kind.signed, bool(slot.kind.relative_to))
+
+
+def _take_slot(state: Mapping[str, Any], slot: SlotInfo, param: Tensor) -> tuple[Codec, dict[str, Tensor]]:
     name = source_of(slot, state)
     key = scale_key(name)
     real = local_real_view(param)
     found = check_tensor(state, name)
     dtype = found.dtype.to_real() if param.is_complex() else found.dtype
     dtype = torch.float32 if dtype == torch.float16 else dtype
-    codes = [code for code in choice.candidates(slot.kind, slot.signed) if code.dtype == dtype]
-    if not codes:
+    codecs = [codec for codec in _candidates(slot) if codec.dtype == dtype]
+    if not codecs:
         raise StateError(f"has the unknown dtype {found.dtype} for {name!r}")
     scale_dtype = getattr(state.get(key), "dtype", None)
-    code = max(codes, key=lambda x: (code_shape(x, real.shape) == found.shape, x.scale_dtype == scale_dtype))
-    if code.scale_dtype is None:
+    codec = max(codecs, key=lambda x: (code_shape(x, real.shape) == found.shape, x.scale_dtype == scale_dtype))
+    if codec.scale_dtype is None:
         values = take_floats(state, name, param)
         if key in state:
             raise StateError(f"has block scales beside a {values.dtype} {name!r}, so its codes were cast")
-        return code, {slot.name: values}
-    values = take_tensor(state, name, code_shape(code, real.shape))
-    why = f" ({code.name} has {code.scale_dtype} scales, and blocks have {BLOCK} elements)"
-    scales = take_tensor(state, key, (count_scales(code, real.numel()),), why)
-    if scales.dtype != code.scale_dtype:
-        raise StateError(f"has {scales.dtype} for {key!r}, where {code.scale_dtype} is needed")
+        return codec, {slot.name: values}
+    values = take_tensor(state, name, code_shape(codec, real.shape))
+    why = f" ({codec.name} has {codec.scale_dtype} scales, and blocks have {BLOCK} elements)"
+    scales = take_tensor(state, key, (count_scales(codec, real.numel()),), why)
+    if scales.dtype != codec.scale_dtype:
+        raise StateError(f"has {scales.dtype} for {key!r}, where {codec.scale_dtype} is needed")
     if not _made_for(state[key], real):
         shape = getattr(state[key], SHAPE_ATTRIBUTE)
         raise StateError(f"has {key!r} for the shape {shape!r:.60}, where {tuple(real.shape)} is needed")
-    return code, {slot.name: values, scale_key(slot.name): scales}
+    return codec, {slot.name: values, scale_key(slot.name): scales}
 
 
 def _made_for(scales: Tensor, weights: Tensor) -> bool:
@@ -128,16 +132,6 @@ def take_arrays(state: Mapping[str, Any], arrays: Sequence[AuxTensor]) -> dict[s
     return found
 
 
-def own_keys(schema: Schema) -> set[str]:
-    """The keys of the slots, their scales and the arrays. A slot counts whether it is in use or not."""
-    return {*_slot_keys(schema.layout.names), *(array.name for array in schema.arrays)}
-
-
-@functools.cache
-def _slot_keys(names: tuple[str, ...]) -> list[str]:
-    return [key for name in names if name for key in (name, scale_key(name))]
-
-
 def _is_absent(value: Any) -> bool:
     """torch has None for a buffer that it has not needed yet, and the original SM3 has 0.0."""
     return value is None or (isinstance(value, float) and value == 0)
@@ -146,44 +140,38 @@ def _is_absent(value: Any) -> bool:
 def is_blank(state: Mapping[str, Any], schema: Schema) -> bool:
     """Whether `state` holds only what a wrapper has put there before the first step."""
     step = state.get("step", 0)
-    return own_keys(schema).isdisjoint(state) and isinstance(step, int | float) and step == 0
+    return schema.keys.isdisjoint(state) and isinstance(step, int | float) and step == 0
 
 
-def blank(state: Mapping[str, Any], schema: Schema) -> StoredState:
-    layout = schema.layout._replace(codes=(None,) * len(schema.slots))
+def blank(state: Mapping[str, Any]) -> StoredState:
     others = {key: value for key, value in state.items() if key != "step"}
-    return StoredState(layout, {}, torch.zeros((), dtype=torch.int64, device="cpu"), {}, others)
+    return StoredState(Layout(), {}, torch.zeros((), dtype=torch.int64, device="cpu"), {}, others)
 
 
-def parse_state(
-    state: Mapping[str, Any], param: Tensor, schema: Schema, lenient: bool = False
-) -> StoredState:
+def parse_state(state: Mapping[str, Any], param: Tensor, schema: Schema, lenient: bool = True) -> StoredState:
     """Check the structure of `state`. With `lenient`, an optional slot may be missing."""
-    codes: list[Codec | None] = []
+    codecs: dict[str, Codec] = {}
     found: dict[str, Tensor] = {}
-    ours = {"step", *own_keys(schema)}
+    ours = {"step", *schema.keys}
     other_forms = []
-    for index, slot in enumerate(schema.slots):
-        if slot.kind == "unused" or (lenient and slot.optional and _is_absent(state.get(slot.name))):
-            codes.append(None)
+    for slot in schema.slots:
+        if lenient and slot.optional and _is_absent(state.get(source_of(slot, state))):
             continue
-        code, stored = _take_slot(state, slot, param)
-        codes.append(code)
+        codecs[slot.name], stored = _take_slot(state, slot, param)
         found.update(stored)
         if (source := source_of(slot, state)) != slot.name:
-            other_forms.append((index, slot))
+            other_forms.append(slot)
             ours |= {source, scale_key(source)}
-    if surplus := schema.surplus(state):
-        raise StateError(f"has {surplus!r}, which is one accumulator too many")
-    for slot in (slot for slot in schema.slots if slot.starts_count and lenient):
-        if slot.name not in found and not slot.idle:
+    if schema.surplus_key in state:
+        raise StateError(f"has {schema.surplus_key!r}, which is one accumulator too many")
+    if lenient and schema.count_starts_with:
+        is_started = schema.count_starts_with in found
+        if not is_started and any(slot.name == schema.count_starts_with for slot in schema.slots):
             state = {**state, "step": 0}
-        elif "step" not in state:
-            state = {**state, "step": int(slot.name in found)}
+        state = {"step": int(is_started), **state}
     arrays = take_arrays(state, schema.arrays)
     others = {key: value for key, value in state.items() if key not in ours}
-    layout = Layout(schema.layout.names, tuple(codes))
-    return StoredState(layout, found, take_step(state), arrays, others, tuple(other_forms))
+    return StoredState(schema.layout_in(codecs), found, take_step(state), arrays, others, tuple(other_forms))
 
 
 def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
@@ -196,18 +184,24 @@ def fits(state: Mapping[str, Any], schema: Schema, param: Tensor) -> bool:
             return False
         if (value.shape, value.dtype) != description or value.is_inference() or not _made_for(value, weights):
             return False
-    if any(slot.other_form and source_of(slot, state) != slot.name for slot in schema.slots):
+    if any(source_of(slot, state) != slot.name for slot in schema.slots):
         return False
-    return not schema.surplus(state) and (own_keys(schema) - wanted.keys()).isdisjoint(state)
+    return schema.surplus_key not in state and (schema.keys - wanted.keys()).isdisjoint(state)
 
 
-def _consistent(found: StoredState, layout: Layout, param: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-    for span, values in found.read(param):
-        if choice.is_relative(layout.codes[0]):
-            # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
-            # block's momentum. Our own steps flush v only beside a far smaller m.
-            m, v = values[:2]
-            values[1] = torch.where((v == 0) & (m.abs() > 2**-32), m * m, v)
+def _converted_values(found: StoredState, schema: Schema, param: Tensor) -> Chunks:
+    inits = {x.name: x.kind.init for x in schema.slots if x.kind.init and x.name not in found.tensors}
+    weights = local_real_view(param).reshape(-1) if inits else param
+    for span, values in found.read(param) if inits or found.tensors else ():
+        for name, init in inits.items():
+            values[name] = to_blocks(init(weights[span].to(torch.promote_types(weights.dtype, torch.float32))))
+        for slot in schema.layout:
+            if slot.reference:
+                # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
+                # block's momentum. Our own steps flush v only beside a far smaller m.
+                m = values[slot.name]
+                v = values[slot.reference]
+                values[slot.reference] = torch.where((v == 0) & (m.abs() > 2**-32), m * m, v)
         yield span, values
 
 
@@ -215,17 +209,17 @@ def is_stored_as(found: StoredState, layout: Layout) -> bool:
     """Whether its tensors can be copied as they are."""
     if found.layout != layout or found.other_forms:
         return False
-    return all(found.tensors[name].dtype == code.dtype for name, code in zip(*layout, strict=True) if code)
+    return all(found.tensors[slot.name].dtype == slot.codec.dtype for slot in layout)
 
 
-def convert(found: StoredState, layout: Layout, param: Tensor, state: dict[str, Tensor]) -> dict[str, Any]:
-    """Fill the new `state`, which is in `layout`, from `found`. Only a span at a time is ever decoded."""
-    same = is_stored_as(found, layout)
+def convert(found: StoredState, schema: Schema, param: Tensor, state: dict[str, Tensor]) -> dict[str, Any]:
+    """Fill the new `state`, which is all zeros, from `found`. Only a span at a time is ever decoded."""
+    same = is_stored_as(found, schema.layout)
     for key, value in {"step": found.step, **found.arrays, **(found.tensors if same else {})}.items():
         state[key].copy_(value)
     if not same:
-        chunks, rehearsal = (_consistent(found, layout, param) for _ in range(2))
-        layout.write(state, chunks, rehearsal, state["step"], loading=True)
+        peaks = schema.layout.find_peaks(_converted_values(found, schema, param))
+        schema.layout.write(state, _converted_values(found, schema, param), state["step"], peaks, loading=True)
     if WIDTH_KEY in found.extras:  # it is read on the host
         return {**state, **found.extras, WIDTH_KEY: found.extras[WIDTH_KEY].cpu()}
     return {**state, **found.extras}
@@ -244,16 +238,10 @@ def decode(
 ) -> dict[str, Tensor]:
     """Copies on `device` of the arrays, and of each slot as floats of the parameter's shape."""
     real = local_real_view(param)
-    dtype = dtype or (torch.float64 if FLOAT64 in found.layout.codes else torch.float32)
-    slots = {
-        index: torch.empty(real.shape, dtype=dtype, device=device)
-        for index, code in enumerate(found.layout.codes)
-        if code
-    }
+    dtype = dtype or (torch.float64 if FLOAT64 in found.layout.codecs.values() else torch.float32)
+    slots = {slot.name: torch.empty(real.shape, dtype=dtype, device=device) for slot in found.layout}
     for span, values in found.read(param):
-        for index, whole in slots.items():
-            whole.view(-1)[span] = values[index].view(-1)[: span.stop - span.start]
+        for name, whole in slots.items():
+            whole.view(-1)[span] = values[name].view(-1)[: span.stop - span.start]
     decoded = {name: array.to(device, copy=True) for name, array in found.arrays.items()}
-    for index, whole in slots.items():
-        decoded[found.layout.names[index]] = torch.view_as_complex(whole) if param.is_complex() else whole
-    return decoded
+    return decoded | {name: torch.view_as_complex(x) if param.is_complex() else x for name, x in slots.items()}

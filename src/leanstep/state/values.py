@@ -1,27 +1,29 @@
 """Check the numbers in one parameter's state. All of this reads them, and so waits for the device."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from leanstep.rules import Slot
+from leanstep.codecs import residual
+from leanstep.rule.kinds import Statistic
 from leanstep.state.layout import scale_key
+from leanstep.state.schema import Schema
 from leanstep.state.stored import StateError, StoredState
 
 
-def check(found: StoredState, param: Tensor, slots: Sequence[Slot]) -> None:
+def check(found: StoredState, param: Tensor, schema: Schema) -> None:
     """Refuse numbers that no step could have made."""
     step = float(found.step)
     if not (0 <= step < 2**53 and step.is_integer()):
         raise StateError(f"has the step count {step}, which is not a whole number from 0 up")
-    for name, value in found.arrays.items():
-        _check_range(name, value, signed=False)
+    for array in (array for array in schema.arrays if array.name in found.arrays):
+        _check_range(array.name, found.arrays[array.name], signed=isinstance(array.kind, Statistic))
     for span, values in found.read(param):
-        for slot, blocks in zip(slots, values, strict=True):
-            _check_range(slot.name, blocks, slot.signed)
-            if slot.kind == "residual" and not torch.equal(blocks, blocks.round().clamp(-128, 127)):
+        for slot in (slot for slot in schema.slots if slot.name in found.tensors):
+            blocks = values[slot.name]
+            _check_range(slot.name, blocks, slot.kind.signed)
+            if slot.name == residual.KEY and not torch.equal(blocks, blocks.round().clamp(-128, 127)):
                 raise StateError(f"has values in {slot.name!r} that are not whole numbers from -128 to 127")
         if odd := found.layout.find_impossible(found.tensors, span):
             raise StateError(

@@ -4,7 +4,6 @@ Codes mean something only beside their own scales, so we remember which tensors 
 references are weak: a framework that moves the state away must get the memory back.
 """
 
-import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from leanstep._compat.torch_private import write_count
-from leanstep.rules import Slot
+from leanstep.rule.kinds import Slot
 from leanstep.state.layout import scale_key
 from leanstep.state.schema import SHAPE_ATTRIBUTE, local_real_view
 from leanstep.state.tensors import is_capturing, is_plain
@@ -68,24 +67,25 @@ class Watch(weakref.ref):
 
 
 Record = dict[str, Watch]
+Slots = Mapping[str, Slot]
 
 
-def _first_scales(state: Mapping[str, Any], names: Sequence[str]) -> Tensor | None:
-    for name in names:
-        if name and isinstance(scales := state.get(scale_key(name)), Tensor):
+def _first_scales(state: Mapping[str, Any], slots: Slots) -> Tensor | None:
+    for name in slots:
+        if isinstance(scales := state.get(scale_key(name)), Tensor):
             return scales
     return None
 
 
-def record_of(state: Mapping[str, Any], names: Sequence[str]) -> Record:
-    """The tensors that were last seen beside this state's scales, by key. `names` are the slots'."""
-    scales = _first_scales(state, names)
+def record_of(state: Mapping[str, Any], slots: Slots) -> Record:
+    """The tensors that were last seen beside this state's scales, by key."""
+    scales = _first_scales(state, slots)
     return {} if scales is None else _records.get(id(scales), {})
 
 
-def is_edited(state: Mapping[str, Any], names: Sequence[str]) -> bool:
+def is_edited(state: Mapping[str, Any], slots: Slots) -> bool:
     """Whether codes and scales may no longer belong together."""
-    scales = _first_scales(state, names)
+    scales = _first_scales(state, slots)
     if scales is None:
         return False
     if (record := _records.get(id(scales))) is None:
@@ -95,20 +95,20 @@ def is_edited(state: Mapping[str, Any], names: Sequence[str]) -> bool:
     return is_other and not (scales.is_cpu and scales.is_shared())  # other processes may be writing to it
 
 
-def is_known(state: Mapping[str, Any], names: Sequence[str]) -> bool:
+def is_known(state: Mapping[str, Any], slots: Slots) -> bool:
     """Whether there is nothing to remember that is not remembered already."""
-    scales = _first_scales(state, names)
+    scales = _first_scales(state, slots)
     return scales is None or id(scales) in _records
 
 
-def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None:
+def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
     """Remember state that has been checked, or that we have just made."""
-    scales = _first_scales(state, names)
+    scales = _first_scales(state, slots)
     if scales is None or scales.is_inference():
         return
-    quantized = [name for name in names if name and is_plain(state.get(scale_key(name)))]
-    # The first slot's codes may be relative to the second slot, which need not be quantized.
-    anchors = [name for name in names[1:2] if name and names[0] in quantized and is_plain(state.get(name))]
+    quantized = [name for name in slots if is_plain(state.get(scale_key(name)))]
+    relative_to = (slots[name].relative_to for name in quantized)
+    squares = [name for name in relative_to if name and is_plain(state.get(name))]  # perhaps not quantized
     for name in quantized:
         vars(state[scale_key(name)]).setdefault(SHAPE_ATTRIBUTE, tuple(local_real_view(param).shape))
     # The step count is the first to go when all is moved or freed. A GPU's codes are then not worth a copy.
@@ -116,16 +116,8 @@ def trust(state: Mapping[str, Any], names: Sequence[str], param: Tensor) -> None
     references = list(map(weakref.ref, companions))
     if id(scales) not in _records:
         weakref.finalize(scales, _records.pop, id(scales)).atexit = False
-    keys = dict.fromkeys((*map(scale_key, quantized), *quantized, *anchors))
+    keys = dict.fromkeys((*map(scale_key, quantized), *quantized, *squares))
     _records[id(scales)] = {key: Watch(state[key], references) for key in keys}
-
-
-def slot_names(state: Mapping[str, Any]) -> list[str]:
-    """Where the rule is not at hand: the keys of state that we have made, from the first with scales on."""
-    names = [key for key in state if isinstance(key, str) and not key.endswith(scale_key(""))]
-    return list(
-        itertools.dropwhile(lambda name: not hasattr(state.get(scale_key(name)), SHAPE_ATTRIBUTE), names)
-    )
 
 
 class Versions:
@@ -134,16 +126,14 @@ class Versions:
     Of a write to a momentum's codes there would be nothing to learn: any codes are possible there.
     """
 
-    def __init__(self, states: Iterable[Mapping[str, Any]], slots: Sequence[Slot]) -> None:
+    def __init__(self, states: Iterable[Mapping[str, Any]], slots: Slots) -> None:
         self._freed: list[Any] = []
         self._momenta: list[Any] = []
         self._squares: list[Any] = []
-        names = [slot.name for slot in slots]
         for state in states:
-            record = record_of(state, names)
-            for slot in (slot for slot in slots if slot.name in record):
-                references = self._momenta if slot.signed else self._squares
-                references.append(weakref.ref(state[slot.name], self._freed.append))
+            for name in slots.keys() & record_of(state, slots).keys():
+                references = self._momenta if slots[name].signed else self._squares
+                references.append(weakref.ref(state[name], self._freed.append))
         self._total = self._count_writes()
 
     def _count_writes(self) -> int:
