@@ -1,4 +1,4 @@
-"""Is low-bit state safe for my model? Watch one run, and read the report."""
+"""Find out whether quantized optimizer state is safe for a model: observe one run, and read the report."""
 
 from leanstep.analysis.drift import Observer, observe
 from leanstep.analysis.findings import Report, report

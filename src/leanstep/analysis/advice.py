@@ -1,4 +1,4 @@
-"""The report's widths as patterns for `parameter_groups`, on the observed model with or without wrappers."""
+"""Turn the report's bits for each tensor into name patterns for `parameter_groups`."""
 
 import fnmatch
 import glob
@@ -11,42 +11,33 @@ from torch import Tensor, nn
 from leanstep.analysis import names
 from leanstep.analysis.saved import Drift
 from leanstep.engine.hyperparams import COMMON
+from leanstep.param_groups import owners_by_parameter
 from leanstep.state import sharding
 
 
-def _choices(drift: Drift, widths: Sequence[int]) -> dict[int, int]:
-    """The widths by position, the widest first, of the model's tensors that AdamW would quantize."""
-    large = [
-        k for k, size in enumerate(drift.sizes) if size >= COMMON["min_quantized_numel"] and drift.aliases[k]
-    ]
-    return {k: widths[k] for k in sorted(large, key=lambda k: -widths[k])}
-
-
-def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    """By the names that `parameter_groups` matches. A wrapper's own `named_parameters` may differ."""
-    return {
-        name: param
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for name, param in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
-    }
+def _bits_by_position(drift: Drift, widths: Sequence[int]) -> dict[int, int]:
+    """The bits of the model's tensors that are large enough for AdamW to quantize, the most bits first."""
+    order = sorted(range(len(widths)), key=lambda k: -widths[k])
+    min_size = COMMON["min_quantized_numel"]
+    return {k: widths[k] for k in order if drift.sizes[k] >= min_size and drift.aliases[k]}
 
 
 def _difference(drift: Drift, position: int, param: Tensor | None) -> str | None:
-    """How `param` shows that it is not the observed tensor."""
+    """How `param` differs from the observed tensor at this position, or None if it could be that tensor."""
     if param is None:
         return "is not in this model"
     if nn.parameter.is_lazy(param) or sharding.is_flat_shard(param) or not param.numel():
-        return None  # its true shape is not to be had
+        return None  # its full shape is unknown
     if (shape := drift.shapes[position]) is None or shape == list(param.shape):
         return None
-    if drift.model is None and shape == [param.numel()]:
+    if drift.model is None and shape == [param.numel()]:  # an older file has only the size
         return None
     return f"had the shape {tuple(shape)}, and has {tuple(param.shape)} in this model"
 
 
 def patterns(drift: Drift, widths: Sequence[int], model: nn.Module) -> dict[str, int]:
     """The exact names in `model` of the tensors that need more than 8 bits. Another model is refused."""
-    params = _parameters(model)
+    params = {name: param for param, owners in owners_by_parameter(model).items() for _, name in owners}
     name_of = {key: name for name, key in names.keys(params).items()}
     keys = names.keys(drift.model or drift.names)
     found = {k: name_of.get(keys[own[0]], "") for k, own in enumerate(drift.aliases) if own}
@@ -64,46 +55,36 @@ def patterns(drift: Drift, widths: Sequence[int], model: nn.Module) -> dict[str,
             "measured. Observe this model to judge all of it.",
             stacklevel=3,
         )
-    return {glob.escape(found[k]): bits for k, bits in _choices(drift, widths).items() if bits > 8}
-
-
-def _pattern(name: str) -> str:
-    """Matches the name with wrappers anywhere in it."""
-    return "*" + ".*".join(map(glob.escape, names.unwrapped(name).split(".")))
-
-
-def _fully_wrapped(name: str) -> str:
-    wrappers = ".".join(names.WRAPPERS)
-    return ".".join(f"{wrappers}.{part}" for part in names.unwrapped(name).split("."))
+    return {glob.escape(found[k]): bits for k, bits in _bits_by_position(drift, widths).items() if bits > 8}
 
 
 def _portable_patterns(drift: Drift, widths: Sequence[int]) -> dict[str, int]:
-    """Patterns that give these widths under any wrappers.
+    """Patterns that give each tensor its bits, whatever wrappers the model has.
 
-    The pattern of layer 1 also matches layer 11. The first match wins, so where their widths differ, layer 11
-    gets a pattern of its own that stands earlier.
+    The pattern of layer 1 also matches layer 11. The first match wins, so where their bits differ, layer 11
+    gets a pattern of its own that comes earlier.
     """
-    choices = _choices(drift, widths)
-    spellings = {k: list(map(_fully_wrapped, drift.aliases[k])) for k in choices}
-    portable = {k: _pattern(drift.names[k]) for k in choices}
+    bits_of = _bits_by_position(drift, widths)
+    wrapped = {k: list(map(names.fully_wrapped, drift.aliases[k])) for k in bits_of}
+    pattern_of = {k: names.pattern(drift.names[k]) for k in bits_of}
     ordered: dict[str, int] = {}
     added: set[int] = set()
 
     def matches(position: int, other: int) -> bool:
-        return any(fnmatch.fnmatchcase(name, portable[position]) for name in spellings[other])
+        return any(fnmatch.fnmatchcase(name, pattern_of[position]) for name in wrapped[other])
 
     def add(position: int, waiting: list[int]) -> None:
-        """The patterns of the `waiting` tensors will follow. Where two match each other, the wider wins."""
-        bits = choices[position]
-        if position in added or any(choices[k] > bits and matches(position, k) for k in waiting):
+        """Add a pattern before those of the `waiting` tensors. If two match each other, more bits win."""
+        bits = bits_of[position]
+        if position in added or any(bits_of[k] > bits and matches(position, k) for k in waiting):
             return
         added.add(position)
-        for other in choices:
-            if choices[other] != bits and matches(position, other):
+        for other in bits_of:
+            if bits_of[other] != bits and matches(position, other):
                 add(other, [*waiting, position])
-        ordered.setdefault(portable[position], bits)
+        ordered.setdefault(pattern_of[position], bits)
 
-    for position, bits in choices.items():
+    for position, bits in bits_of.items():
         if bits > 8:
             add(position, [])
     return ordered

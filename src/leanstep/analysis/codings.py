@@ -1,4 +1,4 @@
-"""The ways of storing Adam's two moments that can be put to the test."""
+"""The storage formats for Adam's two moments that an analysis can compare."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class Stored(NamedTuple):
 
 
 class Coding(NamedTuple):
-    """A code for each moment."""
+    """A codec for each moment."""
 
     first: Code
     second: Code
@@ -31,11 +31,11 @@ class Coding(NamedTuple):
 
     def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
         """Store blocks of both moments, whose elements have these indices, and read them back."""
-        stored, reference = [], v
+        stored = []
+        reference = v
         for slot, code, values in ((1, self.second, v), (0, self.first, m)):
-            codes, scales = code.encode(
-                values, dither.noise_at(index, step, dither.DITHER_PER_STEP[slot]), reference
-            )
+            noise = dither.noise_at(index, step, dither.DITHER_PER_STEP[slot])
+            codes, scales = code.encode(values, noise, reference)
             reference = code.decode(codes, scales, reference)
             stored.append(Stored(codes, reference))
         return stored[1], stored[0]
@@ -60,12 +60,11 @@ class NearestEntry(NamedTuple):
     scale_dtype: torch.dtype = torch.float32
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        scales, rows = self.scale, self.block // BLOCK
+        scales = self.scale
         if scales is None:
-            peaks = (
-                torch.nn.functional.pad(values.abs().amax(1), (0, -len(values) % rows)).view(-1, rows).amax(1)
-            )
-            scales = peaks.repeat_interleave(rows)[: len(values), None]
+            rows = self.block // BLOCK
+            absmax = torch.nn.functional.pad(values.abs().amax(1), (0, -len(values) % rows))
+            scales = absmax.view(-1, rows).amax(1).repeat_interleave(rows)[: len(values), None]
         return books.nearest(books.normalize(values, scales), self.entries.to(values.device)), scales
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
@@ -85,11 +84,11 @@ def from_user(name: str, value: Any) -> Coding:
         raise ValueError(
             f"{name} must be an object with encode() and decode(), or a pair of them, not {value!r:.60}."
         )
-    coding, index = Coding(*pair), torch.arange(2 * BLOCK, device="cpu").view(2, BLOCK)
+    coding = Coding(*pair)
+    index = torch.arange(2 * BLOCK, device="cpu").view(2, BLOCK)
     for stored in coding.round_trip(index / 100 - 1, index / 10, index, index[0, 1]):
-        if not (
-            stored.codes.shape == stored.values.shape == index.shape and stored.values.dtype == torch.float32
-        ):
+        shapes_match = stored.codes.shape == stored.values.shape == index.shape
+        if not shapes_match or stored.values.dtype != torch.float32:
             raise ValueError(
                 f"{name} must give one code for each value, and decode them to float32 of that shape."
             )

@@ -1,13 +1,13 @@
 """The files that the analysis writes and reads."""
 
 import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch import distributed
 
 DRIFT = "drift.pt"
 DRIFT_FORMAT = 1
@@ -19,29 +19,11 @@ TABLES = {"abserrors": "abserr", "relerrors": "relerr", "counts": "counts"}
 
 def is_writer() -> bool:
     """Only rank 0 writes."""
-    return not (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_rank()
-    )
-
-
-def check_folder(name: str, folder: str | os.PathLike[str]) -> Path:
-    """Make the folder now, so that a bad one does not end a run hours later."""
-    path = Path(folder).expanduser()
-    try:
-        if is_writer():
-            path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise ValueError(
-            f"Cannot write to {path} ({error.strerror}). Give {name} a writable folder."
-        ) from None
-    return path
+    return not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank())
 
 
 def replace(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Write a file so that a reader, or a kill, meets either the old one or the new."""
+    """Write a file atomically: a reader, or a killed process, never finds or leaves half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -50,10 +32,6 @@ def replace(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def save(value: Any, path: Path) -> None:
-    replace(path, lambda file: torch.save(value, file))
 
 
 def load(path: Path) -> Any:

@@ -1,46 +1,51 @@
-"""From saved measurements to a verdict, and a width for each tensor."""
+"""Turn saved measurements into a verdict, and choose the bits of each tensor's state."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from leanstep.analysis import advice, files, folders, layout, saved
 from leanstep.engine.hyperparams import COMMON, DEFAULT_GROUP_DECAY
 from leanstep.param_groups import parameter_groups
 from leanstep.rule import parsers
 
-_BYTES = {8: 2 + 1 / 32, 16: 4, 32: 8}
-_DEFAULT_LIMIT = 0.1
-_MOST_NAMED = 8
+_BYTES_PER_PARAM = {8: 2 + 1 / 32, 16: 4, 32: 8}
+_DEFAULT_MAX_ERROR = 0.1
+_MOST_NAMES = 8
+_KERNEL_NOTES = {
+    "cpu": "The figures for bitsandbytes simulate its CPU kernel. Its CUDA kernel rounds differently.",
+    "cuda": "The figures for bitsandbytes simulate its CUDA kernel from the source, and were never checked "
+    "against it on a GPU.",
+}
 
 
 def _bytes(size: int, bits: int) -> float:
-    return size * _BYTES[bits]
+    return size * _BYTES_PER_PARAM[bits]
 
 
-def _choose(drift: saved.Drift, limit: float | None, budget: float | None) -> list[int]:
-    """The narrowest widths within the limit, or the ones that the budget buys the least error with."""
+def _choose_bits(drift: saved.Drift, limit: float | None, budget: float | None) -> list[int]:
+    """Each tensor's bits: the fewest that keep its error within `limit`, or the best use of `budget`."""
     errors = [{8: a, 16: b, 32: 0.0} for a, b in drift.by_tensor("error")[:2].nan_to_num(0.0).T.tolist()]
     widths = [8 if size >= COMMON["min_quantized_numel"] else 32 for size in drift.sizes]
     if budget is None:
-        return [
-            min(b for b in _BYTES if b >= w and e[b] <= (limit or 0))
-            for w, e in zip(widths, errors, strict=True)
-        ]
+        pairs = zip(widths, errors, strict=True)
+        return [min(b for b in error if b >= least and error[b] <= (limit or 0)) for least, error in pairs]
     left = budget - sum(map(_bytes, drift.sizes, widths))
     if left < 0:
         raise ValueError(f"max_bytes is too small: at 8 bits the state takes {budget - left:,.0f} bytes.")
+    # How much squared error each byte saves when a tensor's bits double.
     gains = [
-        ((e[b] ** 2 - e[2 * b] ** 2) / (_BYTES[2 * b] - _BYTES[b]), k, b)
+        ((e[b] ** 2 - e[2 * b] ** 2) / (_BYTES_PER_PARAM[2 * b] - _BYTES_PER_PARAM[b]), k, b)
         for k, e in enumerate(errors)
         for b in (8, 16)
     ]
     for gain, k, bits in sorted(gains, reverse=True):
         cost = _bytes(drift.sizes[k], 2 * bits) - _bytes(drift.sizes[k], bits)
         if widths[k] == bits and gain > 0 and cost <= left:
-            widths[k], left = 2 * bits, left - cost
+            widths[k] = 2 * bits
+            left -= cost
     return widths
 
 
@@ -67,37 +72,22 @@ def _drift_notes(drift: saved.Drift) -> list[str]:
     """What a reader must know to trust the figures."""
     notes = []
     if idle := [name for name, measured in zip(drift.names, drift.measured, strict=True) if not measured]:
-        more = f" and {len(idle) - _MOST_NAMED} more" if len(idle) > _MOST_NAMED else ""
-        notes.append(f"Not measured, for want of a gradient: {', '.join(idle[:_MOST_NAMED])}{more}.")
-    if "cpu" in drift.kernels:
-        notes.append(
-            "The figures for bitsandbytes simulate its CPU kernel. Its CUDA kernel rounds differently."
-        )
-    if "cuda" in drift.kernels:
-        notes.append(
-            "The figures for bitsandbytes simulate its CUDA kernel from the source, and were never checked "
-            "against it on a GPU."
-        )
+        more = f" and {len(idle) - _MOST_NAMES} more" if len(idle) > _MOST_NAMES else ""
+        notes.append(f"Not measured, for want of a gradient: {', '.join(idle[:_MOST_NAMES])}{more}.")
     if not drift.kernels:
         notes.append(
             "An older leanstep wrote this file, and its figures for bitsandbytes can be far too high. "
             "Observe again to correct them."
         )
-    return notes
+    return notes + [note for kernel, note in _KERNEL_NOTES.items() if kernel in drift.kernels]
 
 
-def _tables_verdict(tables: dict[str, Tensor]) -> str:
-    errors = {name: float(table[0].sum() / table[2].sum().clamp(min=1)) for name, table in tables.items()}
-    worst = max(errors, key=errors.__getitem__)
+def _tables_verdict(tables: saved.Tables) -> str:
+    worst, (error, _) = max(layout.mean_errors(tables).items(), key=lambda item: item[1][0])
     return (
-        f"In a single step the code moves the update by at most {errors[worst]:.2g} learning rates on "
+        f"In a single step the code moves the update by at most {error:.2g} learning rates on "
         f"average, in {worst}; what builds up over many steps shows only under leanstep.analysis.observe."
     )
-
-
-def _earlier_notes(folder: Path) -> list[str]:
-    earlier = folders.earlier_runs(folder)
-    return [f"The run that had this folder before is in {path}." for path in earlier[-1:]]
 
 
 class Report:
@@ -105,18 +95,20 @@ class Report:
 
     Attributes:
         verdict: The finding, in one sentence.
-        state_bits: The width for each parameter by name. Empty unless the observer has run. One that never
-            had a gradient has AdamW's default.
+        state_bits: The bits of each parameter's state, by name. It is empty unless the observer has run. A
+            parameter that never had a gradient has AdamW's default.
     """
 
     def __init__(self, folder: Path, limit: float | None, budget: float | None) -> None:
         self._drift = saved.read_drift(folder / files.DRIFT) if (folder / files.DRIFT).exists() else None
-        self._tables, self._widths = saved.read_tables(folder), []
+        self._tables = saved.read_tables(folder)
+        self._widths: list[int] = []
         self.state_bits: dict[str, int] = {}
-        self._notes = _earlier_notes(folder)
+        earlier = folders.earlier_runs(folder)
+        self._notes = [f"The run that had this folder before is in {earlier[-1]}."] if earlier else []
         if self._drift:
-            limit = _DEFAULT_LIMIT if limit is None and budget is None else limit
-            self._widths = _choose(self._drift, limit, budget)
+            limit = _DEFAULT_MAX_ERROR if limit is None and budget is None else limit
+            self._widths = _choose_bits(self._drift, limit, budget)
             self.state_bits = dict(zip(self._drift.names, self._widths, strict=True))
             self.verdict = _drift_verdict(self._drift, self._widths, limit)
             self._notes += _drift_notes(self._drift)
@@ -160,11 +152,11 @@ def _needs_drift(folder: Path) -> str:
 def report(
     folder: str | os.PathLike[str], *, max_error: float | None = None, max_bytes: float | None = None
 ) -> Report:
-    """Judge what `observe` or `AnalysisAdam` saved in `folder`.
+    """Report on the measurements that `observe` or `AnalysisAdam` saved in `folder`.
 
     Args:
         max_error: The update error that each tensor may have, as 0.05 or "5%". The default is 10%.
-        max_bytes: In its place, a budget for all of AdamW's state.
+        max_bytes: A budget for all of AdamW's state, in place of `max_error`.
     """
     if max_error is not None and max_bytes is not None:
         raise ValueError("Give max_error or max_bytes, not both.")
@@ -173,9 +165,8 @@ def report(
         given = parsers.finite("max_error", given.strip()[:-1]) / 100
     limit = None if given is None else parsers.non_negative("max_error", given)
     if limit is not None and limit >= 1:
-        raise ValueError(
-            f'max_error is a share below 1, not {max_error!r}. For five percent write 0.05 or "5%".'
-        )
+        cure = 'For five percent write 0.05 or "5%".'
+        raise ValueError(f"max_error is a share below 1, not {max_error!r}. {cure}")
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise ValueError(f"{path} is not a folder. Give the folder of observe or AnalysisAdam.")

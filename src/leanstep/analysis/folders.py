@@ -1,16 +1,20 @@
-"""A folder holds the latest run's results. Those of earlier runs move to subfolders, and are never lost."""
+"""A folder holds the latest run's results. Earlier results move to subfolders, and are never lost."""
 
 import contextlib
+import functools
 import gc
 import hashlib
 import itertools
 import os
 import re
+import tempfile
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from leanstep.analysis import files
 
@@ -18,21 +22,16 @@ DRIFT = re.compile(re.escape(files.DRIFT))
 TABLES = re.compile(rf"(group\d+_)?\d+(_\d+)+_({'|'.join(files.TABLES.values())})\.pkl")
 """The two kinds of results, by the names of their files: the observer's and AnalysisAdam's."""
 
-_EARLIER = re.compile(r"earlier-(\d+)")
+_EARLIER = re.compile(r"earlier-\d+")
+
+
+def _matching(path: Path, pattern: re.Pattern[str]) -> list[Path]:
+    return [child for child in path.iterdir() if pattern.fullmatch(child.name)] if path.is_dir() else []
 
 
 def earlier_runs(path: Path) -> list[Path]:
     """The subfolders that hold earlier runs, the latest last."""
-    numbers = {child: int(match[1]) for child in _children(path) if (match := _EARLIER.fullmatch(child.name))}
-    return sorted(numbers, key=numbers.__getitem__)
-
-
-def _children(path: Path) -> list[Path]:
-    return list(path.iterdir()) if path.is_dir() else []
-
-
-def _results(path: Path, kind: re.Pattern[str]) -> list[Path]:
-    return [child for child in _children(path) if kind.fullmatch(child.name)]
+    return sorted(_matching(path, _EARLIER), key=lambda child: int(child.name.removeprefix("earlier-")))
 
 
 def _contents(path: Path) -> bytes:
@@ -46,7 +45,7 @@ def _digest(path: Path) -> bytes:
     return hashlib.sha256(_contents(path)).digest()
 
 
-def _set_aside(path: Path, results: Iterable[Path]) -> Path:
+def _move_to_subfolder(path: Path, results: Iterable[Path]) -> Path:
     """Move these files of the folder, and the page that shows them, to a new subfolder."""
     for number in itertools.count(1):
         subfolder = path / f"earlier-{number}"
@@ -72,48 +71,56 @@ def _warn_of_sharing(path: Path, outcome: str) -> None:
 class Folder:
     """Where one run writes its `kind` of results, until it is released or garbage-collected.
 
-    Taking a folder sets aside the results in it, and their run, if it is still alive, goes on in the
-    subfolder. Only runs of different kinds that start together share one. Other ranks than 0 do nothing.
+    A new run moves the folder's old results to a subfolder. If the old run is still alive, it continues
+    there. Only runs of different kinds that start together share a folder. Only rank 0 touches the files.
     """
 
     def __init__(self, argument: str, given: str | os.PathLike[str], kind: re.Pattern[str]) -> None:
         self.given = given
-        self._path = files.check_folder(argument, given).resolve()
+        self._path = Path(given).expanduser()
         self._kind = kind
         self._written: set[str] = set()
-        self._last: tuple[str, bytes] | None = None  # the name and digest of the file written last
+        self._last_file: tuple[str, bytes] | None = None  # its name and digest
+        try:  # now, so that a bad folder does not end a run hours later
+            if files.is_writer():
+                self._path.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self._path).close()
+        except OSError as error:
+            cure = f"Give {argument} a writable folder."
+            raise ValueError(f"Cannot write to {self._path} ({error.strerror}). {cure}") from None
+        self._path = self._path.resolve()
         if files.is_writer():
             self._take()
 
-    def _others(self) -> list["Folder"]:
+    def _runs_in_folder(self) -> list["Folder"]:
         """The live runs of this process in the same folder."""
         return [other for other in _LIVE if other._path.is_dir() and other._path.samefile(self._path)]
 
     def _take(self) -> None:
-        if self._others():
+        if self._runs_in_folder():
             gc.collect()  # an optimizer and its observer refer to each other
-        rivals = [other for other in self._others() if other._kind == self._kind or other._written]
-        old = [*_results(self._path, DRIFT), *_results(self._path, TABLES)]
-        if rivals:
+        displaced = [run for run in self._runs_in_folder() if run._kind == self._kind or run._written]
+        old = [*_matching(self._path, DRIFT), *_matching(self._path, TABLES)]
+        if displaced:
             _warn_of_sharing(self._path, "the first moves to a subfolder named earlier-N")
-        if old or rivals:
-            subfolder = _set_aside(self._path, old)
-            for rival in rivals:
-                rival._path = subfolder
+        if old or displaced:
+            subfolder = _move_to_subfolder(self._path, old)
+            for run in displaced:
+                run._path = subfolder
         _LIVE.add(self)
 
     def _avoid_other_processes(self) -> None:
-        """Follow our files if another process has set them aside, or else set aside what it has written."""
-        if self._last and _digest(self._path / self._last[0]) != self._last[1]:
-            name, digest = self._last
+        """If another process has moved our files, follow them. Otherwise move its files to a subfolder."""
+        if self._last_file and _digest(self._path / self._last_file[0]) != self._last_file[1]:
+            name, digest = self._last_file
             for subfolder in reversed(earlier_runs(self._path)):
                 if _digest(subfolder / name) == digest:
                     _warn_of_sharing(self._path, f"this one goes on in {subfolder}")
                     self._path = subfolder
                     return
             self._written.discard(name)
-        if foreign := [file for file in _results(self._path, self._kind) if file.name not in self._written]:
-            subfolder = _set_aside(self._path, foreign)
+        if foreign := [file for file in _matching(self._path, self._kind) if file.name not in self._written]:
+            subfolder = _move_to_subfolder(self._path, foreign)
             _warn_of_sharing(self._path, f"the other's results were moved to {subfolder}")
 
     def save(self, values: Mapping[str, Any]) -> None:
@@ -122,9 +129,9 @@ class Folder:
             return
         self._avoid_other_processes()
         for name, value in values.items():
-            files.save(value, self._path / name)
+            files.replace(self._path / name, functools.partial(torch.save, value))
             self._written.add(name)
-            self._last = name, _digest(self._path / name)
+            self._last_file = name, _digest(self._path / name)
 
     def release(self) -> None:
         _LIVE.discard(self)

@@ -1,4 +1,4 @@
-"""The observer's records so far, while tensors come and go."""
+"""The observer's records so far. Tensors may join or leave between records."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _MOST_RECORDS = 400
 
 
 def _merged(first: Record, second: Record) -> Record:
-    """One record for the steps of two."""
+    """One record that covers the steps of both records."""
     weight = first["weight"] + second["weight"]
 
     def mean(name: str, power: int) -> Tensor:
@@ -43,7 +43,7 @@ class History:
             self.every *= 2
 
     def rearrange(self, sources: Sequence[int]) -> None:
-        """Give each tensor the past of the one that had this position, or no past for −1."""
+        """Reorder the tensors. `sources` has each tensor's earlier position, or −1 for a new tensor."""
         for record in self._records:
             for name, values in record.items():
                 padded = torch.nn.functional.pad(values, (0, 1), value=0 if name == "weight" else torch.nan)

@@ -18,7 +18,7 @@ class Hyperparameters(NamedTuple):
     sign: Tensor
     """−1 under `maximize`."""
     decay: Tensor
-    """The weight decay that joins the gradient."""
+    """The weight decay that is added to the gradient."""
     lr: Tensor
 
 
@@ -34,7 +34,7 @@ def _values(group: Mapping[str, Any] | None) -> tuple[float | Tensor, ...]:
 
 
 class Table:
-    """Numbers reach the device as the arguments of a fill, and stay there for as long as they are in use."""
+    """Puts numbers on the device with `torch.full`, which copies nothing, and caches those still in use."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

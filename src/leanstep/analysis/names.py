@@ -1,9 +1,8 @@
-"""Recognize a parameter by its name, whatever wrappers stand around the model or its layers."""
+"""Recognize a parameter by its name, whatever wrappers are around the model or its layers."""
 
+import glob
 from collections import defaultdict
 from collections.abc import Iterable
-
-from torch import Tensor
 
 WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module", "module"
 """What torch.compile, activation checkpointing, FSDP, Lightning Fabric and DDP add to a name."""
@@ -12,6 +11,15 @@ WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_
 def unwrapped(name: str) -> str:
     *modules, last = name.split(".")
     return ".".join([*(module for module in modules if module not in WRAPPERS), last])
+
+
+def fully_wrapped(name: str) -> str:
+    return ".".join(".".join([*WRAPPERS, part]) for part in unwrapped(name).split("."))
+
+
+def pattern(name: str) -> str:
+    """A pattern that matches the name with wrappers anywhere in it."""
+    return "*" + ".*".join(map(glob.escape, unwrapped(name).split(".")))
 
 
 def keys(names: Iterable[str]) -> dict[str, tuple[str, int]]:
@@ -23,11 +31,3 @@ def keys(names: Iterable[str]) -> dict[str, tuple[str, int]]:
     for name in sorted(set(names), key=lambda name: (name.split(".").count("module"), name)):
         alike[unwrapped(name)].append(name)
     return {name: (plain, number) for plain, group in alike.items() for number, name in enumerate(group)}
-
-
-def by_parameter(named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, list[str]]:
-    """All the names of each parameter. A tied one has several."""
-    found: dict[Tensor, list[str]] = {}
-    for name, param in named:
-        found.setdefault(param, []).append(name)
-    return found

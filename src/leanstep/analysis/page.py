@@ -1,16 +1,17 @@
 """The report as one HTML page that needs no other file and runs no script."""
 
 import base64
+import functools
 import io
 from html import escape
 
+import torch
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from torch import Tensor
 
 from leanstep.analysis import advice, files, layout
-from leanstep.analysis.saved import Drift
+from leanstep.analysis.saved import Drift, Tables
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">"""
@@ -32,27 +33,24 @@ the two largest single steps. Frozen second moments went under half the way when
 halved; zeroed ones are zero where fp32's are not.</p>"""
 
 
-def _table(rows: layout.Table) -> str:
-    tags = ["th", *["td"] * (len(rows) - 1)]
-    lines = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True)
-    )
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+def _table(rows: layout.Rows) -> str:
+    def line(tag: str, row: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    return "<table>" + line("th", rows[0]) + "".join(line("td", row) for row in rows[1:]) + "</table>"
 
 
 def _image(figure: Figure, description: str) -> str:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=140)
-    return (
-        f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
-    )
+    data = base64.b64encode(file.getvalue()).decode()
+    return f'<img alt="{description}" src="data:image/png;base64,{data}">'
 
 
 def _curves(drift: Drift) -> str:
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    for axes, name, title in zip(
-        figure.subplots(1, 2), ("error", "frozen"), ("Update error", "Frozen second moments"), strict=True
-    ):
+    titles = {"error": "Update error", "frozen": "Frozen second moments"}
+    for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         lines = axes.plot(drift.step.numpy(), drift.over_time(name).numpy(), ".-")
         axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)  # codes differ by orders of magnitude
         axes.set(title=title, xlabel="Step", ylim=(0, max(2 * axes.get_ylim()[1], 0.1)))
@@ -63,13 +61,10 @@ def _curves(drift: Drift) -> str:
     return _image(figure, "Update error and frozen second moments over time, for each code")
 
 
-def _heat_maps(tables: Tensor) -> str:
+def _heat_maps(tables: Tables) -> str:
     figure = Figure(figsize=(10, 3), layout="constrained")
-    maps = {
-        "Elements": tables[2],
-        "Mean absolute error": tables[0] / tables[2],
-        "Mean relative error": tables[1] / tables[2],
-    }
+    absolute, relative, n = functools.reduce(torch.add, tables.values())
+    maps = {"Elements": n, "Mean absolute error": absolute / n, "Mean relative error": relative / n}
     for axes, (title, values) in zip(figure.subplots(1, 3), maps.items(), strict=True):
         norm = LogNorm() if (values > 0).any() else None
         figure.colorbar(axes.imshow(values.numpy(), norm=norm, origin="lower", interpolation="nearest"))
@@ -77,30 +72,17 @@ def _heat_maps(tables: Tensor) -> str:
     return _image(figure, "Heat maps of the code tables")
 
 
-def render(
-    verdict: str,
-    drift: Drift | None,
-    widths: list[int],
-    tables: dict[str, Tensor],
-    notes: list[str],
-) -> str:
+def render(verdict: str, drift: Drift | None, widths: list[int], tables: Tables, notes: list[str]) -> str:
     parts = [_HEAD, files.PAGE_TITLE, _STYLE, f"<h1>{escape(verdict)}</h1>"]
     parts += [f"<p>{escape(note)}</p>" for note in notes]
     if drift:
-        parts += [
-            f"<pre>{escape(advice.recipe(drift, widths))}</pre>",
-            "<h2>Error over time</h2>",
-            _curves(drift),
-        ]
-        parts += [_table(layout.by_code(drift)), _MEANINGS, "<h2>Update error by layer</h2>"]
-        parts.append(_table(layout.by_layer(drift, widths)))
+        parts.append(f"<pre>{escape(advice.recipe(drift, widths))}</pre>")
+        parts += ["<h2>Error over time</h2>", _curves(drift), _table(layout.by_code(drift)), _MEANINGS]
+        parts += ["<h2>Update error by layer</h2>", _table(layout.by_layer(drift, widths))]
         for number, code in enumerate(drift.codes):
-            table = _table(layout.by_layer(drift, widths, number))
+            table = _table(layout.all_measures(drift, number))
             parts.append(f"<details><summary>All measures of {escape(code)}</summary>{table}</details>")
     if tables:
         parts += ["<h2>One step's error, by the codes of the two moments</h2>"]
-        parts += [
-            _heat_maps(sum(tables.values(), 0 * next(iter(tables.values())))),
-            _table(layout.by_table(tables)),
-        ]
+        parts += [_heat_maps(tables), _table(layout.by_table(tables))]
     return "\n".join(parts)

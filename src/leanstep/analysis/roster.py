@@ -1,6 +1,7 @@
 """Which parameters the observer follows, and what they are called."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,12 +15,12 @@ from leanstep.state.schema import local_real_view
 
 
 class Followed(NamedTuple):
-    """A parameter as it is now. The `number` is its own for as long as it keeps its shape."""
+    """A parameter's current properties. `number` identifies it for as long as it keeps its shape."""
 
     number: int
     shape: tuple[int, ...]
     size: int
-    """How many real numbers this rank holds of it."""
+    """How many of its real numbers this rank holds."""
     device: torch.device
     dtype: torch.dtype
 
@@ -29,7 +30,7 @@ class Roster:
         self.followed: dict[Tensor, Followed] = {}
         self._model = model
         self._numbers = itertools.count()
-        self._in_model = {param: [name] for param, name in known.items()}
+        self._model_names = {param: [name] for param, name in known.items()}
         self._last_names: dict[Tensor, str] = {}
 
     def update(self, params: Iterable[Tensor], read_names: bool) -> bool:
@@ -37,11 +38,14 @@ class Roster:
         params = list(params)
         if not read_names and self._current(params) == self.followed:
             return False
-        self._read_names()
+        if self._model is not None:
+            self._model_names = {}
+            for name, weight in self._model.named_parameters(remove_duplicate=False):
+                self._model_names.setdefault(weight, []).append(name)  # a tied parameter has several names
         current = self._current(params)
-        taken = {names.unwrapped(self._in_model[param][0]) for param in current if param in self._in_model}
-        for param in [param for param in current if param not in self._in_model]:
-            if names.unwrapped(self._last_names.get(param, "")) in taken:  # another has replaced it
+        taken = {names.unwrapped(self._model_names[p][0]) for p in current if p in self._model_names}
+        for param in current.keys() - self._model_names.keys():
+            if names.unwrapped(self._last_names.get(param, "")) in taken:  # another parameter has replaced it
                 del current[param]
         for param, entry in current.items():
             if entry.number < 0:
@@ -52,23 +56,19 @@ class Roster:
             self.followed = current
         return changed
 
-    def _read_names(self) -> None:
-        if self._model is not None:
-            self._in_model = names.by_parameter(self._model.named_parameters(remove_duplicate=False))
-
     def _name(self, param: Tensor, entry: Followed) -> str:
-        if param in self._in_model:
-            return self._in_model[param][0]
+        if param in self._model_names:
+            return self._model_names[param][0]
         return self._last_names.get(param, f"unnamed {entry.number}")
 
     def _current(self, params: list[Tensor]) -> dict[Tensor, Followed]:
-        """What should be followed now. A newcomer, or a parameter of a new shape, has the number −1."""
+        """The parameters to follow now. A new or reshaped parameter has the number −1."""
         wanted = (
             param
             for param in params
             if param in self.followed
             or param.grad is not None
-            or (param.requires_grad and param in self._in_model)
+            or (param.requires_grad and param in self._model_names)
         )
         current = {}
         for param in dict.fromkeys([*wanted, *self.followed]):
@@ -80,18 +80,13 @@ class Roster:
         return current
 
     def describe(self, params: list[Tensor]) -> dict[str, Any]:
-        """What drift.pt says of these followed parameters, and of the model."""
+        """The entries of drift.pt that describe the model and these followed parameters."""
         entries = [self.followed[param] for param in params]
         return {
             "names": [self._last_names[param] for param in params],
-            "sizes": [
-                torch.Size(entry.shape).numel() * (2 if entry.dtype.is_complex else 1) for entry in entries
-            ],
+            "sizes": [math.prod(entry.shape) * (2 if entry.dtype.is_complex else 1) for entry in entries],
             "halves": [entry.dtype in HALVES for entry in entries],
-            "shapes": [
-                None if sharding.is_flat_shard(param) else list(entry.shape)
-                for param, entry in zip(params, entries, strict=True)
-            ],
-            "aliases": [self._in_model.get(param, []) for param in params],
-            "model": [name for own in self._in_model.values() for name in own],
+            "shapes": [None if sharding.is_flat_shard(p) else list(self.followed[p].shape) for p in params],
+            "aliases": [self._model_names.get(param, []) for param in params],
+            "model": [name for own in self._model_names.values() for name in own],
         }

@@ -1,4 +1,4 @@
-"""Adam's moments on a fixed sample of blocks, carried through time in fp32 and in each candidate coding."""
+"""Simulate Adam's moments on a fixed sample of blocks, in fp32 and in each candidate storage format."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,17 +15,17 @@ from leanstep.engine.config import HALVES
 from leanstep.state.schema import local_real_view
 
 MEASURES = "error", "bias", "largest", "frozen", "zeroed"
-"""For each tensor and coding, over the steps since the last record.
+"""For each tensor and format, over the steps since the last record. u is the update, and u₃₂ the fp32 update.
 
-error: ‖u − u₃₂‖ / ‖u₃₂‖. bias: how much longer u is along u₃₂.
-largest: the largest |u| over the largest |u₃₂|.
-frozen: the share of second moments that went under half the way when fp32's last doubled or halved.
-zeroed: the share that are zero where fp32's are not.
+error: ‖u − u₃₂‖ / ‖u₃₂‖. bias: how much longer u is along u₃₂. largest: max |u| / max |u₃₂|.
+frozen: the share of second moments that are stuck. Each time the fp32 value doubles or halves, the quantized
+    value counts as stuck if it moved less than half as far, on a log scale.
+zeroed: the share of second moments that are zero where the fp32 value is not.
 """
 
 
 def choose_blocks(size: int, wanted: int | None, seed: int) -> Tensor:
-    """The indices of a tensor's sampled elements, as whole blocks: one at random from each equal stretch."""
+    """The indices of a tensor's sampled elements, as whole blocks: one at random from each equal range."""
     blocks = -(-size // BLOCK)
     count = min(blocks, wanted or min(max(blocks // 256, 32), 256))
     bounds = torch.arange(count + 1, device="cpu") * blocks // count
@@ -45,7 +45,7 @@ def _elements(tensor: Tensor, index: Tensor) -> Tensor:
 
 
 class Sample:
-    """The sampled blocks of some tensors on one device, stacked. Run 0 is fp32, and the codings follow."""
+    """The sampled blocks of some tensors on one device, stacked. Run 0 is fp32, and the formats follow."""
 
     def __init__(
         self, followed: Mapping[Tensor, Followed], codings: Iterable[Coding], blocks: int | None
@@ -62,10 +62,10 @@ class Sample:
         self._table = Table(device)
         self._owner = torch.repeat_interleave(torch.tensor(lengths, device="cpu")).to(device)
 
-        ends = self._by_block([entry.size for entry in entries])
+        sizes = self._by_block([entry.size for entry in entries])
         index = torch.cat(indices).to(device)
-        self._live = index < ends
-        self._index = index.clamp(max=ends - 1)
+        self._in_tensor = index < sizes  # False for the padding of a last block
+        self._index = index.clamp(max=sizes - 1)
         self._indices = [part.view(-1) for part in self._index.split(lengths)]
         self._quantized = [
             self._by_block([param.numel() >= coding.min_numel for param in followed])
@@ -78,48 +78,48 @@ class Sample:
         }
         """Which blocks hold weights of each 16-bit dtype."""
 
-        self._nothing = torch.full((), torch.nan, dtype=torch.float32, device=device)
+        self._nan = torch.full((), torch.nan, dtype=torch.float32, device=device)
         shape = 1 + len(self._codings), len(index), BLOCK
-        self._steps = torch.zeros_like(ends)
-        self._m = self._nothing.new_zeros(shape)
-        self._v = self._nothing.new_zeros(shape)
-        self._v_then = self._nothing.new_zeros(shape)
+        self._steps = torch.zeros_like(sizes)
+        self._m = self._nan.new_zeros(shape)
+        self._v = self._nan.new_zeros(shape)
+        self._v_at_check = self._nan.new_zeros(shape)
         self._frozen = torch.zeros_like(self._m, dtype=torch.bool)
         # Since the last record, by run and block: the sums of (u − u₃₂)² and u·u₃₂, and the largest |u|.
-        self._wrong = self._nothing.new_zeros(shape[:2])
-        self._along = self._nothing.new_zeros(shape[:2])
-        self._peak = self._nothing.new_zeros(shape[:2])
+        self._squared_error = self._nan.new_zeros(shape[:2])
+        self._dot = self._nan.new_zeros(shape[:2])
+        self._peak = self._nan.new_zeros(shape[:2])
         # For each block: how many weights were to change, and how many of those changes were lost.
-        self._changes = self._nothing.new_zeros(2, len(index))
+        self._changes = self._nan.new_zeros(2, len(index))
 
     def _by_block(self, values: Sequence[int]) -> Tensor:
         """A column with each tensor's value in the rows of its blocks."""
         return torch.tensor(values, device=self._owner.device)[self._owner, None]
 
     def _totals(self) -> list[Tensor]:
-        return [self._wrong, self._along, self._peak, self._changes]
+        return [self._squared_error, self._dot, self._peak, self._changes]
 
     def _moments(self) -> list[Tensor]:
-        return [self._steps[None], self._m, self._v, self._v_then, self._frozen]
+        return [self._steps[None], self._m, self._v, self._v_at_check, self._frozen]
 
     def take(self, tensors: Iterable[Tensor | None]) -> Tensor:
-        """The sampled elements of one tensor for each. None reads as NaN."""
+        """The sampled elements of `tensors`, which has one tensor for each parameter. None gives NaN."""
         parts = [
-            self._nothing.expand(index.shape) if tensor is None else _elements(local_real_view(tensor), index)
+            self._nan.expand(index.shape) if tensor is None else _elements(local_real_view(tensor), index)
             for tensor, index in zip(tensors, self._indices, strict=True)
         ]
         return torch.cat(parts).float().view(-1, BLOCK)
 
     def start_from(self, m: Tensor, v: Tensor, steps: Sequence[int]) -> None:
-        """Begin where the optimizer stands."""
+        """Start from the optimizer's own moments and step counts."""
         self._steps.copy_(self._by_block(steps))
-        self._m[:] = torch.where(self._live, m.nan_to_num(0.0, 0.0, 0.0), 0.0)
-        self._v[:] = torch.where(self._live, v.nan_to_num(0.0, 0.0, 0.0), 0.0)
-        self._quantize(self._live)
-        self._v_then.copy_(self._v)
+        self._m[:] = torch.where(self._in_tensor, m.nan_to_num(0.0, 0.0, 0.0), 0.0)
+        self._v[:] = torch.where(self._in_tensor, v.nan_to_num(0.0, 0.0, 0.0), 0.0)
+        self._quantize(self._in_tensor)
+        self._v_at_check.copy_(self._v)
 
     def take_over(self, old: "Sample", number: int, moments: bool) -> None:
-        """Go on with a tensor's totals from an older sample, and if so asked with its moments."""
+        """Copy one tensor's totals, and optionally its moments, from an older sample."""
         pairs = list(zip(self._totals(), old._totals(), strict=True))
         if moments:
             pairs += zip(self._moments(), old._moments(), strict=True)
@@ -130,11 +130,11 @@ class Sample:
         return int(self._steps[self.rows[number].start])
 
     def hyperparameters(self, groups: Sequence[Mapping[str, Any] | None]) -> Hyperparameters:
-        """For each block, from each tensor's group, or from None if it does not step."""
+        """Each block's hyperparameters. `groups` has each tensor's group, or None if it does not step."""
         return Hyperparameters(*self._table.read(groups).index_select(0, self._owner).split(1, 1))
 
     def _quantize(self, written: Tensor) -> None:
-        """Store the moments of each run in its coding, and read them back."""
+        """Quantize the `written` moments of each run in its format, and dequantize them."""
         for run, (coding, quantized) in enumerate(zip(self._codings, self._quantized, strict=True), 1):
             m = self._m[run]
             v = self._v[run]
@@ -143,20 +143,20 @@ class Sample:
             torch.where(chosen, first.values, m, out=m)
             torch.where(chosen, second.values, v, out=v)
 
-    def step(self, g: Tensor, settings: Hyperparameters) -> Tensor:
+    def step(self, g: Tensor, hyper: Hyperparameters) -> Tensor:
         """Advance every run, and return u₃₂."""
-        written = self._live & (settings.active > 0)
-        sound = written & (g * g).isfinite()
-        g = torch.where(sound, g, 0.0)
-        self._steps += settings.active.long()
+        written = self._in_tensor & (hyper.active > 0)
+        is_valid = written & (g * g).isfinite()
+        g = torch.where(is_valid, g, 0.0)
+        self._steps += hyper.active.long()
         steps = self._steps.clamp(min=1)
-        self._m.lerp_(g, sound * (1 - settings.beta1))
-        self._v.lerp_(g * g, sound * (1 - settings.beta2))
-        root = (self._v / (1 - settings.beta2**steps)).sqrt_().add_(settings.eps)
-        u = torch.div(self._m, root, out=root).mul_(sound / (1 - settings.beta1**steps))
+        self._m.lerp_(g, is_valid * (1 - hyper.beta1))
+        self._v.lerp_(g * g, is_valid * (1 - hyper.beta2))
+        root = (self._v / (1 - hyper.beta2**steps)).sqrt_().add_(hyper.eps)
+        u = torch.div(self._m, root, out=root).mul_(is_valid / (1 - hyper.beta1**steps))
         u.nan_to_num_(0.0, 0.0, 0.0)
-        self._wrong += (u - u[0]).square_().sum(2)
-        self._along += (u * u[0]).sum(2)
+        self._squared_error += (u - u[0]).square_().sum(2)
+        self._dot += (u * u[0]).sum(2)
         self._peak = torch.maximum(self._peak, u.abs().amax(2))
         self._quantize(written)
         return u[0]
@@ -174,24 +174,24 @@ class Sample:
         return totals.scatter_reduce_(-1, self._owner.cpu().expand_as(values), values, how)
 
     def record(self) -> dict[str, Tensor]:
-        """The measures, of shape (codings, tensors), and "lost" and "weight" by tensor. Then start anew."""
-        way = (self._v / self._v_then).log()
-        due = way[0].abs() > 0.693  # from zero, the way is infinite and nothing counts as frozen
-        stalled = way * way[0].sign() < way[0].abs() / 2
-        self._frozen = torch.where(due, stalled, self._frozen) & way[0].isfinite()
-        self._v_then = torch.where(due, self._v, self._v_then)
-        live = self._by_tensor(self._live.sum(1))
-        along = self._by_tensor(self._along)
+        """Return the measures by format and tensor, and "lost" and "weight" by tensor. Reset the totals."""
+        log_change = (self._v / self._v_at_check).log()
+        is_checked = log_change[0].abs() > 0.693  # ln 2. A change from zero is infinite, and never stuck
+        is_stuck = log_change * log_change[0].sign() < log_change[0].abs() / 2
+        self._frozen = torch.where(is_checked, is_stuck, self._frozen) & log_change[0].isfinite()
+        self._v_at_check = torch.where(is_checked, self._v, self._v_at_check)
+        elements = self._by_tensor(self._in_tensor.sum(1))
+        dot = self._by_tensor(self._dot)
         peak = self._by_tensor(self._peak, "amax")
         moving, lost = self._by_tensor(self._changes)
         measures = {
-            "error": (self._by_tensor(self._wrong) / along[0]).sqrt(),
-            "bias": along / along[0] - 1,
+            "error": (self._by_tensor(self._squared_error) / dot[0]).sqrt(),
+            "bias": dot / dot[0] - 1,
             "largest": peak / peak[0],
-            "frozen": self._by_tensor(self._frozen.sum(2)) / live,
-            "zeroed": self._by_tensor(((self._v == 0) & (self._v[0] > 1e-37)).sum(2)) / live,
+            "frozen": self._by_tensor(self._frozen.sum(2)) / elements,
+            "zeroed": self._by_tensor(((self._v == 0) & (self._v[0] > 1e-37)).sum(2)) / elements,
         }
-        others = {"lost": lost / moving, "weight": along[0] / live}
+        others = {"lost": lost / moving, "weight": dot[0] / elements}
         for total in self._totals():
             total.zero_()
         return {name: values[1:] for name, values in measures.items()} | others

@@ -12,9 +12,14 @@ from leanstep.analysis import files
 from leanstep.analysis.drift import EIGHT, SIXTEEN
 from leanstep.analysis.sample import MEASURES
 
+Tables = dict[str, Tensor]
+"""AnalysisAdam's sums of absolute errors, sums of relative errors and counts, stacked, by file prefix."""
+
 
 @dataclass
 class Drift:
+    """The contents of drift.pt."""
+
     names: list[str]
     sizes: list[int]
     halves: list[bool]
@@ -39,40 +44,38 @@ class Drift:
         """Whether each tensor has had an update."""
         return (self.weight > 0).any(0).tolist()
 
-    def _pooled(self, name: str, weights: Tensor, over: int) -> Tensor:
+    def _weighted_mean(self, name: str, weights: Tensor, over: int) -> Tensor:
         values = self.measures[name].double()
-        values, weights = (
-            values.square() if name == "error" else values,
-            weights[:, None].double() * ~values.isnan(),
-        )
+        weights = weights[:, None].double() * ~values.isnan()
+        values = values.square() if name == "error" else values
         mean = (values.nan_to_num(0.0) * weights).sum(over) / weights.sum(over)
         return mean.sqrt() if name == "error" else mean
 
-    def _late(self) -> Tensor:
+    def _later_half(self) -> Tensor:
         """For each tensor, the later half of the records in which it moved."""
         moved = self.weight > 0
         return moved & (moved.cumsum(0) > moved.sum(0) // 2)
 
     def lost_by_tensor(self) -> Tensor:
-        return torch.where(self._late(), self.lost, torch.nan).nanmean(0)
+        return torch.where(self._later_half(), self.lost, torch.nan).nanmean(0)
 
     def by_tensor(self, name: str) -> Tensor:
-        """A measure of shape (codes, tensors), over the later half of their steps. Shares are the last."""
+        """A measure by code and tensor: the last record for a share, or else the later half of the steps."""
         if name in ("frozen", "zeroed"):
             return self.measures[name][-1].double()
         if name == "largest":
-            largest = (self.measures[name].nan_to_num(0.0) * self._late()[:, None]).amax(0).double()
-            return torch.where(self._late().any(0), largest, torch.nan)
-        return self._pooled(name, self.weight * self._late(), 0)
+            largest = (self.measures[name].nan_to_num(0.0) * self._later_half()[:, None]).amax(0).double()
+            return torch.where(self._later_half().any(0), largest, torch.nan)
+        return self._weighted_mean(name, self.weight * self._later_half(), 0)
 
     def over_time(self, name: str) -> Tensor:
         """The error, or a share, of the whole model, of shape (records, codes)."""
         sizes = torch.tensor(self.sizes).expand_as(self.weight)
-        return self._pooled(name, sizes * self.weight if name == "error" else sizes, 2)
+        return self._weighted_mean(name, sizes * self.weight if name == "error" else sizes, 2)
 
     def overall_error(self) -> Tensor:
-        """For each code, of the whole model, over the later half of each tensor's steps."""
-        weights = (self.weight * self._late()).sum(0) * torch.tensor(self.sizes)
+        """The whole model's error for each code, over the later half of each tensor's steps."""
+        weights = (self.weight * self._later_half()).sum(0) * torch.tensor(self.sizes)
         return ((self.by_tensor("error").nan_to_num(0.0).square() * weights).sum(1) / weights.sum()).sqrt()
 
 
@@ -83,9 +86,10 @@ def read_drift(path: Path) -> Drift:
     if saved["format"] != files.DRIFT_FORMAT:
         raise ValueError(f"{path} has format version {saved['format']}. Upgrade leanstep to read it.")
     for key, kind in (("names", str), ("sizes", int), ("halves", bool), ("codes", str)):
-        if not (isinstance(saved.get(key), list) and saved[key] and all(type(x) is kind for x in saved[key])):
+        if not (_is_list(saved.get(key), kind) and saved[key]):
             raise files.damaged(path, f"no list of {key}")
-    tensors, records = len(saved["names"]), getattr(saved.get("step"), "shape", ())[:1] or (-1,)
+    tensors = len(saved["names"])
+    records = getattr(saved.get("step"), "shape", ())[:1] or (-1,)
     shapes = {"step": records, "lost": (*records, tensors), "weight": (*records, tensors)}
     for key, shape in {**shapes, **dict.fromkeys(MEASURES, (*records, len(saved["codes"]), tensors))}.items():
         if not isinstance(saved.get(key), Tensor) or saved[key].shape != shape or not saved[key].numel():
@@ -103,7 +107,7 @@ def _is_list(value: Any, kind: type) -> bool:
 
 
 def _read_model(saved: dict[str, Any], path: Path) -> dict[str, Any]:
-    """What the file says of the model, or what can be made out from an older file."""
+    """The fields of `Drift` that describe the model. For an older file, they are inferred."""
     if "model" not in saved:
         pairs = zip(saved["names"], saved["sizes"], strict=True)
         return {
@@ -126,23 +130,18 @@ def _read_model(saved: dict[str, Any], path: Path) -> dict[str, Any]:
     return found
 
 
-def read_tables(folder: Path) -> dict[str, Tensor]:
-    """For each tensor, by the start of its files' names: its three tables, stacked in the order of TABLES."""
-    pattern = re.compile(rf"(.+)_(?:{'|'.join(files.TABLES.values())})\.pkl")
-    stems = {
-        match[1]
-        for path in folder.iterdir()
-        if (match := pattern.fullmatch(path.name)) and path.name[0] != "."
+def _read_table(path: Path) -> Tensor:
+    table = files.load(path)
+    if not isinstance(table, Tensor) or table.shape != (256, 256) or table.layout != torch.strided:
+        raise files.damaged(path, "not a table of 256 by 256")
+    return table.detach().double().nan_to_num(0.0, 0.0, 0.0)  # bitsandbytes could divide by zero
+
+
+def read_tables(folder: Path) -> Tables:
+    suffixes = files.TABLES.values()
+    pattern = re.compile(rf"([^.].*)_(?:{'|'.join(suffixes)})\.pkl")
+    prefixes = {match[1] for path in folder.iterdir() if (match := pattern.fullmatch(path.name))}
+    return {
+        prefix: torch.stack([_read_table(folder / f"{prefix}_{suffix}.pkl") for suffix in suffixes])
+        for prefix in sorted(prefixes, key=lambda prefix: [part.zfill(12) for part in prefix.split("_")])
     }
-    found = {}
-    for stem in sorted(stems, key=lambda stem: [part.zfill(12) for part in stem.split("_")]):
-        tables = []
-        for word in files.TABLES.values():
-            table = files.load(path := folder / f"{stem}_{word}.pkl")
-            if not isinstance(table, Tensor) or table.shape != (256, 256) or table.layout != torch.strided:
-                raise files.damaged(path, "not a table of 256 by 256")
-            tables.append(
-                table.detach().double().nan_to_num(0.0, 0.0, 0.0)
-            )  # bitsandbytes could divide by zero
-        found[stem] = torch.stack(tables)
-    return found
