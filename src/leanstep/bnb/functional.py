@@ -1,7 +1,7 @@
 """The quantizers of `bitsandbytes.functional`, in plain torch on any device.
 
-A `code` is a book of 256 numbers, and None means the signed dynamic one. With `out`, the result is written
-there. No other argument is changed unless its description says so.
+A `code` is a code book of 256 numbers, and None means the signed dynamic one. The result is written to `out`
+if given. No other argument is changed unless its description says so.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ __all__ = [
 
 @dataclass
 class QuantState:
-    """What `dequantize_blockwise` needs. If `nested`, `absmax` less `offset` is itself coded by `state2`."""
+    """What `dequantize_blockwise` needs. If `nested`, `absmax` − `offset` is quantized, with `state2`."""
 
     absmax: Tensor
     code: Tensor
@@ -48,17 +48,16 @@ class QuantState:
         return self.state2 is not None
 
 
-def _book(code: Tensor | None, device: torch.device) -> Tensor:
+def _code_book(code: Tensor | None, device: torch.device) -> Tensor:
     if code is None:
         return books.dynamic(True, False).entries.to(device, copy=True)
     if code.shape != (256,):
-        raise ValueError(
-            f"code must hold 256 numbers, not shape {tuple(code.shape)}. See create_dynamic_map."
-        )
+        shape = tuple(code.shape)
+        raise ValueError(f"code must hold 256 numbers, not shape {shape}. See create_dynamic_map.")
     return code.to(device, torch.float32)
 
 
-def _deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
+def _write_to(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
     if out is None:
         return result
     if out.numel() != result.numel() or out.is_floating_point() != result.is_floating_point():
@@ -80,7 +79,7 @@ def _blocks(A: Tensor, blocksize: int) -> Tensor:
     return torch.nn.functional.pad(A.reshape(-1), (0, -A.numel() % blocksize)).view(-1, blocksize)
 
 
-def _peaks(blocks: Tensor) -> Tensor:
+def _absmax(blocks: Tensor) -> Tensor:
     """Each row's largest finite magnitude, so that one infinity does not ruin its neighbours."""
     return blocks.nan_to_num(0.0, 0.0, 0.0).abs().amax(1, keepdim=True)
 
@@ -97,27 +96,28 @@ def estimate_quantiles(
         raise ValueError(f"offset must be from 0 to 0.5, not {offset}.")
     if num_quantiles < 256 and offset == 1 / 512:
         offset = 1 / (2 * num_quantiles)
-    return _deliver(books.quantiles(_floats(A), offset, num_quantiles), out)
+    return _write_to(books.quantiles(_floats(A), offset, num_quantiles), out)
 
 
 def quantize_no_absmax(A: Tensor, code: Tensor | None, out: Tensor | None = None) -> Tensor:
-    """The index of the nearest entry, as uint8."""
-    return _deliver(books.nearest(_floats(A), _book(code, A.device)), out)
+    """The index of each value's nearest entry in the code book, as uint8."""
+    return _write_to(books.nearest(_floats(A), _code_book(code, A.device)), out)
 
 
 def dequantize_no_absmax(A: Tensor, code: Tensor | None, out: Tensor | None = None) -> Tensor:
-    """The entries with these indices, as float32."""
+    """The code book's entries at these indices, as float32."""
     if A.dtype != torch.uint8:
         raise ValueError(f"Codes are uint8, not {A.dtype}. Pass what a quantize function returned.")
-    return _deliver(_book(code, A.device)[A.long()], out)
+    return _write_to(_code_book(code, A.device)[A.long()], out)
 
 
 def quantize(
     A: Tensor, code: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Codes under one scale for the tensor, and the state (absmax, code)."""
-    values, book = _floats(A), _book(code, A.device)
-    absmax = _peaks(values.reshape(1, -1)).reshape(()) if A.numel() else values.new_zeros(())
+    """Quantize with one scale for the whole tensor. Return the codes and the state (absmax, code)."""
+    values = _floats(A)
+    book = _code_book(code, A.device)
+    absmax = _absmax(values.reshape(1, -1)).reshape(()) if A.numel() else values.new_zeros(())
     return quantize_no_absmax(books.normalize(values, absmax), book, out), (absmax, book)
 
 
@@ -133,7 +133,7 @@ def dequantize(
         absmax, code = state
     if absmax is None:
         raise ValueError("dequantize needs the state that quantize returned, or absmax.")
-    return _deliver(dequantize_no_absmax(A, code) * torch.as_tensor(absmax).to(A.device).reshape(()), out)
+    return _write_to(dequantize_no_absmax(A, code) * torch.as_tensor(absmax).to(A.device).reshape(()), out)
 
 
 def quantize_blockwise(
@@ -144,15 +144,16 @@ def quantize_blockwise(
     blocksize: int = 4096,
     nested: bool = False,
 ) -> tuple[Tensor, QuantState]:
-    """Codes under one scale for each block, and their state. The scales are written to `absmax` if given."""
-    blocks, book = _blocks(_floats(A), blocksize), _book(code, A.device)
-    peaks = _peaks(blocks)
-    codes = books.nearest(books.normalize(blocks, peaks), book).view(-1)[: A.numel()].view(A.shape)
-    state = QuantState(_deliver(peaks.view(-1), absmax, "absmax"), book, blocksize, A.dtype)
+    """Quantize with one scale per block. Return the codes and their state. `absmax` receives the scales."""
+    blocks = _blocks(_floats(A), blocksize)
+    book = _code_book(code, A.device)
+    scales = _absmax(blocks)
+    codes = books.nearest(books.normalize(blocks, scales), book).view(-1)[: A.numel()].view(A.shape)
+    state = QuantState(_write_to(scales.view(-1), absmax, "absmax"), book, blocksize, A.dtype)
     if nested:
         state.offset = state.absmax.mean()
         state.absmax, state.state2 = quantize_blockwise(state.absmax - state.offset, blocksize=blocksize)
-    return _deliver(codes, out), state
+    return _write_to(codes, out), state
 
 
 def dequantize_blockwise(
@@ -166,16 +167,14 @@ def dequantize_blockwise(
 ) -> Tensor:
     """Reverse `quantize_blockwise`: from `quant_state` in its dtype, or else from `absmax` in float32.
 
-    `nested` is a harmless hint, since the state says whether it is.
+    `nested` has no effect, since `quant_state` says whether the scales are quantized.
     """
     dtype = torch.float32
     if quant_state is not None:
-        absmax, code, blocksize, dtype = (
-            quant_state.absmax,
-            quant_state.code,
-            quant_state.blocksize,
-            quant_state.dtype,
-        )
+        absmax = quant_state.absmax
+        code = quant_state.code
+        blocksize = quant_state.blocksize
+        dtype = quant_state.dtype
         if quant_state.state2 is not None and quant_state.offset is not None:
             absmax = dequantize_blockwise(absmax, quant_state.state2) + quant_state.offset
     blocks = _blocks(dequantize_no_absmax(A, code), blocksize)
@@ -185,7 +184,7 @@ def dequantize_blockwise(
             "that quantize_blockwise returned, or its absmax and blocksize."
         )
     values = blocks * absmax.to(A.device).reshape(-1, 1)
-    return _deliver(values.view(-1)[: A.numel()].view(A.shape).to(dtype), out)
+    return _write_to(values.view(-1)[: A.numel()].view(A.shape).to(dtype), out)
 
 
 def percentile_clipping(
@@ -206,9 +205,6 @@ def histogram_scatter_add_2d(histogram: Tensor, index1: Tensor, index2: Tensor, 
     if histogram.dim() != 2 or not index1.numel() == index2.numel() == source.numel():
         raise ValueError("histogram must be a matrix, and index1, index2 and source equally long.")
     indices = index1.reshape(-1).long(), index2.reshape(-1).long()
-    if any(
-        ((index < 0) | (index >= length)).any()
-        for index, length in zip(indices, histogram.shape, strict=True)
-    ):
+    if any(((index < 0) | (index >= n)).any() for index, n in zip(indices, histogram.shape, strict=True)):
         raise IndexError(f"An index lies outside the histogram, whose shape is {tuple(histogram.shape)}.")
     histogram.index_put_(indices, source.reshape(-1).to(histogram.dtype), accumulate=True)

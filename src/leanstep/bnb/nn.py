@@ -32,18 +32,18 @@ class Embedding(nn.Embedding):
             _weight = _weight.to(device=device, dtype=dtype)
         lookup = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         super().__init__(num_embeddings, embedding_dim, *lookup, _weight, _freeze, device, dtype)
-        self._finish()
-        self._keep_wide_state()
+        self._add_layers()
+        self._request_32_bit_state()
 
-    def _finish(self) -> None:
+    def _add_layers(self) -> None:
         """Add a subclass's own layers."""
 
-    def _keep_wide_state(self) -> None:
+    def _request_32_bit_state(self) -> None:
         GlobalOptimManager.get_instance().register_module_override(self, "weight", {"optim_bits": 32})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._keep_wide_state()
+        self._request_32_bit_state()
 
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
@@ -53,15 +53,14 @@ class Embedding(nn.Embedding):
 class StableEmbedding(Embedding):
     """`Embedding`, followed by a layer norm that is computed in float32 or wider."""
 
-    def _finish(self) -> None:
+    def _add_layers(self) -> None:
         self.norm = nn.LayerNorm(self.embedding_dim, device=self.weight.device)
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        if type(self.norm) is not nn.LayerNorm:  # the user's own, which may need its parameters' dtype
+        if type(self.norm) is not nn.LayerNorm:  # a user's own norm may need its parameters' dtype
             dtype = next((param.dtype for param in self.norm.parameters()), dtype)
             return self.norm(super().forward(input).to(dtype)).to(self.weight.dtype)
         rows, gain, bias = (x.to(dtype) for x in (super().forward(input), self.norm.weight, self.norm.bias))
-        return nn.functional.layer_norm(rows, (self.embedding_dim,), gain, bias, self.norm.eps).to(
-            self.weight.dtype
-        )
+        normalized = nn.functional.layer_norm(rows, (self.embedding_dim,), gain, bias, self.norm.eps)
+        return normalized.to(self.weight.dtype)

@@ -5,16 +5,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.optimizer import Optimizer1State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = ["Adagrad", "Adagrad8bit", "Adagrad32bit"]
 
 
-class Adagrad(Optimizer1State):
-    """`leanstep.Adagrad` with the arguments of bitsandbytes.
-
-    `Optimizer1State` describes the other arguments.
-    """
+class Adagrad(Optimizer1State, Variants):
+    """`leanstep.Adagrad` with the arguments of bitsandbytes. `Optimizer1State` describes the other ones."""
 
     @positional
     def __init__(
@@ -35,19 +32,15 @@ class Adagrad(Optimizer1State):
         options.update(lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value)
         options.update(optim_bits=optim_bits, args=args, min_8bit_size=min_8bit_size)
         options.update(percentile_clipping=percentile_clipping, block_wise=block_wise)
-        super().__init__(
-            "adagrad", params, lr, eps=eps, weight_decay=weight_decay, **{"betas": (0, 0), **options}
-        )
+        options.setdefault("betas", (0, 0))
+        super().__init__("adagrad", params, lr, eps=eps, weight_decay=weight_decay, **options)
 
 
-class Adagrad8bit(Adagrad):
+class Adagrad8bit(Adagrad, bits=8):
     """`Adagrad` with 8-bit state."""
 
-    _bits = 8
     __init__ = positional(Adagrad.__init__, optim_bits=8)
 
 
-class Adagrad32bit(Adagrad):
+class Adagrad32bit(Adagrad, bits=32):
     """`Adagrad` with 32-bit state."""
-
-    _bits = 32

@@ -7,12 +7,12 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep.analysis.adam import AnalysisAdam
 from leanstep.bnb.optim.optimizer import Optimizer2State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = ["Adam", "Adam8bit", "Adam32bit", "AnalysisAdam", "PagedAdam", "PagedAdam8bit", "PagedAdam32bit"]
 
 
-class Adam(Optimizer2State):
+class Adam(Optimizer2State, Variants):
     """`leanstep.AdamW` with the arguments and defaults of bitsandbytes' Adam, from 0.41 to 0.50.
 
     `Optimizer2State` describes the arguments.
@@ -40,35 +40,26 @@ class Adam(Optimizer2State):
         super().__init__("adam", params, lr, betas, eps, weight_decay, **options)
 
 
-class Adam8Bit(Adam):
+class Adam8Bit(Adam, bits=8):
     """`Adam` with 8-bit state, 2.03 bytes per parameter."""
 
-    _bits = 8
 
-
-class Adam32bit(Adam):
+class Adam32bit(Adam, bits=32):
     """`Adam` with 32-bit state."""
 
-    _bits = 32
 
-
-class PagedAdam(Adam):
+class PagedAdam(Adam, paged=True):
     """`Adam` with `is_paged=True`, which `Optimizer2State` describes."""
 
-    _paged = True
 
-
-class PagedAdam8Bit(PagedAdam):
+class PagedAdam8Bit(PagedAdam, bits=8):
     """`PagedAdam` with 8-bit state."""
 
-    _bits = 8
 
-
-class PagedAdam32bit(PagedAdam):
+class PagedAdam32bit(PagedAdam, bits=32):
     """`PagedAdam` with 32-bit state."""
-
-    _bits = 32
 
 
 # PEFT and axolotl import bitsandbytes when a class has one of these as its __name__.
-Adam8bit, PagedAdam8bit = Adam8Bit, PagedAdam8Bit
+Adam8bit = Adam8Bit
+PagedAdam8bit = PagedAdam8Bit

@@ -1,4 +1,4 @@
-"""bitsandbytes' AdamW, which is its Adam with another default."""
+"""bitsandbytes' AdamW, which is its Adam with another default weight decay."""
 
 from leanstep.bnb.optim.adam import Adam
 from leanstep.bnb.optim.signatures import positional
@@ -12,35 +12,26 @@ class AdamW(Adam):
     __init__ = positional(Adam.__init__, weight_decay=1e-2)
 
 
-class AdamW8Bit(AdamW):
+class AdamW8Bit(AdamW, bits=8):
     """`AdamW` with 8-bit state, 2.03 bytes per parameter."""
 
-    _bits = 8
 
-
-class AdamW32bit(AdamW):
+class AdamW32bit(AdamW, bits=32):
     """`AdamW` with 32-bit state."""
 
-    _bits = 32
 
-
-class PagedAdamW(AdamW):
+class PagedAdamW(AdamW, paged=True):
     """`AdamW` with `is_paged=True`, which `Optimizer2State` describes."""
 
-    _paged = True
 
-
-class PagedAdamW8Bit(PagedAdamW):
+class PagedAdamW8Bit(PagedAdamW, bits=8):
     """`PagedAdamW` with 8-bit state."""
 
-    _bits = 8
 
-
-class PagedAdamW32bit(PagedAdamW):
+class PagedAdamW32bit(PagedAdamW, bits=32):
     """`PagedAdamW` with 32-bit state."""
-
-    _bits = 32
 
 
 # PEFT and axolotl import bitsandbytes when a class has one of these as its __name__.
-AdamW8bit, PagedAdamW8bit = AdamW8Bit, PagedAdamW8Bit
+AdamW8bit = AdamW8Bit
+PagedAdamW8bit = PagedAdamW8Bit

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.optimizer import Optimizer2State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = [
     "AdEMAMix",
@@ -18,8 +18,8 @@ __all__ = [
 ]
 
 
-class AdEMAMix(Optimizer2State):
-    """`leanstep.AdEMAMix` with the arguments of bitsandbytes. At 8 bits its slow momentum keeps 16.
+class AdEMAMix(Optimizer2State, Variants):
+    """`leanstep.AdEMAMix` with the arguments of bitsandbytes. The slow momentum has at least 16 bits.
 
     `Optimizer2State` describes the other arguments.
     """
@@ -45,33 +45,21 @@ class AdEMAMix(Optimizer2State):
         super().__init__("ademamix", params, lr, betas, eps, weight_decay, **options)
 
 
-class AdEMAMix8bit(AdEMAMix):
+class AdEMAMix8bit(AdEMAMix, bits=8, without="optim_bits"):
     """`AdEMAMix` with 8-bit state."""
 
-    _bits = 8
-    __init__ = positional(AdEMAMix.__init__, without="optim_bits")
 
-
-class AdEMAMix32bit(AdEMAMix):
+class AdEMAMix32bit(AdEMAMix, bits=32, without="optim_bits"):
     """`AdEMAMix` with 32-bit state."""
 
-    _bits = 32
-    __init__ = positional(AdEMAMix.__init__, without="optim_bits")
 
-
-class PagedAdEMAMix(AdEMAMix):
+class PagedAdEMAMix(AdEMAMix, paged=True):
     """`AdEMAMix` with `is_paged=True`, which `Optimizer2State` describes."""
 
-    _paged = True
 
-
-class PagedAdEMAMix8bit(AdEMAMix8bit):
+class PagedAdEMAMix8bit(AdEMAMix8bit, paged=True):
     """`AdEMAMix8bit` with `is_paged=True`, which `Optimizer2State` describes."""
 
-    _paged = True
 
-
-class PagedAdEMAMix32bit(AdEMAMix32bit):
+class PagedAdEMAMix32bit(AdEMAMix32bit, paged=True):
     """`AdEMAMix32bit` with `is_paged=True`, which `Optimizer2State` describes."""
-
-    _paged = True

@@ -1,5 +1,6 @@
-"""Constructor arguments that do not reach the step: hints, and those that another argument replaces."""
+"""Constructor arguments that do not reach the step: torch's hints, and arguments that another replaces."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -10,37 +11,31 @@ _HINTS = parsers.torch_hints("foreach", "fused", "capturable")
 
 
 def without_hints(keywords: Options) -> dict[str, Any]:
-    """`keywords` without the arguments that choose among torch's implementations, which are only checked.
+    """Check and drop the hints: the arguments that choose among torch's implementations.
 
-    They stay out of the groups because a distributed checkpoint must hold every key of a live group.
+    Hints stay out of the groups because a distributed checkpoint must hold every key of a live group.
     """
     for name in _HINTS.keys() & keywords.keys():
         _HINTS[name](name, keywords[name])
     return {name: value for name, value in keywords.items() if name not in _HINTS}
 
 
-def _default(owner: type, name: str) -> Any:
-    """The default of an argument in the nearest of our constructors that declares it."""
-    signatures = (getattr(vars(cls).get("__init__"), "__signature__", None) for cls in owner.__mro__)
-    return next(each.parameters[name].default for each in signatures if each and name in each.parameters)
-
-
 def warn_if_replaced(owner: type, name: str, value: Any, rival: str, used: Any) -> None:
-    """Warn if `rival` has put the checked value `used` in the place of an argument that the caller chose.
+    """Warn if the option `rival` has replaced the caller's `value` for the argument `name` with `used`.
 
-    A default is no choice: subclasses and configuration files pass every default along.
+    A default value gives no warning, because subclasses and configuration files pass every default along.
     """
+    signatures = (getattr(vars(cls).get("__init__"), "__signature__", None) for cls in owner.__mro__)
+    default = next(each.parameters[name].default for each in signatures if each and name in each.parameters)
     parse = parsers.flag if isinstance(used, bool) else parsers.finite
-    try:
-        replaced = parse(name, value) not in (used, _default(owner, name))
-    except ValueError:
-        replaced = True
-    if replaced:
-        warnings.warn(
-            f"{owner.__name__} does not use {name}={value!r}, because {rival} replaces it with {used!r}. "
-            "Give only one of them.",
-            stacklevel=2,
-        )
+    with contextlib.suppress(ValueError):
+        if parse(name, value) in (used, default):
+            return
+    warnings.warn(
+        f"{owner.__name__} does not use {name}={value!r}, because {rival} replaces it with {used!r}. "
+        "Give only one of them.",
+        stacklevel=2,
+    )
 
 
 def warn_if_betas_replace(owner: type, betas: Any, **named: Any) -> None:

@@ -1,8 +1,7 @@
-"""Options that are set after construction, in places where a step does not look.
+"""Copy options that are set after construction to the group keys that a step reads. The latest write wins.
 
-Those are the attributes of `optimizer.args`, and a group's keys under another name, such as the "momentum"
-that a scheduler writes beside "betas". A step reads only the groups' own keys, so each change is copied
-there, and the latest write wins.
+Such options are the attributes of `optimizer.args`, and synonyms: other names for a group's keys, such as the
+"momentum" that a scheduler writes beside "betas".
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ def read_args(args: Any) -> dict[str, Any]:
 
 
 class Changes:
-    """Remembers the values that it last saw, to tell which have been written since."""
+    """The last seen values of `args` and of the synonyms, which show what has been written since."""
 
     def __init__(self, args: Any) -> None:
         self._args = read_args(args)
@@ -45,7 +44,7 @@ class Changes:
         present = read_args(args)
         changed = {name: x for name, x in present.items() if name not in self._args or x != self._args[name]}
         shared = algorithm.translate(defaults, changed)
-        updates = [{**shared, **self._written(algorithm, *pair)} for pair in enumerate(groups)]
+        updates = [shared | self._changed_synonyms(algorithm, *pair) for pair in enumerate(groups)]
         for group, update in zip(groups, updates, strict=True):
             if update:
                 check({**group, **update})
@@ -58,8 +57,8 @@ class Changes:
                 group[name] = algorithm.value_of(group, name)
                 self._synonyms[number, name] = group[name]
 
-    def _written(self, algorithm: Algorithm, number: int, group: Options) -> Options:
-        """What has been written to this group under other names, under its own."""
+    def _changed_synonyms(self, algorithm: Algorithm, number: int, group: Options) -> dict[str, Any]:
+        """The values that were written to this group's synonyms, under the keys that a step reads."""
         written = {
             name: group[name]
             for name in filter(group.__contains__, algorithm.synonyms)

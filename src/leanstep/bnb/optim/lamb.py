@@ -7,17 +7,17 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.arguments import warn_if_replaced
 from leanstep.bnb.optim.optimizer import Optimizer2State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = ["LAMB", "LAMB8bit", "LAMB32bit"]
 
 
-class LAMB(Optimizer2State):
+class LAMB(Optimizer2State, Variants):
     """`AdamW` whose step is multiplied by min(1, max_unorm·‖p‖/‖u‖). For the paper's, use `leanstep.LAMB`.
 
-    u is m / √v, as bitsandbytes has it on the CPU. With `corrected_norm=True` it has both bias corrections,
-    as bitsandbytes has it on CUDA. `adam_w_mode=False` adds the weight decay to the gradient. `block_wise` is
-    a harmless hint: state always has a scale for each block.
+    u is m / √v, as in bitsandbytes' CPU kernel. With `corrected_norm=True`, u has both bias corrections,
+    as in bitsandbytes' CUDA kernel. `adam_w_mode=False` adds the weight decay to the gradient. `block_wise`
+    has no effect: the state always has a scale for each block.
 
     `Optimizer2State` describes the other arguments.
     """
@@ -49,15 +49,9 @@ class LAMB(Optimizer2State):
         warn_if_replaced(type(self), "adam_w_mode", adam_w_mode, "decoupled_weight_decay", decoupled)
 
 
-class LAMB8bit(LAMB):
+class LAMB8bit(LAMB, bits=8, without="optim_bits"):
     """`LAMB` with 8-bit state."""
 
-    _bits = 8
-    __init__ = positional(LAMB.__init__, without="optim_bits")
 
-
-class LAMB32bit(LAMB):
+class LAMB32bit(LAMB, bits=32, without="optim_bits"):
     """`LAMB` with 32-bit state."""
-
-    _bits = 32
-    __init__ = positional(LAMB.__init__, without="optim_bits")

@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.arguments import warn_if_betas_replace, without_hints
 from leanstep.bnb.optim.optimizer import Optimizer1State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 from leanstep.engine.hyperparams import AS_ORIGINAL, HyperparamSpec, Options
 from leanstep.optimizers import sgd
 from leanstep.rule import parsers
@@ -15,7 +15,7 @@ from leanstep.rules import bitsandbytes
 __all__ = ["LARS", "LARS8bit", "LARS32bit", "PytorchLARS"]
 
 
-class LARS(Optimizer1State):
+class LARS(Optimizer1State, Variants):
     """`SGD` whose step is shortened to at most lr·max_unorm·‖p‖. For the paper's, use `leanstep.LARS`.
 
     `Optimizer1State` describes the other arguments.
@@ -44,18 +44,12 @@ class LARS(Optimizer1State):
         warn_if_betas_replace(type(self), self.defaults["betas"], momentum=momentum, dampening=dampening)
 
 
-class LARS8bit(LARS):
+class LARS8bit(LARS, bits=8, without="optim_bits"):
     """`LARS` with 8-bit state."""
 
-    _bits = 8
-    __init__ = positional(LARS.__init__, without="optim_bits")
 
-
-class LARS32bit(LARS):
+class LARS32bit(LARS, bits=32, without="optim_bits"):
     """`LARS` with 32-bit state."""
-
-    _bits = 32
-    __init__ = positional(LARS.__init__, without="optim_bits")
 
 
 class PytorchLARS(sgd.SGD):
@@ -75,7 +69,7 @@ class PytorchLARS(sgd.SGD):
         max_unorm: float = 0.02,
         **options: Any,
     ) -> None:
-        # The groups of torch's SGD hold its hints, among which capturable is not.
+        # The groups of torch's SGD hold foreach and fused, but not capturable.
         hints: Options = {name: options[name] for name in ("foreach", "fused") if name in options}
         options = {**AS_ORIGINAL, **without_hints(options), **hints, "max_unorm": max_unorm}
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)

@@ -6,16 +6,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.optimizer import Optimizer1State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = ["Lion", "Lion8bit", "Lion32bit", "PagedLion", "PagedLion8bit", "PagedLion32bit"]
 
 
-class Lion(Optimizer1State):
-    """`leanstep.Lion` with the arguments of bitsandbytes.
-
-    `Optimizer1State` describes the other arguments.
-    """
+class Lion(Optimizer1State, Variants):
+    """`leanstep.Lion` with the arguments of bitsandbytes. `Optimizer1State` describes the other ones."""
 
     @positional
     def __init__(
@@ -37,33 +34,21 @@ class Lion(Optimizer1State):
         super().__init__("lion", params, lr, betas, weight_decay=weight_decay, **{"eps": 0.0, **options})
 
 
-class Lion8bit(Lion):
+class Lion8bit(Lion, bits=8, without="optim_bits"):
     """`Lion` with 8-bit state."""
 
-    _bits = 8
-    __init__ = positional(Lion.__init__, without="optim_bits")
 
-
-class Lion32bit(Lion):
+class Lion32bit(Lion, bits=32, without="optim_bits"):
     """`Lion` with 32-bit state."""
 
-    _bits = 32
-    __init__ = positional(Lion.__init__, without="optim_bits")
 
-
-class PagedLion(Lion):
+class PagedLion(Lion, paged=True):
     """`Lion` with `is_paged=True`, which `Optimizer2State` describes."""
 
-    _paged = True
 
-
-class PagedLion8bit(Lion8bit):
+class PagedLion8bit(Lion8bit, paged=True):
     """`Lion8bit` with `is_paged=True`, which `Optimizer2State` describes."""
 
-    _paged = True
 
-
-class PagedLion32bit(Lion32bit):
+class PagedLion32bit(Lion32bit, paged=True):
     """`Lion32bit` with `is_paged=True`, which `Optimizer2State` describes."""
-
-    _paged = True

@@ -1,7 +1,7 @@
 """The methods that subclasses of bitsandbytes' optimizers override, and that its users call.
 
 bitsandbytes steps one tensor at a time through these methods, while we step whole batches in one kernel. So
-those that only prepare a step are called, and those that replace a part of it are refused.
+we call the methods that only prepare a step, and refuse the methods that replace a part of it.
 """
 
 import inspect
@@ -19,7 +19,7 @@ _CURES = {
     "fill_qmap": "The codes are fixed. Choose among them with optim_bits and block_wise",
     "name2qmap": "The codes are fixed. Read the decoded state with moments()",
     "page_mng": "Move the state with set_offload()",
-    # A copy of bitsandbytes' loop reads this first. GaLore's has replaced a weight by its next call.
+    # A copy of bitsandbytes' loop reads this first. Failing later is too late: GaLore has replaced a weight.
     "initialized": f"In place of a loop over init_state and update_step, {_OWN_STEP}",
 }
 _REFUSED = {"update_step": 4, "init_state": 4, "get_config": 3, "get_state_buffer": 1, "fill_qmap": 0}
@@ -35,7 +35,7 @@ def _do_nothing(*arguments: Any, **keywords: Any) -> None:
 
 
 class _Fallback:
-    """An attribute that yields to any other of its name, even to that of a mixin listed after our class."""
+    """An attribute that applies only if no other class defines its name, not even a later mixin."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner: Any = owner
@@ -54,7 +54,7 @@ class _Fallback:
 
 
 class Methods:
-    """bitsandbytes' names on an optimizer. The first three do nothing, and the others explain their lack."""
+    """bitsandbytes' attributes. The first three do nothing, and the others raise an error with the cure."""
 
     check_overrides = _Fallback()
     to_gpu = _Fallback()
@@ -69,30 +69,23 @@ class Methods:
     initialized = _Fallback()
 
 
-def _takes(method: Callable[..., Any], count: int) -> bool:
-    """Whether bitsandbytes could call this. If not, it only shares the name."""
-    try:
-        inspect.signature(method).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # a builtin without a signature
-        pass
-    return True
-
-
 def override_of(optimizer: Methods, name: str, count: int, warn: Callable[[str], None]) -> Any:
     """The user's method of this name, if there is one that takes `count` arguments."""
     method = getattr(optimizer, name, None)
     if method is _do_nothing or not callable(method):
         return None
-    if _takes(method, count):
-        return method
-    warn(f"never calls its {name}, whose arguments are not those of bitsandbytes' method. Rename it.")
-    return None
+    try:
+        inspect.signature(method).bind(*range(count))
+    except TypeError:  # bitsandbytes could not call this method, so it only shares the name
+        warn(f"never calls its {name}, whose arguments are not those of bitsandbytes' method. Rename it.")
+        return None
+    except ValueError:  # a builtin without a signature
+        pass
+    return method
 
 
 def refuse_overrides(optimizer: Methods, warn: Callable[[str], None]) -> None:
-    """Refuse a step that would go on without one of the user's methods."""
+    """Raise an error if the user overrides a method that the fused step cannot call."""
     names = [name for name, count in _REFUSED.items() if override_of(optimizer, name, count, warn)]
     if names:
         cures = " ".join(f"Remove {name}. {_CURES[name]}." for name in names)

@@ -12,7 +12,7 @@ from leanstep.engine.hyperparams import Options
 
 
 def _managers() -> list[Any]:
-    """bitsandbytes' manager if something has imported it, and then ours, which wins."""
+    """bitsandbytes' manager if it has been imported, and then our manager, whose overrides win."""
     theirs = getattr(sys.modules.get("bitsandbytes.optim.optimizer"), "GlobalOptimManager", None)
     classes: list[Any] = [theirs] if isinstance(theirs, type) and theirs is not GlobalOptimManager else []
     return [cls.get_instance() for cls in (*classes, GlobalOptimManager)]
@@ -31,21 +31,16 @@ def _by_module(manager: Any) -> dict[int, Options]:
 
 
 class Overrides:
-    """The overrides as they stand now."""
+    """A view of the managers' current overrides."""
 
     def __init__(self) -> None:
         tables = (table for manager in _managers() for table in (_by_module(manager), manager.pid2config))
         self._by_id = [table for table in tables if table]
-        # Not bitsandbytes' positions: it fills them from pid2config, for whichever optimizer stepped last.
+        # bitsandbytes' own index2config is ignored: it repeats pid2config for the last optimizer to step.
         self._by_position = GlobalOptimManager.get_instance().index2config
 
-    def of(self, param: Tensor, number: int, position: int) -> dict[str, Any]:
-        """The unchecked options of the parameter at this position of this group, under our names."""
-        configs = self._by_position.get((number, position)), *(table.get(id(param)) for table in self._by_id)
-        return {name: value for config in configs if config for name, value in _renamed(config).items()}
-
     def split(self, params: Sequence[Tensor], number: int) -> list[tuple[Options, Sequence[Tensor]]]:
-        """Each distinct override in this group, with the parameters that have it."""
+        """Each distinct override in this group, unchecked and under our names, with its parameters."""
         ids = set(map(id, params)) if self._by_id else set()
         overridden = set().union(*(table.keys() & ids for table in self._by_id))
         if not (overridden or self._by_position):
@@ -55,7 +50,8 @@ class Overrides:
             key: Hashable = ()
             config = {}
             if self._by_position or id(param) in overridden:
-                config = self.of(param, number, position)
+                found = self._by_position.get((number, position)), *(x.get(id(param)) for x in self._by_id)
+                config = {name: x for each in found if each for name, x in _renamed(each).items()}
                 key = tuple((name, x if isinstance(x, Hashable) else repr(x)) for name, x in config.items())
             parts.setdefault(key, (config, []))[1].append(param)
         return list(parts.values()) or [({}, params)]

@@ -6,12 +6,12 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.arguments import warn_if_betas_replace
 from leanstep.bnb.optim.optimizer import Optimizer1State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = ["RMSprop", "RMSprop8bit", "RMSprop32bit"]
 
 
-class RMSprop(Optimizer1State):
+class RMSprop(Optimizer1State, Variants):
     """`leanstep.RMSprop` with the arguments of bitsandbytes. Groups hold `alpha` and `momentum` as "betas".
 
     `Optimizer1State` describes the other arguments.
@@ -41,15 +41,9 @@ class RMSprop(Optimizer1State):
         warn_if_betas_replace(type(self), self.defaults["betas"], alpha=alpha, momentum=momentum)
 
 
-class RMSprop8bit(RMSprop):
+class RMSprop8bit(RMSprop, bits=8, without="optim_bits"):
     """`RMSprop` with 8-bit state."""
 
-    _bits = 8
-    __init__ = positional(RMSprop.__init__, without="optim_bits")
 
-
-class RMSprop32bit(RMSprop):
+class RMSprop32bit(RMSprop, bits=32, without="optim_bits"):
     """`RMSprop` with 32-bit state."""
-
-    _bits = 32
-    __init__ = positional(RMSprop.__init__, without="optim_bits")

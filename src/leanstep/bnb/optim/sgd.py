@@ -6,12 +6,12 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep.bnb.optim.arguments import warn_if_betas_replace
 from leanstep.bnb.optim.optimizer import Optimizer1State
-from leanstep.bnb.optim.signatures import positional
+from leanstep.bnb.optim.signatures import Variants, positional
 
 __all__ = ["SGD", "SGD8bit", "SGD32bit"]
 
 
-class SGD(Optimizer1State):
+class SGD(Optimizer1State, Variants):
     """`leanstep.SGD` with the arguments of bitsandbytes. Groups hold `momentum` and `dampening` as "betas".
 
     `Optimizer1State` describes the other arguments.
@@ -40,15 +40,9 @@ class SGD(Optimizer1State):
         warn_if_betas_replace(type(self), self.defaults["betas"], momentum=momentum, dampening=dampening)
 
 
-class SGD8bit(SGD):
+class SGD8bit(SGD, bits=8, without="optim_bits"):
     """`SGD` with 8-bit state."""
 
-    _bits = 8
-    __init__ = positional(SGD.__init__, without="optim_bits")
 
-
-class SGD32bit(SGD):
+class SGD32bit(SGD, bits=32, without="optim_bits"):
     """`SGD` with 32-bit state."""
-
-    _bits = 32
-    __init__ = positional(SGD.__init__, without="optim_bits")

@@ -1,4 +1,4 @@
-"""One constructor for the positional arguments of every bitsandbytes release, and of a class's variants."""
+"""Constructors that take the positional arguments of every bitsandbytes release, and variants of a class."""
 
 import functools
 import inspect
@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 _REMOVED = "percentile_clipping", "block_wise"
-"""Release 0.50 has neither, so what followed them has moved up."""
+"""Release 0.50 has neither argument, so the later arguments have moved up."""
 
 
-def _is_new_order(value: Any, rival: str) -> bool:
-    """Whether the value in the place of percentile_clipping is meant for the `rival` of release 0.50."""
-    if rival == "is_paged":
+def _is_new_order(value: Any, new_name: str) -> bool:
+    """Whether the value in the position of percentile_clipping is meant for release 0.50's `new_name`."""
+    if new_name == "is_paged":
         return isinstance(value, bool)
     if type(value) is int and value in (0, 1):
         raise TypeError(f"This {value} could be percentile_clipping or max_unorm. Pass it by keyword.")
@@ -19,32 +19,42 @@ def _is_new_order(value: Any, rival: str) -> bool:
 
 
 def positional(init: Callable[..., None], without: str = "", **defaults: Any) -> Any:
-    """`init`, whose arguments are in the order of release 0.41, for that of 0.50 too.
+    """Wrap `init`, whose arguments are in the order of release 0.41, to accept the order of 0.50 too.
 
-    The argument named by `without` is taken only by keyword: a class with a width in its name has no place
-    for optim_bits. `defaults` replace those of `init`.
+    The argument named by `without` becomes keyword-only. `defaults` replace the defaults of `init`.
     """
     init = inspect.unwrap(init)
-    every = [
-        x.replace(default=defaults.get(x.name, x.default))
-        for x in inspect.signature(init).parameters.values()
+    arguments = [
+        x.replace(default=defaults.get(name, x.default), kind=x.KEYWORD_ONLY if name == without else x.kind)
+        for name, x in inspect.signature(init).parameters.items()
     ]
-    moved = [x.replace(kind=x.KEYWORD_ONLY) if x.name == without else x for x in every]
-    signature = inspect.Signature(sorted(moved, key=lambda x: x.kind))
-    names = [x.name for x in moved if x.kind == x.POSITIONAL_OR_KEYWORD]
-    new_names = [name for name in names if name not in _REMOVED]
-    place = names.index(_REMOVED[0]) if _REMOVED[0] in names else len(names)
+    signature = inspect.Signature(sorted(arguments, key=lambda x: x.kind))
+    old_order = [x.name for x in arguments if x.kind == x.POSITIONAL_OR_KEYWORD]
+    new_order = [name for name in old_order if name not in _REMOVED]
+    place = old_order.index(_REMOVED[0]) if _REMOVED[0] in old_order else len(old_order)
 
     @functools.wraps(init)
     def wrapper(*values: Any, **keywords: Any) -> None:
-        in_doubt = place < min(len(values), len(new_names))
-        order = new_names if in_doubt and _is_new_order(values[place], new_names[place]) else names
+        is_ambiguous = place < min(len(values), len(new_order))
+        order = new_order if is_ambiguous and _is_new_order(values[place], new_order[place]) else old_order
         if len(values) > len(order):
-            raise TypeError(
-                f"{type(values[0]).__name__} takes at most {len(order) - 1} positional arguments."
-            )
+            owner = type(values[0]).__name__
+            raise TypeError(f"{owner} takes at most {len(order) - 1} positional arguments.")
         given = dict(zip(order, values, strict=False))
         init(**given, **{name: x for name, x in defaults.items() if name not in given} | keywords)
 
     wrapper.__signature__ = signature  # type: ignore[attr-defined]
     return wrapper
+
+
+class Variants:
+    """Lets a subclass fix its state's `bits`, be `paged`, or take the argument `without` only by keyword."""
+
+    def __init_subclass__(cls: Any, bits: int = 0, paged: bool = False, without: str = "", **kw: Any) -> None:
+        super().__init_subclass__(**kw)
+        if bits:
+            cls._bits = bits
+        if paged:
+            cls._paged = True
+        if without:
+            cls.__init__ = positional(cls.__init__, without)

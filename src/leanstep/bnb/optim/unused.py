@@ -6,15 +6,13 @@ from typing import Any
 from leanstep.bnb.optim.algorithms import ONE_STATE, OVERRIDABLE, TWO_STATE
 from leanstep.engine.hyperparams import MACHINE_PARSERS, Options
 
-_OFF = None, False
-
 
 @functools.cache
 def _neutral_values(optimizer_name: str) -> dict[str, tuple[Any, ...]]:
-    """Each option that the algorithm lacks, with the values that ask nothing of it."""
+    """Each option that the algorithm lacks, with the values that agree with what the algorithm does."""
     algorithm = {**ONE_STATE, **TWO_STATE}[optimizer_name]
     decoupled = optimizer_name in (*TWO_STATE, "lion")
-    neutral: dict[str, tuple[Any, ...]] = dict.fromkeys((*OVERRIDABLE, "args", "differentiable"), _OFF)
+    neutral: dict[str, Any] = dict.fromkeys((*OVERRIDABLE, "args", "differentiable"), (None, False))
     neutral.update(bias_correction=(True,), adam_w_mode=(decoupled,), decoupled_weight_decay=(decoupled,))
     for name in algorithm.option_names:
         neutral.pop(name, None)
@@ -27,7 +25,7 @@ def _neutral_values(optimizer_name: str) -> dict[str, tuple[Any, ...]]:
 
 
 def unused_options(optimizer_name: str, options: Options, defaults: Options) -> list[str]:
-    """The names of those `options` that cannot act. A name that no algorithm knows is the user's own."""
+    """The names of the `options` that have no effect. A name that no algorithm knows is the user's own."""
     neutral = {
         **_neutral_values(optimizer_name),
         **{name: (defaults[name],) for name in MACHINE_PARSERS},
@@ -37,5 +35,5 @@ def unused_options(optimizer_name: str, options: Options, defaults: Options) -> 
 
 
 def _is_among(value: Any, choices: tuple[Any, ...]) -> bool:
-    is_array = bool(getattr(value, "shape", ()))  # its comparison has no truth value
+    is_array = bool(getattr(value, "shape", ()))  # comparing an array gives no single truth value
     return not is_array and (tuple(value) if isinstance(value, list) else value) in choices
