@@ -7,17 +7,18 @@ from leanstep import __version__
 from leanstep.cli import check, compare, report
 from leanstep.cli.errors import UsageError
 
+_COMMANDS = {"check": check, "compare": compare, "report": report}
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="leanstep", description="Memory-efficient PyTorch optimizers.")
     parser.add_argument("--version", action="version", version=f"leanstep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    check.register(commands)
-    compare.register(commands)
-    report.register(commands)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        _COMMANDS[arguments.command].run(arguments)
     except UsageError as error:
         parser.exit(2, f"leanstep {arguments.command}: {error}\n")
     except KeyboardInterrupt:

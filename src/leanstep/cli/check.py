@@ -13,13 +13,12 @@ from leanstep import backends
 from leanstep.backends import versions
 from leanstep.cli import devices, trials
 
+SUMMARY = "Check every optimizer against the reference on this machine, and time AdamW beside torch's."
 
-def register(commands: Any) -> None:
-    summary = "Check every optimizer against the reference on this machine, and time AdamW beside torch's."
-    parser = commands.add_parser("check", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help=devices.HELP)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.set_defaults(run=run)
 
 
 def _first_line(error: Exception) -> str:
@@ -31,7 +30,7 @@ def _attempt(trial: trials.Trial) -> dict[str, Any]:
     """A kernel that fails its self-check fails the trial, although the fallback gives the right result."""
     try:
         backend = trial.run()
-    except Exception as error:  # whatever goes wrong, the other trials can still say something
+    except Exception as error:  # whatever goes wrong, the other trials should still run
         return {"name": trial.name, "ok": False, "backend": None, "problem": _first_line(error)}
     mismatched = backend == "torch" and any(failure.is_mismatch for failure in backends.failures.values())
     problem = "a kernel failed its self-check" if mismatched else None
@@ -39,7 +38,7 @@ def _attempt(trial: trials.Trial) -> dict[str, Any]:
 
 
 def _reason(backend: str, device: torch.device) -> str:
-    """Why backend="auto" takes this one."""
+    """Why backend="auto" chose this back end."""
     if backend != "torch":
         return f"It is the fused back end for {device.type} tensors."
     causes = (failure.cause for failure in backends.failures.values())
@@ -48,15 +47,8 @@ def _reason(backend: str, device: torch.device) -> str:
     return next(causes, f"There are no fused kernels for {device.type} tensors, so steps are slow.")
 
 
-def _timing(device: torch.device) -> dict[str, Any]:
-    try:
-        return trials.time_adamw(device)._asdict()
-    except (RuntimeError, MemoryError) as error:  # torch has no fused AdamW here, or memory is short
-        return {"problem": _first_line(error)}
-
-
 def examine(device: torch.device) -> dict[str, Any]:
-    """The whole report."""
+    """Run every trial, time AdamW, and return the report."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         results = []
@@ -65,7 +57,10 @@ def examine(device: torch.device) -> dict[str, Any]:
                 progress.set_description(trial.name)
                 results.append(_attempt(trial))
         print("Timing AdamW", file=sys.stderr, flush=True)
-        timing = _timing(device)
+        try:
+            timing = trials.time_adamw(device)._asdict()
+        except (RuntimeError, MemoryError) as error:  # torch has no fused AdamW here, or memory is short
+            timing = {"problem": _first_line(error)}
     backend = results[0]["backend"]
     return {
         "ok": all(result["ok"] for result in results),
@@ -93,13 +88,12 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append(f"{result['name']:<42}{result['backend'] or '-':<8}{outcome}")
     timing = report["timing"]
     if "problem" in timing:
-        lines += ["", f"AdamW was not timed ({timing['problem']})."]
+        lines.append(f"\nAdamW was not timed ({timing['problem']}).")
     else:
-        lines += [
-            "",
-            f"AdamW on {timing['parameters']:,} fp32 parameters: leanstep {timing['leanstep_ms']:.2f} ms, "
-            f"torch fused {timing['torch_ms']:.2f} ms. That is {timing['ratio']:.2f} of torch's time.",
-        ]
+        lines.append(
+            f"\nAdamW on {timing['parameters']:,} fp32 parameters: leanstep {timing['leanstep_ms']:.2f} ms, "
+            f"torch fused {timing['torch_ms']:.2f} ms. That is {timing['ratio']:.2f} of torch's time."
+        )
     lines += [f"Warning: {message}" for message in report["warnings"] if report["reason"] not in message]
     failed = sum(not result["ok"] for result in report["checks"])
     total = len(report["checks"])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 from tqdm import tqdm
 
 from leanstep.cli import contenders, corpus, devices, training
@@ -17,7 +18,8 @@ from leanstep.cli.errors import UsageError
 from leanstep.cli.gpt import GPT
 from leanstep.rule import parsers
 
-BATCH = 16
+SUMMARY = "Train a small GPT with each optimizer, and compare loss, memory and step time."
+BATCH_SIZE = 16
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -29,7 +31,7 @@ class Result(NamedTuple):
     backend: str
 
 
-def _option(parse: Callable[[str, Any], Any], low: float, high: float) -> Callable[[str], Any]:
+def _within(parse: Callable[[str, Any], Any], low: float, high: float) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
             value = parse("it", text)
@@ -42,24 +44,16 @@ def _option(parse: Callable[[str, Any], Any], low: float, high: float) -> Callab
     return convert
 
 
-def register(commands: Any) -> None:
-    summary = "Train a small GPT with each optimizer, and compare loss, memory and step time."
-    parser = commands.add_parser("compare", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--optimizers",
-        nargs="+",
-        default=["torch", "leanstep"],
-        metavar="NAME",
-        help=f"any of {', '.join(CONTENDERS)} (default: torch leanstep)",
-    )
+    names = f"any of {', '.join(CONTENDERS)} (default: torch leanstep)"
+    add("--optimizers", nargs="+", default=["torch", "leanstep"], metavar="NAME", help=names)
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
-    add("--steps", type=_option(parsers.count, 1, 10**7), default=250, metavar="N", help="default: 250")
-    add("--lr", type=_option(parsers.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
-    add("--seed", type=_option(parsers.count, 0, 2**32), default=0, metavar="N", help="default: 0")
+    add("--steps", type=_within(parsers.count, 1, 10**7), default=250, metavar="N", help="default: 250")
+    add("--lr", type=_within(parsers.finite, 0, 100), help="peak learning rate (default: 3e-3; more for SM3)")
+    add("--seed", type=_within(parsers.count, 0, 2**32), default=0, metavar="N", help="default: 0")
     add("--device", help=devices.HELP)
     add("--plot", type=Path, metavar="FILE", help=f"draw the loss curves, as {', '.join(PLOT_FORMATS)}")
-    parser.set_defaults(run=run)
 
 
 def _choose_names(given: list[str]) -> list[str]:
@@ -81,9 +75,7 @@ def _check_plot(path: Path) -> None:
         raise UsageError("--plot needs matplotlib. Run: pip install matplotlib")
 
 
-def _start(
-    name: str, arguments: argparse.Namespace, device: torch.device
-) -> tuple[GPT, torch.optim.Optimizer]:
+def _build(name: str, arguments: argparse.Namespace, device: torch.device) -> tuple[GPT, Optimizer]:
     torch.manual_seed(arguments.seed)
     model = GPT().to(device)
     lr = CONTENDERS[name].lr if arguments.lr is None else arguments.lr
@@ -93,30 +85,24 @@ def _start(
         raise UsageError(f"{name} cannot run on {device} ({error}). Leave it out of --optimizers.") from None
 
 
-def _train(
-    name: str,
-    model: GPT,
-    optimizer: torch.optim.Optimizer,
-    text: corpus.Corpus,
-    arguments: argparse.Namespace,
-) -> Result:
-    steps, device = arguments.steps, model.positions.device
+def _train(name: str, model: GPT, optimizer: Optimizer, text: corpus.Corpus, steps: int, seed: int) -> Result:
     scheduler = training.schedule(optimizer, steps)
-    batches, held_out = text.batches(BATCH, model.context, arguments.seed), text.held_out(128, model.context)
-    curve, seconds = {}, []
+    batches = text.batches(BATCH_SIZE, model.context, seed)
+    held_out = text.held_out(128, model.context)
+    curve = {}
+    seconds = []
     with tqdm(range(1, steps + 1), desc=name, unit="step", leave=False) as progress:
         for step in progress:
             model(next(batches)).backward()
-            seconds.append(training.timed(optimizer.step, device))
+            seconds.append(training.timed(optimizer.step, model.positions.device))
             optimizer.zero_grad()
             scheduler.step()
             if step % max(steps // 16, 25) == 0 or step == steps:
                 with torch.no_grad():
                     curve[step] = model(held_out).item()
                 progress.set_postfix_str(f"held-out loss {curve[step]:.3f}")
-    # The first step compiles kernels.
-    typical = statistics.median(seconds[1:] or seconds)
-    return Result(curve, contenders.state_bytes(optimizer), typical, contenders.backend(optimizer))
+    median = statistics.median(seconds[1:] or seconds)  # the first step compiles kernels
+    return Result(curve, contenders.state_bytes(optimizer), median, contenders.backend(optimizer))
 
 
 def _plot(results: dict[str, Result], parameters: int, path: Path) -> None:
@@ -126,7 +112,7 @@ def _plot(results: dict[str, Result], parameters: int, path: Path) -> None:
     axes = figure.subplots()
     for index, (name, result) in enumerate(results.items()):
         label = f"{name}, {result.state_bytes / parameters:.2f} bytes per parameter"
-        # The curves often coincide, so later ones must let the first show through.
+        # The curves often coincide, so later curves are dashed to let the first show through.
         axes.plot(list(result.curve), list(result.curve.values()), ".--" if index else "o-", label=label)
     axes.set(xlabel="Step", ylabel="Held-out loss (nats per byte)")
     axes.grid(alpha=0.3)
@@ -138,24 +124,20 @@ def _plot(results: dict[str, Result], parameters: int, path: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names, device = _choose_names(arguments.optimizers), devices.choose(arguments.device)
+    names = _choose_names(arguments.optimizers)
+    device = devices.choose(arguments.device)
     if arguments.plot:
         _check_plot(arguments.plot)
-    text = corpus.Corpus(
-        corpus.read_text(arguments.text) if arguments.text else corpus.python_source(), device
-    )
-    runs = {name: _start(name, arguments, device) for name in names}
+    data = corpus.read_text(arguments.text) if arguments.text else corpus.python_source()
+    text = corpus.Corpus(data, device)
+    runs = {name: _build(name, arguments, device) for name in names}
     parameters = sum(param.numel() for param in runs[names[0]][0].parameters())
     print(f"GPT of {parameters:,} parameters, {arguments.steps} steps on {text.size:,} bytes, {device}\n")
-    print(
-        f"{'optimizer':<14}{'held-out loss':>14}{'state bytes':>14}{'per param':>11}{'step ms':>10}",
-        "back end",
-        sep="  ",
-        flush=True,
-    )
+    print("optimizer      held-out loss   state bytes  per param   step ms  back end", flush=True)
     results = {}
     for name in names:
-        result = results[name] = _train(name, *runs.pop(name), text, arguments)
+        result = _train(name, *runs.pop(name), text, arguments.steps, arguments.seed)
+        results[name] = result
         print(
             f"{name:<14}{result.curve[arguments.steps]:>14.4f}{result.state_bytes:>14,}"
             f"{result.state_bytes / parameters:>11.2f}{result.step_seconds * 1e3:>10.2f}  {result.backend}",

@@ -13,7 +13,7 @@ class Contender(NamedTuple):
     path: str
     options: Mapping[str, Any] = {}
     lr: float = 3e-3
-    """The peak learning rate that `leanstep compare` gives it."""
+    """The optimizer's peak learning rate in `leanstep compare`."""
 
     @property
     def package(self) -> str:
@@ -44,7 +44,7 @@ CONTENDERS = {
 
 
 def _tensors(value: Any, depth: int = 0) -> Iterable[Tensor]:
-    """The plain tensors in `value`, also inside the wrappers that peers keep their codes in."""
+    """The plain tensors in `value`, also inside the wrappers that other libraries keep quantized state in."""
     if type(value) is Tensor:
         yield value
     elif depth < 4:
@@ -60,7 +60,7 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 
 def backend(optimizer: torch.optim.Optimizer) -> str:
-    """What ran the latest step, where that is known."""
+    """The back end that ran the latest step, where that is known."""
     if hasattr(optimizer, "memory"):
         return str(optimizer.memory()["backend"])
     return "fused" if optimizer.defaults.get("fused") else "-"

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from leanstep.cli.errors import UsageError
 
-SHORTEST, LONGEST = 5_000, 100_000_000
+SHORTEST = 5_000
+LONGEST = 100_000_000
 """The limits on a user's text, in characters."""
 
 
@@ -49,7 +50,8 @@ class Corpus:
 
     def batches(self, size: int, context: int, seed: int) -> Iterator[Tensor]:
         """Random training windows, without end."""
-        windows, generator = self._training.unfold(0, context + 1, 1), torch.Generator().manual_seed(seed)
+        windows = self._training.unfold(0, context + 1, 1)
+        generator = torch.Generator().manual_seed(seed)
         while True:
             yield windows[torch.randint(len(windows), (size,), generator=generator)].long()
 

@@ -9,7 +9,7 @@ HELP = "such as cpu or cuda:1 (default: the best one present)"
 
 
 def choose(name: str | None) -> torch.device:
-    """The device of this name, which has been tried."""
+    """The device of this name, checked by allocating a tensor on it."""
     try:
         probe = torch.zeros((), device=name.strip().lower() if name else training.best_device())
         probe.item()

@@ -1,18 +1,17 @@
-"""`leanstep report`: judge what the observer or AnalysisAdam saved."""
+"""`leanstep report`: report on the measurements that the observer or AnalysisAdam saved."""
 
 import argparse
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 from leanstep import analysis
 from leanstep.analysis import files
 from leanstep.cli.errors import UsageError
 
+SUMMARY = "Say which layers can keep low-bit state, from what observe() or AnalysisAdam saved."
 
-def register(commands: Any) -> None:
-    summary = "Say which layers can keep low-bit state, from what observe() or AnalysisAdam saved."
-    parser = commands.add_parser("report", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--html", type=Path, metavar="FILE", help="the page (default: DIR/report.html)")
     goal = parser.add_mutually_exclusive_group()
@@ -20,7 +19,6 @@ def register(commands: Any) -> None:
         "--max-error", metavar="E", help="each tensor's update error, as 0.05 or 5%% (default: 10%%)"
     )
     goal.add_argument("--max-bytes", metavar="N", help="a budget for all the state, such as 2e9")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

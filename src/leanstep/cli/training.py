@@ -22,7 +22,7 @@ def timed(action: Callable[[], object], device: torch.device) -> float:
 
 
 def schedule(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LambdaLR:
-    """Warm up for a tenth of the steps, under a cosine that falls to a tenth of the rate."""
+    """Warm up for a tenth of the steps, under a cosine that falls to a tenth of the learning rate."""
 
     def factor(step: int) -> float:
         return min(1, 10 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))

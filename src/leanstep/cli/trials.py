@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,30 +15,24 @@ from leanstep.backends.self_check import Mismatch, differs
 from leanstep.cli.training import timed
 from leanstep.engine.optimizer import FusedOptimizer
 
-Build = Callable[..., Any]
-
 CPU = torch.device("cpu")
 SHAPES = (40, 256), (9, 5, 47), (301,)
 STEPS = 3
+WITH_FOUR_BITS = "AdamW", "Adam", "FairseqAdam", "AnalysisAdam"
 
-DECAYED: dict[str, Any] = {"lr": 0.25, "weight_decay": 0.125}
-"""Steps as large as the weights, so that a small fault in one shows."""
+LARGE_STEPS = {"lr": 0.25, "weight_decay": 0.125}
+"""Steps as large as the weights, so that a small fault in a step shows."""
 
-WIDTHS = 32, 16, 8
-OPTIMIZERS: dict[str, tuple[Build, tuple[int, ...]]] = {
-    "AdamW": (partial(leanstep.AdamW, **DECAYED), (*WIDTHS, 4)),
-    "Adam": (partial(leanstep.Adam, **DECAYED), (*WIDTHS, 4)),
-    "FairseqAdam": (partial(leanstep.FairseqAdam, **DECAYED), (*WIDTHS, 4)),
-    "AnalysisAdam": (partial(leanstep.AnalysisAdam, **DECAYED), (*WIDTHS, 4)),
-    "AdEMAMix": (partial(leanstep.AdEMAMix, **DECAYED, t_alpha=8, t_beta3=5), WIDTHS),
-    "Lion": (partial(leanstep.Lion, **DECAYED, betas=(0.9123, 0.99)), WIDTHS),
-    "SGD": (partial(leanstep.SGD, **DECAYED, momentum=0.9), WIDTHS),
-    "RMSprop": (partial(leanstep.RMSprop, **DECAYED), WIDTHS),
-    "Adagrad": (partial(leanstep.Adagrad, **DECAYED), WIDTHS),
-    "LAMB": (partial(leanstep.LAMB, **DECAYED), WIDTHS),
-    "LARS": (partial(leanstep.LARS, lr=200.0), WIDTHS),
-    "SM3": (partial(leanstep.SM3, **DECAYED, momentum=0.9), WIDTHS),
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(WITH_FOUR_BITS, LARGE_STEPS),
+    "AdEMAMix": {**LARGE_STEPS, "t_alpha": 8, "t_beta3": 5},
+    "Lion": {**LARGE_STEPS, "betas": (0.9123, 0.99)},
+    "SGD": {**LARGE_STEPS, "momentum": 0.9},
+    **dict.fromkeys(("RMSprop", "Adagrad", "LAMB"), LARGE_STEPS),
+    "LARS": {"lr": 200.0},
+    "SM3": {**LARGE_STEPS, "momentum": 0.9},
 }
+"""The hyperparameters of each class."""
 
 
 class Trial(NamedTuple):
@@ -60,45 +54,55 @@ def _params(device: torch.device, dtype: torch.dtype = torch.float32) -> list[Te
     return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in SHAPES]
 
 
-def _give_grads(params: Sequence[Tensor], step: int, spoiled: bool = False) -> None:
-    """Write into the gradients that are there, so that a CUDA graph finds them."""
+def _params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return optimizer.param_groups[0]["params"]
+
+
+def _set_grads(optimizer: torch.optim.Optimizer, step: int, with_nan: bool = False) -> None:
+    """Write into the existing gradients, because a CUDA graph holds their addresses."""
     generator = torch.Generator().manual_seed(1 + step)
-    for param in params:
+    for param in _params_of(optimizer):
         values = torch.randn(param.shape, generator=generator)
-        if spoiled:
+        if with_nan:
             values.view(-1)[-9] = math.nan
         if param.grad is None:
             param.grad = torch.empty_like(param)
         param.grad.copy_(values)
 
 
-def _params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return optimizer.param_groups[0]["params"]
+def _train(steps: int, *optimizers: torch.optim.Optimizer) -> None:
+    for step, optimizer in itertools.product(range(steps), optimizers):
+        _set_grads(optimizer, step)
+        optimizer.step()
 
 
-def _compare(ours: FusedOptimizer, reference: FusedOptimizer) -> str:
-    for param, twin in zip(_params_of(ours), _params_of(reference), strict=True):
-        if differs(param.detach().cpu(), twin.detach().cpu(), param.dtype):
-            raise Mismatch("the weights differ")
-        moments = ours.moments(param)
-        for name, expected in reference.moments(twin).items():
-            if differs(moments[name].cpu(), expected.cpu(), reference.state[twin][name].dtype):
-                raise Mismatch(f"the values of {name} differ")
-    if ours.skipped() != reference.skipped():
-        raise Mismatch("the count of skipped elements differs")
+def _compare(ours: FusedOptimizer, reference: torch.optim.Optimizer) -> str:
+    """Compare the weights, and the state if both optimizers are leanstep's. Return our back end."""
+    pairs = list(zip(_params_of(ours), _params_of(reference), strict=True))
+    if any(differs(param.detach().cpu(), twin.detach().cpu(), param.dtype) for param, twin in pairs):
+        raise Mismatch("the weights differ")
+    if isinstance(reference, FusedOptimizer):
+        for param, twin in pairs:
+            moments = ours.moments(param)
+            for name, expected in reference.moments(twin).items():
+                if differs(moments[name].cpu(), expected.cpu(), reference.state[twin][name].dtype):
+                    raise Mismatch(f"the values of {name} differ")
+        if ours.skipped() != reference.skipped():
+            raise Mismatch("the count of skipped elements differs")
     return str(ours.memory()["backend"])
 
 
-def _against_reference(build: Build, device: torch.device, dtype: torch.dtype, **options: Any) -> str:
-    """Each step starts from the reference's weights and state, so that rounding cannot add up."""
-    ours = build(_params(device, dtype), min_quantized_numel=0, **options)
-    reference = build(_params(CPU, dtype), min_quantized_numel=0, **options, backend="torch")
+def _against_reference(name: str, device: torch.device, dtype: torch.dtype, **options: Any) -> str:
+    """Each step starts from the reference's weights and state, so that rounding errors cannot add up."""
+    build = partial(getattr(leanstep, name), min_quantized_numel=0, **OPTIMIZERS[name], **options)
+    ours = build(_params(device, dtype))
+    reference = build(_params(CPU, dtype), backend="torch")
     for step in range(STEPS):
         ours.load_state_dict(reference.state_dict())
         for param, twin in zip(_params_of(ours), _params_of(reference), strict=True):
             param.detach().copy_(twin)
         for optimizer in (ours, reference):
-            _give_grads(_params_of(optimizer), step, spoiled=step == 1)
+            _set_grads(optimizer, step, with_nan=step == 1)
             optimizer.step()
         backend = _compare(ours, reference)
     return backend
@@ -107,20 +111,13 @@ def _against_reference(build: Build, device: torch.device, dtype: torch.dtype, *
 def _against_torch(device: torch.device) -> str:
     ours = leanstep.AdamW(_params(device), 0.01, state_bits=32)
     theirs = torch.optim.AdamW(_params(CPU), 0.01)
-    for step, optimizer in itertools.product(range(10), (ours, theirs)):
-        _give_grads(_params_of(optimizer), step)
-        optimizer.step()
-    for param, twin in zip(_params_of(ours), _params_of(theirs), strict=True):
-        if differs(param.detach().cpu(), twin.detach(), param.dtype):
-            raise Mismatch("the weights differ")
-    return str(ours.memory()["backend"])
+    _train(10, ours, theirs)
+    return _compare(ours, theirs)
 
 
 def _graph_replay(device: torch.device) -> str:
     captured, eager = (leanstep.AdamW(_params(device), torch.tensor(0.01, device=device)) for _ in range(2))
-    for optimizer in (captured, eager):
-        _give_grads(_params_of(optimizer), 0)
-        optimizer.step()
+    _train(1, captured, eager)
     with torch.cuda.device(device):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -128,7 +125,7 @@ def _graph_replay(device: torch.device) -> str:
         for step in range(1, 1 + STEPS):
             for optimizer in (captured, eager):
                 optimizer.param_groups[0]["lr"].fill_(0.01 * step)
-                _give_grads(_params_of(optimizer), step)
+                _set_grads(optimizer, step)
             graph.replay()
             eager.step()
     return _compare(captured, eager)
@@ -136,9 +133,7 @@ def _graph_replay(device: torch.device) -> str:
 
 def _host_offload(device: torch.device) -> str:
     offloaded, resident = (leanstep.AdamW(_params(device), offload=place) for place in ("host", None))
-    for step, optimizer in itertools.product(range(STEPS), (offloaded, resident)):
-        _give_grads(_params_of(optimizer), step)
-        optimizer.step()
+    _train(STEPS, offloaded, resident)
     if not offloaded.memory()["places"].get("host"):
         raise Mismatch("the state has not left the GPU")
     return _compare(offloaded, resident)
@@ -146,11 +141,11 @@ def _host_offload(device: torch.device) -> str:
 
 def trials(device: torch.device) -> Iterator[Trial]:
     yield Trial("AdamW, 32 bits, beside torch.optim.AdamW", partial(_against_torch, device))
-    for name, (build, widths) in OPTIMIZERS.items():
-        for bits in widths:
-            run = partial(_against_reference, build, device, torch.float32, state_bits=bits)
+    for name in OPTIMIZERS:
+        for bits in (32, 16, 8, 4) if name in WITH_FOUR_BITS else (32, 16, 8):
+            run = partial(_against_reference, name, device, torch.float32, state_bits=bits)
             yield Trial(f"{name}, {bits} bits", run)
-    adamw = partial(_against_reference, OPTIMIZERS["AdamW"][0], device)
+    adamw = partial(_against_reference, "AdamW", device)
     yield Trial("AdamW, 8 bits, bfloat16 weights", partial(adamw, torch.bfloat16))
     yield Trial("AdamW, 8 bits, float16 weights", partial(adamw, torch.float16))
     yield Trial("AdamW, 8 bits, compensated", partial(adamw, torch.bfloat16, weight_rounding="compensated"))
@@ -161,7 +156,7 @@ def trials(device: torch.device) -> Iterator[Trial]:
 
 
 def time_adamw(device: torch.device, rounds: int = 15) -> Timing:
-    """8-bit AdamW and torch's fused one take turns on fp32 matrices. Together they need 18 bytes a weight."""
+    """Time 8-bit AdamW and torch's fused AdamW in turns. Together they need 18 bytes per fp32 weight."""
     count = 16
     if device.type == "cuda":
         count = max(1, min(128, torch.cuda.mem_get_info(device)[0] // (36 << 20)))
