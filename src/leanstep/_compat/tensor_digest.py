@@ -143,7 +143,7 @@ def _compiled() -> Any:
     return compile_function(_describe, "describe")
 
 
-def glance(tensors: Sequence[Sequence[Any]]) -> bytes | None:
+def tensor_digest(tensors: Sequence[Sequence[Any]]) -> bytes | None:
     """Digest (params, grads, states): every address and size, and all else about weights and gradients.
 
     A gradient's address counts only as there or not. None means that there is something unusual among them.

@@ -11,7 +11,6 @@ from torch import device as Device
 
 from leanstep.backends import self_check, versions
 from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, KernelSpec, Runner, Tensors, Unusable
-from leanstep.llvm import forks as forks
 
 __all__ = ["NAMES", "Inputs", "KernelSpec", "Runner", "Tensors", "get", "load_tensor_digest", "select"]
 
@@ -25,9 +24,10 @@ _CURES = {
     "such as triton-windows.",
     "numba": "Check that Numba is installed, in a version for this Python and NumPy: `pip install -U numba`.",
 }
+_SLOWER = 'leanstep is using its far slower torch back end; backend="torch" silences this warning.'
 
 _selected: set[tuple[str, KernelSpec, Device]] = set()
-_trusted: set[tuple[KernelSpec, Device]] = set()
+_trusted: set[tuple[str, Device]] = set()
 """The Triton kernels whose self-check is behind them."""
 
 
@@ -51,26 +51,28 @@ def get(name: str) -> Backend:
 def load_tensor_digest() -> Callable[[Tensors], bytes | None]:
     """A quick way to describe many tensors. It may always answer None, and does if Numba cannot load."""
     try:
-        from leanstep._compat.tensor_digest import glance
+        from leanstep._compat.tensor_digest import tensor_digest
 
-        glance(Tensors([], [], []))
+        tensor_digest(Tensors([], [], []))
     except Exception:  # imports and compilers fail with any type of exception
         return lambda tensors: None
-    return glance
+    return tensor_digest
 
 
 def _load(name: str, spec: KernelSpec, device: Device) -> str | None:
     """Make a back end ready for a batch, or say why it is not meant for it."""
     if name != "torch" and not (spec.weights in KERNEL_DTYPES and spec.grads in KERNEL_DTYPES):
         return f"it takes float32, bfloat16 and float16, not {spec.weights} with {spec.grads} gradients"
+    if name != "torch" and (books := [x.codec.name for x in spec.layout if x.codec.per_tensor]):
+        return f"it has no kernel for the code {books[0]}"
     backend = get(name)
     if obstacle := backend.obstacle(spec, device):
         return obstacle
     backend.load(spec, device)
-    if name == "triton" and (spec, device) not in _trusted:
+    if name == "triton" and (spec.key, device) not in _trusted:
         if self_check.is_enabled():
             self_check.run(backend, spec, device)
-        _trusted.add((spec, device))
+        _trusted.add((spec.key, device))
     return None
 
 
@@ -93,11 +95,16 @@ def was_selected(choice: str, spec: KernelSpec, device: Device) -> bool:
 
 
 def select(choice: str, spec: KernelSpec, device: Device) -> str:
-    """The name of the back end that will step a batch, with its kernels loaded and checked."""
+    """The name of the back end that will run a pass, with its kernels loaded and checked."""
     automatic = choice == "auto"
     if automatic and (spec, device) in failures:
         return "torch"
     name = _NATIVE.get(device.type, "torch") if automatic else choice
+    if name != "torch" and (reason := spec.why_not_fused()):
+        if (choice, spec, device) not in _selected:
+            warnings.warn(f"leanstep has no kernel for {reason}. {_SLOWER}", RuntimeWarning, stacklevel=2)
+        _selected.add((choice, spec, device))
+        return "torch"
     try:
         obstacle = _load(name, spec, device)
     except OutOfMemoryError:  # it says nothing of the kernels, and the program may try again
@@ -111,8 +118,7 @@ def select(choice: str, spec: KernelSpec, device: Device) -> str:
         failures[spec, device] = failure
         _selected.add((choice, spec, device))
         if is_news:
-            advice = 'leanstep is using its far slower torch back end; backend="torch" silences this warning.'
-            warnings.warn(f"{cause} {advice}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"{cause} {_SLOWER}", RuntimeWarning, stacklevel=2)
         return "torch"
     if obstacle and not automatic:
         raise RuntimeError(

@@ -1,23 +1,20 @@
 """What every back end provides."""
 
-import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from leanstep.rules import Rule
+from leanstep.codecs import residual
+from leanstep.rule.graph import Extent
+from leanstep.rule.passes import Pass
 from leanstep.state.layout import Layout, scale_key
-from leanstep.state.schema import accumulator_key
 
 State = Mapping[str, Tensor]
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """The weights and gradients that the Triton and Numba kernels take."""
-
-RESIDUAL = 3
-"""The slot of the weights' residual."""
 
 
 class Unusable(Exception):
@@ -25,39 +22,39 @@ class Unusable(Exception):
 
 
 class KernelSpec(NamedTuple):
-    """Everything that a kernel is specialized for. Shapes, settings and step counts are not among it."""
+    """Everything that a kernel is specialized for. Shapes, hyperparameters and step counts are not among it."""
 
-    rule: Rule
-    options: Any
-    """The rule's named tuple of flags."""
-    settings: int
-    """How many settings the rule takes."""
+    pass_: Pass
     layout: Layout
+    """The slots that the pass reads, and then the residual of compensated weights."""
     weights: torch.dtype
     grads: torch.dtype
     dithered: bool
-    """Whether the weights are half precision and rounded with dither."""
-    clipped: bool = False
-    """Whether the gradients are multiplied by a factor."""
-    maximize: bool = False
-    skip_zeros: bool = False
-    """An element whose gradient is zero keeps its weight and state."""
-    tiny_squares: tuple[int, ...] | None = None
-    """If eps is next to zero, the slots whose denormal values must survive. `tiny.py` says how."""
+    """Whether the weights are half precision and rounded stochastically."""
 
     @property
     def compensated(self) -> bool:
-        return self.layout.codes[RESIDUAL] is not None
+        return residual.KEY in self.layout.codecs
 
-    def count_coefficients(self) -> int:
-        """The length of the rule's `h`."""
-        one = torch.ones((), device="cpu")
-        return len(self.rule.coefficients(one, (one,) * (self.settings + 2 * self.rule.measured)))
+    @property
+    def slots(self) -> Layout:
+        return Layout(self.layout[: len(self.pass_.slots)])
 
-    def unknown_code(self, known: Container[str]) -> str | None:
-        """The obstacle for a back end that has only the `known` codes."""
-        missing = [code.name for code in self.layout.codes if code and code.name not in known]
-        return f"it has no kernel for the code {missing[0]}" if missing else None
+    @property
+    def key(self) -> str:
+        """The same for all specs that one compiled kernel serves, in any process."""
+        slots = [slot._replace(codec=slot.codec.name) for slot in self.layout]  # type: ignore[arg-type]
+        return repr((self.pass_.digest, slots, *self[2:]))
+
+    def why_not_fused(self) -> str | None:
+        """What only the torch back end can do in this pass."""
+        pass_ = self.pass_
+        if any(codec.is_retired for codec in self.layout.codecs.values()):
+            return 'state in the retired format quad4 (delete "leanstep_code" from its group to convert it)'
+        is_by_row = pass_.vectors or any(x.extent != Extent.TENSOR for x in pass_.reductions)
+        if is_by_row or pass_.matrices or (pass_.accumulator and not pass_.writes):
+            return "a rule that works on rows, columns or whole matrices"
+        return "ops.max" if any(x.op == "max" for x in pass_.reductions) else None
 
 
 class Tensors(NamedTuple):
@@ -69,30 +66,29 @@ class Tensors(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The numbers that a batch is stepped with."""
+    """The numbers that a pass runs with."""
 
-    settings: Sequence[float | Tensor]
-    clip: Tensor | None = None
-    """A factor for all gradients, or for each one."""
-    norms: Tensor | None = None
-    """For a measured rule, each tensor's two squared norms, over all of its shards."""
+    hyperparams: Sequence[float | Tensor]
+    """Those of each of the batch's groups, end to end."""
+    skipped: Tensor
+    """The last pass adds the number of elements that it leaves out."""
+    scalars: Tensor | None = None
+    """The pass's scalars in float64, with a row for each tensor."""
+    vectors: Sequence[Tensor] = ()
+    """Each has the axes (matrices, rows, columns, tensors), of length 1 where it does not vary."""
+    shape: tuple[int, int, int] = 1, 1, 1
+    """The matrices, rows and columns of every tensor, if the rule needs them."""
 
 
 class Runner(Protocol):
-    """Steps one batch of contiguous, non-empty tensors.
+    """Runs one pass over one batch of contiguous tensors.
 
     It may remember the addresses of the weights and state that it was built for, but no tensor. Its owner
     discards it when any of them changes. Gradients may move from step to step.
     """
 
-    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        """For each gradient, the sum of its finite squares, in float64."""
-
-    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
-        """For each tensor, such sums for its weights and for the next step's direction. Nothing changes."""
-
-    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
-        """Advance the counts, update, and add to `skipped`."""
+    def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
+        """Return each reduction in float64, with the tensors on the last axis. Or count the step, and write."""
 
 
 class Backend(Protocol):
@@ -104,35 +100,30 @@ class Backend(Protocol):
     def load(self, spec: KernelSpec, device: torch.device) -> Any:
         """Compile the kernels, so that a failure comes before any tensor changes."""
 
-    def prepare(self, spec: KernelSpec, tensors: Tensors) -> Runner:
-        """A runner for these tensors."""
+    def prepare(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner:
+        """A runner for these tensors. `groups` has the row of each one's hyperparameters."""
 
     def reaches_host(self, device: torch.device) -> bool:
         """Whether it is known to step a GPU's offloaded state in place, with no copies."""
 
 
-def accumulators(state: State) -> list[Tensor]:
-    """The accumulators of a factored rule, from the first axis on."""
-    return [
-        state[key] for key in itertools.takewhile(state.__contains__, map(accumulator_key, itertools.count()))
-    ]
+# A kernel finds its tensors in a table of int64, with one row for each. These are the columns. FIRST counts
+# the pieces of work in the rows above. From SLOTS on, each slot has its codes and then its scales.
+SIZE, FIRST, WEIGHTS, STEP, GROUP, SLOTS = range(6)
 
 
-# A kernel finds its tensors in a table of int64, with one row for each. These are the columns. CODES and
-# SCALES are the first of four, one for each slot. FIRST counts the pieces of work in the rows above.
-SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 8, 12
+def column_of(slot: int) -> int:
+    """The column of a slot's codes. After the last slot, it is the length of a row."""
+    return SLOTS + 2 * slot
 
 
-def build_table(layout: Layout, tensors: Tensors, piece: int) -> tuple[list[list[int]], int]:
+def build_table(layout: Layout, tensors: Tensors, groups: Sequence[int], piece: int) -> tuple[list[list[int]], int]:
     """The table's rows, and the number of pieces of at most `piece` elements that cover the tensors."""
-    codes = [name if code else None for name, code in zip(*layout, strict=True)]
-    scales = [
-        scale_key(name) if code and code.scale_dtype else None for name, code in zip(*layout, strict=True)
-    ]
-    keys = ["step", *codes, *scales]
-    rows, pieces = [], 0
-    for param, state in zip(tensors.params, tensors.states, strict=True):
+    keys = [key for name, codec, *_ in layout for key in (name, codec.scale_dtype and scale_key(name))]
+    rows = []
+    pieces = 0
+    for param, state, group in zip(tensors.params, tensors.states, groups, strict=True):
         addresses = [state[key].data_ptr() if key else 0 for key in keys]
-        rows.append([param.numel(), pieces, param.data_ptr(), *addresses])
+        rows.append([param.numel(), pieces, param.data_ptr(), state["step"].data_ptr(), group, *addresses])
         pieces += -(-param.numel() // piece)
     return rows, pieces

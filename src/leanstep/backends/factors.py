@@ -1,4 +1,4 @@
-"""How the kernels see the accumulators of a factored rule.
+"""How the kernels see the accumulators of an `AxisMaxima`.
 
 A tensor of any rank is stepped as a matrix: its leading axes make the rows and the others the columns. The
 rows and columns are its *edges*. Before the step, each edge gathers the least of its axes' accumulators; the
@@ -8,7 +8,8 @@ step finds each edge's largest new value; afterwards that is scattered to the ac
 import math
 from typing import NamedTuple
 
-from leanstep.backends.base import Tensors, accumulators
+from leanstep.backends.base import Tensors
+from leanstep.state.schema import accumulators
 
 # A row of the table of matrices. EDGE is the place of the first row among all edges, and the columns follow
 # the rows. The tensor's axes are those from FIRST_AXIS up to LAST_AXIS.
@@ -24,12 +25,13 @@ class Factors(NamedTuple):
     edges: int
 
 
-def factorize(tensors: Tensors) -> Factors:
+def factorize(tensors: Tensors, name: str) -> Factors:
     matrices: list[list[int]] = []
     axes: list[list[int]] = []
     edge = 0
     for param, state in zip(tensors.params, tensors.states, strict=True):
-        shape, own = tuple(param.shape) or (1,), accumulators(state)
+        shape = tuple(param.shape) or (1,)
+        own = accumulators(state, name)
         if len(own) < len(shape):  # only the rows have an accumulator
             cut = 1
         else:  # the fewest edges

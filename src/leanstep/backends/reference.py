@@ -1,16 +1,34 @@
 """The torch back end: the reference for the kernels, and the path for whatever they do not take."""
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.backends import tiny
-from leanstep.backends.base import RESIDUAL, Inputs, KernelSpec, State, Tensors, accumulators
+from leanstep._compat.torch_private import add_to_each
+from leanstep.backends.base import Inputs, KernelSpec, State, Tensors
+from leanstep.backends.upload import hyperparam_columns
 from leanstep.codecs import LIMIT, dither, residual
-from leanstep.state.layout import spans, to_blocks
-from leanstep.state.schema import local_real_view
+from leanstep.rule.graph import OPERATORS, Extent, Graph
+from leanstep.state.layout import Chunks, spans, to_blocks
+from leanstep.state.schema import accumulators, local_real_view
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **OPERATORS,
+    **{name: getattr(torch, name) for name in ("sqrt", "exp", "log", "sign", "where")},
+    "exact_sqrt": torch.sqrt,
+    "pow": operator.pow,
+    "minimum": torch.fmin,
+    "maximum": torch.fmax,
+}
+
+
+def operations(like: Tensor) -> dict[str, Callable[..., Any]]:
+    """A graph's operations in torch, for values of this tensor's dtype and device."""
+    return {**_OPERATIONS, "constant": lambda x: like.new_full((), x), "broadcast": lambda x: x.expand_as(like)}
 
 
 def obstacle(spec: KernelSpec, device: torch.device) -> None:
@@ -21,174 +39,196 @@ def load(spec: KernelSpec, device: torch.device) -> None:
     return None
 
 
-def prepare(spec: KernelSpec, tensors: Tensors) -> "TorchRunner":
-    return TorchRunner(spec)
+def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> "TorchRunner":
+    return TorchRunner(spec, groups)
 
 
 def reaches_host(device: torch.device) -> bool:
     return False
 
 
-def _scalar(value: float | Tensor, device: torch.device) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.to(device).double().reshape(())
-    return torch.full((), float(value), dtype=torch.float64, device=device)
-
-
-def _finite_squares(values: Tensor) -> Tensor:
-    finite = values.nan_to_num(0.0, 0.0, 0.0)
+def widened(values: Tensor, op: str) -> Tensor:
+    """The terms of a reduction in float64. Those that are not finite have no effect on it."""
+    neutral = -math.inf if op == "max" else 0.0
     # Apple's GPUs and some of Intel's have no float64.
-    return (finite if finite.is_cuda else finite.cpu()).double().square().sum()
+    terms = (values if values.is_cuda else values.cpu()).nan_to_num(neutral, neutral, neutral).double()
+    return terms.square() if op == "sum_squares" else terms
 
 
-class TorchRunner:
-    """Steps one tensor after another, a span at a time."""
+class TorchRunner(NamedTuple):
+    """Takes one tensor after another. The step of an empty one is counted, to keep pace with other ranks."""
 
-    def __init__(self, spec: KernelSpec) -> None:
-        self.spec = spec
-        self.precision = torch.promote_types(spec.weights.to_real(), torch.float32)
+    spec: KernelSpec
+    groups: Sequence[int]
+    is_sparse: bool = False
 
-    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        sums = []
-        for grad in grads:
-            flat = local_real_view(grad).view(-1)
-            sums.append(torch.stack([_finite_squares(flat[span]) for span in spans(flat)]).sum())
-        return torch.stack(sums)
-
-    def _coefficients(self, states: Sequence[State], inputs: Inputs) -> Tensor:
-        """For each tensor's next step, a row of the clipping factor and the rule's `h`."""
-        steps = torch.stack([state["step"] for state in states]).double() + 1
-        settings = [_scalar(value, steps.device) for value in inputs.settings]
-        if self.spec.rule.measured:
-            norms = steps.new_zeros(1, 2) if inputs.norms is None else inputs.norms.to(steps.device)
-            settings += norms.sqrt().unbind(1)
-        values = self.spec.rule.coefficients(steps, tuple(settings))
-        factors = torch.ones_like(steps) if inputs.clip is None else inputs.clip.to(steps).expand_as(steps)
-        return torch.stack(torch.broadcast_tensors(factors, *values), 1).to(self.precision)
-
-    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
-        sums = []
-        for param, grad, state, row in zip(*tensors, self._coefficients(tensors.states, inputs), strict=True):
-            weights, grads, parts = local_real_view(param).view(-1), local_real_view(grad).view(-1), []
-            for span in spans(weights):
-                slots = self.spec.layout.read(state, span, param.device)
-                old = [slot.view(-1)[: span.stop - span.start] for slot in slots]
-                p, g, (*_, direction) = self._evaluate(weights[span], grads[span], old, row.unbind())
-                parts.append(torch.stack([_finite_squares(x) for x in (p, direction * g.isfinite())]))
-            sums.append(torch.stack(parts).sum(0))
-        return torch.stack(sums)
-
-    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
-        table = self._coefficients(tensors.states, inputs)
-        torch._foreach_add_([state["step"] for state in tensors.states], 1)
-        for param, grad, state, row in zip(*tensors, table, strict=True):
-            self._step_tensor(param, grad, state, row.unbind(), skipped)
-
-    def _step_tensor(
-        self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
-    ) -> None:
-        layout, device = self.spec.layout, param.device
-        weights, grads = local_real_view(param).view(-1), local_real_view(grad).view(-1)
-        live = accumulators(state) if self.spec.rule.factored else []
-        frozen = [accumulator.view(-1).clone() for accumulator in live]
-
-        def chunks(in_earnest: bool) -> Iterator[tuple[slice, list[Tensor]]]:
-            for span in spans(weights):
-                index = torch.arange(span.start, span.stop, device=device)
-                old = [slot.view(-1)[: len(index)] for slot in layout.read(state, span, device)]
-                places = [index // math.prod(param.shape[k + 1 :]) % len(a) for k, a in enumerate(frozen)]
-                if frozen:
-                    old[1] = torch.stack([a[place] for a, place in zip(frozen, places, strict=True)]).amin(0)
-                after, new, missed = self._apply(weights[span], grads[span], old, row, index, state["step"])
-                if in_earnest:
-                    weights[span] = after
-                    skipped.add_(missed)
-                    for accumulator, place in zip(live, places, strict=True):
-                        accumulator.view(-1).scatter_reduce_(0, place, new[1], "amax")
-                yield span, [to_blocks(slot) for slot in new]
-
-        layout.write(state, chunks(True), chunks(False), state["step"])
-
-    def _evaluate(
-        self, weights: Tensor, grads: Tensor, old: list[Tensor], row: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        """The weights and gradients as the rule sees them, and what it returns."""
-        spec, (clip, *h) = self.spec, row
-        p = residual.join(weights, old[RESIDUAL]) if spec.compensated else weights.to(self.precision)
-        g = grads.to(self.precision) * (-clip if spec.maximize else clip)
-        slots = (slot.to(self.precision) for slot in old[:RESIDUAL])
-        return p, g, tiny.evaluate(spec.rule.update, torch.where, spec, [p, g, *slots], h)
-
-    def _apply(
-        self,
-        weights: Tensor,
-        grads: Tensor,
-        old: list[Tensor],
-        row: Sequence[Tensor],
-        index: Tensor,
-        step: Tensor,
-    ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """The new weights and slots of the elements with these indices, and how many of them were skipped."""
-        spec = self.spec
-        _, g, (p, *new) = self._evaluate(weights, grads, old, row)
-        new, rest = new[:RESIDUAL], old[RESIDUAL]
-
-        sound = g.isfinite() & (p.abs() <= torch.finfo(weights.dtype).max)
-        narrow = any(code and code.dtype != torch.float64 for code in spec.layout.codes)
-        for slot in new:
-            sound &= slot.abs() <= LIMIT if narrow or self.precision == torch.float32 else slot.isfinite()
-        moves = sound & (g != 0) if spec.skip_zeros else sound
-        missed = ~sound & (g != 0) if spec.skip_zeros else ~sound
-        if spec.dithered:
-            noise = dither.noise_at(index, step, dither.WEIGHT_DITHER_PER_STEP)
-            if spec.compensated:
-                p, rest = residual.split(p, noise, weights.dtype)
-            else:
-                p = dither.round_dithered(p, noise, weights.dtype)
-        kept = [torch.where(moves, *pair) for pair in zip((*new, rest), old, strict=True)]
-        return torch.where(moves, p.to(weights.dtype), weights), kept, missed.sum()
-
-
-class EmptyRunner(TorchRunner):
-    """Counts the steps of tensors without elements. An empty shard must keep pace with the other ranks."""
-
-    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        return torch.zeros(
-            len(grads), dtype=torch.float64, device=grads[0].device if grads[0].is_cuda else "cpu"
+    def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
+        counts = [state["step"] for state in tensors.states]
+        steps = torch.stack(counts).double() + 1
+        scalars = () if inputs.scalars is None else inputs.scalars.T
+        given = [steps, *hyperparam_columns(inputs.hyperparams, self.groups, steps.device), *scalars]
+        coefficients = [x.expand_as(steps) for x in self.spec.pass_.coefficients.evaluate(given, operations(steps))]
+        sweeps = (
+            (_SparseSweep if self.is_sparse else _Sweep)(self.spec, *own, [x[k] for x in coefficients], inputs, k)
+            for k, own in enumerate(zip(*tensors, strict=True))
         )
+        if not self.spec.pass_.writes:
+            return [torch.stack(results, -1) for results in zip(*map(_Sweep.reduce, sweeps), strict=True)]
+        add_to_each(counts, 1)
+        for sweep in sweeps:
+            sweep.write()
+        return ()
 
-    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
-        return self.squared_norms(tensors.grads)[:, None].repeat(1, 2)
 
-    def _step_tensor(
-        self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
+class _Part(NamedTuple):
+    """Some of a tensor's elements, as they are stored."""
+
+    where: Any
+    index: Tensor
+    weights: Tensor
+    grads: Tensor
+    slots: Mapping[str, Tensor]
+    places: list[Tensor]
+    """The elements' indices in each accumulator."""
+
+
+class _Sweep:
+    """A pass over one tensor, a span at a time."""
+
+    def __init__(
+        self,
+        spec: KernelSpec,
+        param: Tensor,
+        grad: Tensor,
+        state: State,
+        coefficients: list[Tensor],
+        inputs: Inputs,
+        position: int,
     ) -> None:
-        pass
+        self.spec = spec
+        self.param = local_real_view(param)
+        self.grad = grad
+        self.state = state
+        self.inputs = inputs
+        self.precision = torch.promote_types(spec.weights.to_real(), torch.float32)
+        self.coefficients = [x.to(self.precision) for x in coefficients]
+        self.vectors = [x[..., position].to(self.precision).to(param.device).flatten() for x in inputs.vectors]
+        self.accumulators = accumulators(state, spec.pass_.accumulator) if spec.pass_.accumulator else []
+        self.old_accumulators = [x.view(-1).clone() for x in self.accumulators]
+        self.matrices: list[Tensor] = []
+        for graph, function, dtype in spec.pass_.matrices if param.numel() else ():
+            given = torch.empty(inputs.shape, dtype=dtype, device=param.device)
+            for part in self.parts():
+                given.view(-1)[part.where] = self.evaluate(graph, part)[0].to(dtype).nan_to_num(0.0, 0.0, 0.0)
+            if (result := function(given)).shape != given.shape:
+                raise ValueError(f"on_matrix gave {function} the shape {inputs.shape}, and needs the same back.")
+            self.matrices.append(result.reshape(-1))
+
+    def parts(self) -> Iterator[_Part]:
+        for span in spans(self.param):
+            index = torch.arange(span.start, span.stop, device=self.param.device)
+            blocks = self.spec.layout.read(self.state, span, self.param.device)
+            slots = {name: x.view(-1)[: len(index)] for name, x in blocks.items()}
+            shape = self.param.shape
+            places = [index // math.prod(shape[k + 1 :]) % x.numel() for k, x in enumerate(self.accumulators)]
+            yield _Part(span, index, self.param.view(-1)[span], local_real_view(self.grad).view(-1)[span], slots, places)
+
+    def place(self, index: Tensor, extent: Extent) -> Tensor:
+        """The row, column or matrix of each element, counted through all matrices."""
+        _, rows, columns = self.inputs.shape
+        if extent == Extent.COLUMN:
+            return index // (rows * columns) * columns + index % columns
+        return index // (columns if extent == Extent.ROW else rows * columns)
+
+    def old_state(self, part: _Part) -> list[Tensor]:
+        old = [part.slots[name].to(self.precision) for name in self.spec.pass_.slots]
+        bounds = [x[place] for x, place in zip(self.old_accumulators, part.places, strict=True)]
+        return [*old, torch.stack(bounds).amin(0)] if bounds else old
+
+    def evaluate(self, graph: Graph, part: _Part, old: list[Tensor] | None = None) -> list[Tensor]:
+        pass_ = self.spec.pass_
+        g = part.grads.to(self.precision)
+        p = residual.join(part.weights, part.slots[residual.KEY]) if self.spec.compensated else part.weights
+        vectors = [x[self.place(part.index, node.extent)] for x, node in zip(self.vectors, pass_.vectors, strict=True)]
+        matrices = [x[part.where].to(self.precision) for x in self.matrices]
+        matrices += [g] * (len(pass_.matrices) - len(matrices))  # those still to come are not read
+        given = [p.to(self.precision), g, *(old or self.old_state(part)), *self.coefficients, *vectors, *matrices]
+        return graph.evaluate(given, operations(g))
+
+    def reduce(self) -> list[Tensor]:
+        reductions = self.spec.pass_.reductions
+        like = self.state["step"].double()
+        results = [like.new_full(x.extent.shape(self.inputs.shape), -math.inf if x.op == "max" else 0) for x in reductions]
+        for part in self.parts():
+            for node, result, values in zip(reductions, results, self.evaluate(self.spec.pass_.elements, part), strict=True):
+                terms = widened(values, node.op)
+                if node.extent == Extent.TENSOR:
+                    result.copy_(result.maximum(terms.max()) if node.op == "max" else result + terms.sum())
+                    continue
+                place = self.place(part.index, node.extent).to(result.device)
+                if node.op == "max":
+                    result.view(-1).scatter_reduce_(0, place, terms, "amax")
+                else:  # in float64, this adds in a fixed order on CPUs and GPUs
+                    result.view(-1).index_put_((place,), terms, accumulate=True)
+        return results
+
+    def stepped(self, part: _Part) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
+        """The new weights, slots and bound of the accumulators, and how many elements were skipped."""
+        spec = self.spec
+        dtype = part.weights.dtype
+        old = self.old_state(part)
+        p, *new = self.evaluate(spec.pass_.elements, part, old)
+        is_valid = part.grads.isfinite() & (p.abs() <= torch.finfo(dtype).max)
+        is_double = all(x.codec.dtype == torch.float64 for x in spec.layout) and self.precision == torch.float64
+        for values in new:
+            is_valid &= values.isfinite() if is_double else values.abs() <= LIMIT
+        new = [torch.where(is_valid, *pair) for pair in zip(new, old, strict=True)]
+        slots = dict(zip(spec.pass_.slots, new, strict=False))
+        if spec.dithered:
+            noise = dither.noise_at(part.index, self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+            if spec.compensated:
+                p, rest = residual.split(p, noise, dtype)
+                slots[residual.KEY] = torch.where(is_valid, rest, part.slots[residual.KEY])
+            else:
+                p = dither.round_dithered(p, noise, dtype)
+        return torch.where(is_valid, p.to(dtype), part.weights), slots, new[-1] if new else p, (~is_valid).sum()
+
+    def chunks(self, write: bool) -> Chunks:
+        for part in self.parts():
+            weights, slots, bound, missed = self.stepped(part)
+            if write:
+                part.weights.copy_(weights)
+                self.inputs.skipped.add_(missed)
+                for accumulator, place in zip(self.accumulators, part.places, strict=True):
+                    accumulator.view(-1).scatter_reduce_(0, place, bound, "amax")
+            yield part.where, {name: to_blocks(x) for name, x in slots.items()}
+
+    def write(self) -> None:
+        peaks = self.spec.layout.find_peaks(self.chunks(write=False))
+        self.spec.layout.write(self.state, self.chunks(write=True), self.state["step"], peaks)
 
 
-class SparseRunner(TorchRunner):
-    """Steps only the stored entries of coalesced gradients, for a factored rule with row accumulators."""
+class _SparseSweep(_Sweep):
+    """A pass over the stored entries of a coalesced gradient, for state that is one accumulator of the rows."""
 
-    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        return torch.stack([_finite_squares(grad.values()) for grad in grads])
-
-    def _step_tensor(
-        self, param: Tensor, grad: Tensor, state: State, row: Sequence[Tensor], skipped: Tensor
-    ) -> None:
-        indices, values, (accumulator,) = grad.indices().unbind(), grad.values(), accumulators(state)
-        if values.numel() == 0:
+    def parts(self) -> Iterator[_Part]:
+        if self.grad.values().numel() == 0:
             return
-        entry = indices[0]
-        for index, length in zip(indices[1:], param.shape[1:], strict=False):
+        where = self.grad.indices().unbind()
+        entry = where[0]
+        for index, length in zip(where[1:], self.param.shape[1:], strict=False):
             entry = entry * length + index
-        values = values.reshape(len(entry), -1)
-        flat = entry[:, None] * values.shape[1] + torch.arange(values.shape[1], device=param.device)
-        before, nothing = param[indices], accumulator.new_zeros(())
-        rest = state[residual.KEY][indices].reshape(values.shape) if self.spec.compensated else nothing
-        old = [nothing, accumulator[indices[0], None], nothing, rest]
-        after, new, missed = self._apply(before.reshape(values.shape), values, old, row, flat, state["step"])
-        param[indices] = after.view(before.shape)
-        if self.spec.compensated:
-            state[residual.KEY][indices] = new[RESIDUAL].view(before.shape)
-        accumulator.scatter_reduce_(0, indices[0], new[1].amax(1), "amax")
-        skipped.add_(missed)
+        grads = self.grad.values().reshape(len(entry), -1)
+        index = entry[:, None] * grads.shape[1] + torch.arange(grads.shape[1], device=grads.device)
+        slots = {slot.name: self.state[slot.name][where].view_as(grads) for slot in self.spec.layout}
+        places = [where[0][:, None] for _ in self.accumulators]
+        yield _Part(where, index, self.param[where].reshape(grads.shape), grads, slots, places)
+
+    def write(self) -> None:
+        for part in self.parts():
+            weights, slots, bound, missed = self.stepped(part)
+            self.param[part.where] = weights.view_as(self.grad.values())
+            for name, values in slots.items():
+                self.state[name][part.where] = values.view_as(self.grad.values())
+            self.accumulators[0].scatter_reduce_(0, part.where[0], bound.amax(1), "amax")
+            self.inputs.skipped.add_(missed)

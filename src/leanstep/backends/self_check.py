@@ -12,16 +12,18 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from leanstep.backends.base import RESIDUAL, Backend, Inputs, KernelSpec, Tensors
+from leanstep.backends.base import Backend, Inputs, KernelSpec, Tensors
 from leanstep.backends.reference import TorchRunner
-from leanstep.codecs import BLOCK, choice, residual
+from leanstep.codecs import BLOCK, residual
 from leanstep.state.layout import to_blocks
-from leanstep.state.schema import accumulator_key, accumulator_shape
+from leanstep.state.schema import accumulator_key, accumulators, reduced_shape
 
 CPU = torch.device("cpu")
 
 SHAPES = (17, 256), (9, 3, 77), (45,)
 """The first has a clean tile, a tile with a NaN and a part of one. The others end in a part of a block."""
+
+GROUPS = 0, 1, 0
 
 UNALIGNED = 1
 """The tensor whose weights and gradient start one element past a 16-byte boundary."""
@@ -72,34 +74,35 @@ def _batch(named: Named) -> Tensors:
     return Tensors(params, grads, states)
 
 
-def _inputs(spec: KernelSpec) -> Inputs:
-    """Settings between 0 and 1 suit every rule. They rise, so β₁ < β₂, and no terms cancel exactly."""
-    settings = [math.sqrt((k + 1.1) / (spec.settings + 1.3)) for k in range(spec.settings)]
-    clip = torch.tensor([0.9, 0.7, 0.8], dtype=torch.float64, device=CPU)
-    return Inputs(settings, clip if spec.clipped else None)
+def _inputs(spec: KernelSpec, device: torch.device) -> Inputs:
+    """Hyperparameters between 0 and 1 suit every rule. They rise, so β₁ < β₂, and no terms cancel exactly."""
+    count = spec.pass_.num_hyperparams
+    hyperparams = [math.sqrt((k + 1.1) / (count + gap)) for gap in (1.3, 1.9) for k in range(count)]
+    scalars = torch.arange(len(SHAPES) * len(spec.pass_.scalars), dtype=torch.float64, device=device) * 0.7 + 2
+    return Inputs(hyperparams, torch.tensor(0, device=device), scalars.view(len(SHAPES), len(spec.pass_.scalars)))
 
 
-def _synthesize(spec: KernelSpec, inputs: Inputs) -> Named:
-    """A batch on the CPU whose state has had one step, with new gradients."""
+def _synthesize(spec: KernelSpec) -> Named:
+    """A batch of random weights, gradients and state on the CPU."""
     generator = torch.Generator(CPU).manual_seed(0)
 
-    def draw(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU).to(dtype)
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU)
 
     named: Named = {}
     for number, shape in enumerate(SHAPES):
-        named[number, "weights"] = draw(shape, spec.weights)
-        named[number, "gradient"] = draw(shape, spec.grads)
-        named[number, "step"] = torch.tensor(number, device=CPU)
-        state = spec.layout.tensors(shape)
-        for axis in range(len(shape)) if spec.rule.factored else ():
-            state[accumulator_key(axis)] = accumulator_shape(shape, axis), torch.float32
-        for key, (size, dtype) in state.items():
-            named[number, key] = torch.zeros(size, dtype=dtype, device=CPU)
-    TorchRunner(spec).step(_batch(named), inputs, torch.tensor(0, device=CPU))
-    for number, shape in enumerate(SHAPES):
-        named[number, "gradient"] = draw(shape, spec.grads)
-        named[number, "gradient"].view(-1)[5::97] = 0
+        size = math.prod(shape)
+        state = {key: torch.zeros(x, dtype=dtype, device=CPU) for key, (x, dtype) in spec.layout.tensors(shape).items()}
+        state["step"] = torch.tensor(number + 1, device=CPU)
+        values = {name: draw(size) if kind.signed else draw(size).exp() for name, kind in spec.pass_.slots.items()}
+        values[residual.KEY] = draw(size).mul(20).round()
+        spec.layout.write(state, [(slice(0, size), {k: to_blocks(x) for k, x in values.items()})], state["step"], {})
+        for axis in range(len(shape)) if (name := spec.pass_.accumulator) else ():
+            state[accumulator_key(name, axis)] = draw(*reduced_shape(shape, [axis])).exp()
+        state["weights"] = draw(*shape).to(spec.weights)
+        state["gradient"] = draw(*shape).to(spec.grads)
+        state["gradient"].view(-1)[5::97] = 0
+        named |= {(number, key): tensor for key, tensor in state.items()}
     named[0, "gradient"][9, 9] = math.nan
     named[1, "gradient"][8, 2, 70] = -math.inf
     return named
@@ -122,16 +125,15 @@ def _decoded(
     """The weights and each part of the state: their values, and the tensor that stores them."""
     size = param.numel()
     slots = spec.layout.read(state, slice(0, size), CPU)
-    if choice.is_relative(spec.layout.codes[0]):  # it is defined only beside positive second moments
-        undefined = to_blocks(slots[1].view(-1)[:size] <= 0).any(1, keepdim=True)
-        slots[0] = slots[0].masked_fill(undefined, 0)
     weights = residual.join(param, state[residual.KEY]) if spec.compensated else param
     parts = {"weights": (weights, weights)}
-    for name, values in zip(spec.layout.names[:RESIDUAL], slots, strict=False):
-        if name in state:
-            parts[name] = values.view(-1)[:size], state[name]
-    for key in (key for key in map(accumulator_key, range(param.dim())) if key in state):
-        parts[key] = state[key], state[key]
+    for slot in spec.slots:
+        values = slots[slot.name]
+        if slot.reference:  # it is defined only beside positive second moments
+            values = values.masked_fill(to_blocks(slots[slot.reference].view(-1)[:size] <= 0).any(1, keepdim=True), 0)
+        parts[slot.name] = values.view(-1)[:size], state[slot.name]
+    for axis, accumulator in enumerate(accumulators(state, spec.pass_.accumulator or "")):
+        parts[f"accumulator {axis}"] = accumulator, accumulator
     return parts
 
 
@@ -145,11 +147,6 @@ def _compare(spec: KernelSpec, actual: Tensors, expected: Tensors) -> None:
         for name, (values, stored) in _decoded(spec, param, state).items():
             if differs(values, wanted[name][0], stored.dtype):
                 raise Mismatch(f"the values of {name} differ")
-
-
-def _compare_norms(actual: Tensor, expected: Tensor) -> None:
-    if not torch.allclose(actual.cpu(), expected, rtol=1e-4, atol=0):
-        raise Mismatch("the norms differ")
 
 
 @contextlib.contextmanager
@@ -166,36 +163,30 @@ def _waiting_allowed(device: torch.device) -> Iterator[None]:
 
 
 def run(backend: Backend, spec: KernelSpec, device: torch.device) -> None:
-    """Raise Mismatch unless each kernel that `spec` needs gives the reference's result on `device`."""
-    inputs = _inputs(spec)
-    named = _synthesize(spec, inputs)
+    """Raise Mismatch unless the kernels of `spec` give the reference's result on `device`."""
+    named = _synthesize(spec)
     size = GUARD_BYTES + sum(tensor.nbytes + GUARD_BYTES for tensor in named.values())
     buffer = torch.full((size,), GUARD, dtype=torch.uint8, device=CPU)
     for key, view in _views(buffer, named).items():
         view.copy_(named[key])
-    reference = TorchRunner(spec)
     expected = _batch(named)
-    expected_skips = torch.tensor(0, device=CPU)
+    expected_inputs = _inputs(spec, CPU)
+    expected_sums = TorchRunner(spec, GROUPS).run(expected, expected_inputs)
 
     with _waiting_allowed(device):
         buffer = buffer.to(device)
         actual = _batch(_views(buffer, named))
-        skips = torch.tensor(0, device=device)
-        runner = backend.prepare(spec, actual)
-        if spec.clipped:
-            _compare_norms(runner.squared_norms(actual.grads), reference.squared_norms(expected.grads))
-        if spec.rule.measured:
-            norms = reference.measure(expected, inputs)
-            _compare_norms(runner.measure(actual, inputs), norms)
-            inputs = inputs._replace(norms=norms)
-        runner.step(actual, inputs, skips)
-        reference.step(expected, inputs, expected_skips)
+        inputs = _inputs(spec, device)
+        sums = [x.cpu() for x in backend.prepare(spec, actual, GROUPS).run(actual, inputs)]
         buffer = buffer.cpu()
-        skips = skips.cpu()
+        skipped = inputs.skipped.cpu()
 
+    for found, wanted in zip(sums, expected_sums, strict=True):
+        if not torch.allclose(found, wanted, rtol=1e-4, atol=1e-5 * float(wanted.abs().max())):
+            raise Mismatch("the norms differ")
     views = _views(buffer, named)
     _compare(spec, _batch(views), expected)
-    if skips != expected_skips:
+    if skipped != expected_inputs.skipped:
         raise Mismatch("the count of skipped elements differs")
     for view in views.values():
         view.view(-1).view(torch.uint8).fill_(GUARD)

@@ -1,5 +1,6 @@
 """Send short lists of numbers to a device without waiting for it."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -39,3 +40,20 @@ class Upload:
         if self._sent is None or self._sent[0] != numbers:
             self._sent = numbers, upload(numbers, self._dtype, self._device)
         return self._sent[1]
+
+    def of_mixed(self, values: Sequence[float | Tensor]) -> Tensor:
+        """Also take tensors with one element. Those on an accelerator are not read on the host."""
+        if set(map(type, values)) == {float}:
+            return self.of(values)  # type: ignore[arg-type]
+        remote = {k: x for k, x in enumerate(values) if isinstance(x, Tensor) and not x.is_cpu}
+        # Infinity, which no hyperparameter can be, holds their places.
+        table = self.of([math.inf if k in remote else float(x) for k, x in enumerate(values)])
+        for k, value in remote.items():
+            table[k] = value.reshape(())
+        return table
+
+
+def hyperparam_columns(values: Sequence[float | Tensor], groups: Sequence[int], device: torch.device) -> Tensor:
+    """From the hyperparameters of each group, end to end, a row for each with the value for each tensor."""
+    table = Upload(torch.float64, device).of_mixed(values).view(max(groups) + 1, -1)
+    return (table[upload(groups, torch.int64, device)] if len(table) > 1 else table.expand(len(groups), -1)).T

@@ -12,6 +12,12 @@ LIMIT = 2.0**126
 TINY = 2.0**-126
 """The smallest normal float32. State below it is stored as zero: denormals are slow on many CPUs."""
 
+TINY_BITS = 1 << 23
+LIMIT_BITS = (127 + 126) << 23
+
+SMALL_SUM = 2.0**-80
+"""A float32 sum below this may have lost squares that underflowed."""
+
 FLOAT16_PROBE_SCALE = 2.0**49
 """Times this, the square of a weight overflows float32 before the weight overflows float16."""
 
@@ -30,6 +36,8 @@ class Codec:
     is_padded = False
     """The codes fill their last block."""
     is_relative = False
+    is_retired = False
+    """Old checkpoints hold it. It has no kernels."""
     per_tensor = False
     """The whole tensor has one scale."""
 

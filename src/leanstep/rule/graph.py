@@ -5,12 +5,20 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 CONDITIONS = {"lt", "le", "eq", "ne", "and", "or", "not"}
 REDUCTIONS = {"sum", "sum_squares", "max"}
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "eq", "ne")},
+    **{"div": operator.truediv, "div_positive": operator.truediv},
+    **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
+}
+"""The operations that Python has an operator for. Each back end adds the others."""
 
 
 class Extent(enum.IntFlag):
@@ -28,6 +36,11 @@ class Extent(enum.IntFlag):
         row_axis = dims - 2 if rows == "last_but_one" or dims < 2 else 0
         roles = [Extent.MATRIX] * row_axis + [Extent.ROW] * (dims > 1) + [Extent.COLUMN] * dims
         return tuple(axis for axis in range(dims) if roles[axis] in self)
+
+    def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
+        """The shape of such a value, for a tensor of so many matrices, rows and columns."""
+        varies = (role in self for role in (Extent.MATRIX, Extent.ROW, Extent.COLUMN))
+        return tuple(n if x else 1 for n, x in zip(whole, varies, strict=True)) if self > Extent.TENSOR else ()
 
 
 @dataclass(frozen=True, eq=False)

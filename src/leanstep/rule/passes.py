@@ -85,10 +85,11 @@ class Pass:
         self.elements = Graph(inputs, outputs)
         self.matrices = [(Graph(inputs, [_terms(x)]), *x.detail) for x in matrices]
         """For each `on_matrix`: the graph of its argument, its function and its dtype."""
-
-    @property
-    def num_coefficients(self) -> int:
-        return len(self.coefficients.outputs)
+        self.num_coefficients = len(hoisted)
+        self.advances = self.writes or bool(hoisted)
+        """Whether there is anything to do for each tensor before the sweep."""
+        counts = (len(hyperparams), self.coefficients.digest) if hoisted else ()
+        self.digest = self.elements.digest, *counts, self.accumulator, *(x.op for x in reductions)
 
 
 def _is_given(value: Node) -> bool:

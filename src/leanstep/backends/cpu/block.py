@@ -1,54 +1,37 @@
 """One block of weights and state on the CPU: decode it, apply the rule, and encode it."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from leanstep.backends import tiny
-from leanstep.backends.base import RESIDUAL, KernelSpec
-from leanstep.backends.cpu.codes import CodecEmitter
+from leanstep.backends.base import KernelSpec
+from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, join, narrow, split, widen
-from leanstep.codecs import BLOCK, LIMIT
+from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT, SMALL_SUM
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.vectors import (
-    F32,
-    F64,
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    call,
-    constant,
-    either,
-    loop,
-    maximum,
-    minimum,
-    where,
-)
-from leanstep.rules.vocabulary import rebind
+from leanstep.llvm.vectors import F32, F64, I32, I64, Pointer, Value, Variable, call, constant, either, loop, when, where
+from leanstep.rule.graph import OPERATORS
 
-VOCABULARY = {
-    **{name: partial(call, name) for name in ("sqrt", "exp", "log")},
-    "power": partial(call, "pow"),
-    "minimum": minimum,
-    "maximum": maximum,
-    "sign": lambda x: where(x > 0, 1.0, where(x < 0, -1.0, 0.0)),
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    **OPERATORS,
+    **{name: partial(call, name) for name in ("sqrt", "exp", "log", "pow")},
+    "exact_sqrt": partial(call, "sqrt"),
+    "minimum": partial(call, "minnum"),
+    "maximum": partial(call, "maxnum"),
+    "sign": lambda x: where(x > 0, constant(1, x.element), where(x < 0, constant(-1, x.element), 0.0)),
     "where": where,
-    "divide": Value.__truediv__,
+    "broadcast": lambda x: x,
 }
 
 
-def finite_squares(values: Value) -> Value:
-    """In float64, which cannot overflow but is half as wide."""
-    finite = where(abs(values) < math.inf, values, 0.0).convert("fpext", F64)
-    return finite * finite
+def operations(element: Any, lanes: int) -> dict[str, Callable[..., Value]]:
+    """A graph's operations in LLVM."""
+    return {**_OPERATIONS, "constant": lambda x: constant(x, element).spread(lanes)}
 
 
 class Block(NamedTuple):
@@ -58,73 +41,87 @@ class Block(NamedTuple):
     order: Order
     grads: Pointer
     weights: list[Pointer]
-    """The weights, and their residuals if they are compensated."""
-    coders: dict[int, CodecEmitter]
+    """The weights if the pass reads them, and their residuals if they are compensated."""
+    emitters: dict[str, CodecEmitter]
+    """Of the slots, and then of the accumulators."""
     coefficients: list[Value]
 
     def _read(self, i: Value) -> tuple[list[Value], list[Value]]:
-        """A vector's weights as stored, and the rule's arguments."""
-        spec, clip, zero = self.spec, self.coefficients[0], constant(0, F32).spread(LANES)
+        """A vector's weights as stored, and its weights, gradients and state as float32."""
         stored = [array.load(i, LANES) for array in self.weights]
-        p = join(stored[0], stored[1], self.order) if spec.compensated else widen(stored[0], self.order)
         g = widen(self.grads.load(i, LANES), self.order)
-        g = g * clip if spec.clipped else g
-        g = -g if spec.maximize else g
-        return stored, [p, g, *(self.coders[k].get(i) if k in self.coders else zero for k in range(RESIDUAL))]
+        p = join(stored[0], stored[1], self.order) if len(stored) == 2 else widen(stored[0], self.order) if stored else g
+        return stored, [p, g, *(emitter.get(i) for emitter in self.emitters.values())]
 
     def _unpack(self, undecided: list[CodecEmitter]) -> None:
-        """Emit the first pass, once for each combination of the coders' variants."""
+        """Emit the first loop, once for each combination of the emitters' variants."""
         if undecided:
             for _ in undecided[0].variants():
                 self._unpack(undecided[1:])
             return
         with loop(0, BLOCK, WIDE) as i:
-            reference = constant(0, F32).spread(WIDE)
-            for emitter in reversed(self.coders.values()):
-                reference = emitter.unpack(i, reference)
+            decoded: dict[str | None, Value] = {None: constant(0, F32).spread(WIDE)}
+            for slot in self.spec.slots.references_first():
+                decoded[slot.name] = self.emitters[slot.name].unpack(i, decoded[slot.reference])
 
     @contextmanager
-    def _vectors(self) -> Iterator[tuple[Value, list[Value], Sequence[Value]]]:
-        """Loop over each vector's offset, the rule's arguments, and its results."""
-        self._unpack(list(self.coders.values()))
+    def _vectors(self) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """Loop over each vector's offset, its gradients, and the results of the pass."""
+        self._unpack(list(self.emitters.values()))
         with loop(0, BLOCK, LANES) as i:
             # Memory is read in bursts, between which the CPU's own prefetching would rest.
-            for array in (self.grads, *self.weights, *(emitter.codes for emitter in self.coders.values())):
+            for array in (self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())):
                 array.prefetch(i + 2 * BLOCK, LANES)
-            update, (_, old) = rebind(self.spec.rule.update, VOCABULARY), self._read(i)
-            yield i, old, tiny.evaluate(update, where, self.spec, old, self.coefficients[1:])
+            _, old = self._read(i)
+            yield i, old[1], self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES))
 
-    def measure(self, weights: Variable, direction: Variable) -> None:
-        """Add the finite squares of the weights and of the direction to these sums."""
-        with self._vectors() as (_, (p, g, *_), new):
-            weights.value += finite_squares(p)
-            direction.value += finite_squares(where(abs(g) < math.inf, new[-1], 0.0))
+    def add_to(self, totals: Sequence[Variable], length: Value) -> None:
+        """Add the first `length` terms of each sum: in float32 where that loses nothing, or else in float64."""
+        squared = [reduction.op == "sum_squares" for reduction in self.spec.pass_.reductions]
+        kept = [Pointer.on_stack(F32, BLOCK) for _ in totals]
+        sums = [Variable(constant(0, F32).spread(LANES)) for _ in totals]
+        with self._vectors() as (i, _, terms):
+            for k, term in enumerate(terms):
+                kept[k].store(i, term)
+                sums[k].value += term * term if squared[k] else term
+        for k, total in enumerate(totals):
+            size = abs(sums[k].value)
+            is_quick = Variable((length >= BLOCK) & ~(~(size < math.inf)).any())
+            with when(~(size > SMALL_SUM).any()):
+                is_quick.value &= ~(kept[k].load(0, BLOCK).view(I32).fold(Value.__or__, LANES) << 1 != 0).any()
+            with either(is_quick.value) as (usually, otherwise):
+                with usually:
+                    total.value += sums[k].value.convert("fpext", F64)
+                with otherwise, loop(0, BLOCK, LANES) as i:
+                    is_live = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64) < length
+                    term = kept[k].load(i, LANES)
+                    wide = where(is_live & (abs(term) < math.inf), term, 0.0).convert("fpext", F64)
+                    total.value += wide * wide if squared[k] else wide
 
     def step(self, noise: Noise, skipped: Variable) -> None:
-        spec, coders, moved = self.spec, self.coders, Pointer.on_stack(F32, BLOCK)
-        for emitter, following in itertools.pairwise(coders.values()):
-            following.on_stored = emitter.reference
+        spec = self.spec
+        moved = Pointer.on_stack(F32, BLOCK)
 
         # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
         squares = Variable(constant(0, F32).spread(LANES))
-        with self._vectors() as (i, (_, g, *_), (p, *new)):
+        with self._vectors() as (i, g, (p, *new)):
             moved.store(i, p)
-            for k, emitter in coders.items():
-                emitter.new_values.store(i, new[k])
-            slots = (new[k] for k, emitter in coders.items() if not emitter.scans_range)
-            for watched in (g, *slots, p * 2.0**49 if spec.weights == torch.float16 else p):
-                squares.value += watched * watched
+            probes = [g, p * FLOAT16_PROBE_SCALE if spec.weights == torch.float16 else p]
+            for emitter, values in zip(self.emitters.values(), new, strict=True):
+                emitter.new_values.store(i, values)
+                probes += [] if emitter.scans_range else [values]
+            for probe in probes:
+                squares.value += probe * probe
 
         def rounded(i: Value, lanes: int) -> list[Value]:
-            p, dither = moved.load(i, lanes), noise.at(i, lanes)
+            p = moved.load(i, lanes)
             if spec.compensated:
-                return [*split(p, spec.weights, dither, self.order)]
-            return [narrow(p, spec.weights, dither if spec.dithered else None, self.order)]
+                return [*split(p, spec.weights, noise.at(i, lanes), self.order)]
+            return [narrow(p, spec.weights, noise.at(i, lanes) if spec.dithered else None, self.order)]
 
-        limit = 0 if spec.skip_zeros else math.inf  # skip_zeros always takes the careful way
-        alarm = (~(squares.value < limit)).any()
-        surveyors = [emitter for emitter in coders.values() if emitter.scans_range]
-        for emitter in surveyors:
+        alarm = (~(squares.value < math.inf)).any()
+        scanning = [emitter for emitter in self.emitters.values() if emitter.scans_range]
+        for emitter in scanning:
             alarm |= emitter.scan_range()
         with either(~alarm) as (usually, otherwise):
             with usually, loop(0, BLOCK, WIDE) as i:
@@ -132,22 +129,21 @@ class Block(NamedTuple):
                     array.store(i, values)
             with otherwise:
                 with loop(0, BLOCK, LANES) as i:
-                    self._store_sound(i, moved.load(i, LANES), rounded(i, LANES), skipped)
-                for emitter in surveyors:
+                    self._store_valid(i, moved.load(i, LANES), rounded(i, LANES), skipped)
+                for emitter in scanning:
                     emitter.scan_range()
-        for emitter in reversed(coders.values()):
+        for emitter in sorted(self.emitters.values(), key=lambda emitter: not emitter.dependents):
             emitter.finish()
 
-    def _store_sound(self, i: Value, p: Value, rounded: list[Value], skipped: Variable) -> None:
+    def _store_valid(self, i: Value, p: Value, rounded: list[Value], skipped: Variable) -> None:
         """Store a vector of weights, but put back the weight and state of each element that must not move."""
         stored, (_, g, *old) = self._read(i)
-        new_values = {k: emitter.new_values.load(i, LANES) for k, emitter in self.coders.items()}
-        sound = (abs(g) < math.inf) & (abs(p) <= torch.finfo(self.spec.weights).max)
-        for slot in new_values.values():
-            sound &= abs(slot) <= LIMIT
-        moves, missed = (sound & (g != 0), ~sound & (g != 0)) if self.spec.skip_zeros else (sound, ~sound)
-        skipped.value += missed.convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
+        new = [emitter.new_values.load(i, LANES) for emitter in self.emitters.values()]
+        is_valid = (abs(g) < math.inf) & (abs(p) <= torch.finfo(self.spec.weights).max)
+        for values in new:
+            is_valid &= abs(values) <= LIMIT
+        skipped.value += (~is_valid).convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
         for array, after, before in zip(self.weights, rounded, stored, strict=True):
-            array.store(i, where(self.order.restore(moves), after, before))
-        for k, emitter in self.coders.items():
-            emitter.new_values.store(i, where(moves, new_values[k], old[k]))
+            array.store(i, where(self.order.restore(is_valid), after, before))
+        for emitter, after, before in zip(self.emitters.values(), new, old, strict=True):
+            emitter.new_values.store(i, where(is_valid, after, before))

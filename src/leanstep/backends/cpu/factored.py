@@ -1,4 +1,4 @@
-"""The accumulators of a factored rule on the CPU. `leanstep.backends.factors` explains the edges.
+"""The accumulators of an `AxisMaxima` on the CPU. `leanstep.backends.factors` explains the edges.
 
 Values that are not negative order like their bits, so all of this is on int32.
 """
@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from leanstep.backends import factors
-from leanstep.backends.base import KernelSpec
 from leanstep.backends.cpu import job as fields
-from leanstep.backends.cpu.codes import CodecEmitter
+from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.codecs import BLOCK
 from leanstep.llvm.jit import LANES
 from leanstep.llvm.vectors import (
@@ -43,14 +42,14 @@ def _links(job: Pointer) -> Iterator[tuple[Pointer, Value]]:
             yield Pointer(address, I32) + k, first + inner + k * stride
 
 
-def gather(spec: KernelSpec, job: Pointer) -> None:
+def gather(job: Pointer) -> None:
     """Lower each old edge to its accumulators. One thread."""
     edges = Pointer(job.load(fields.OLD_EDGES), I32)
     with _links(job) as (accumulator, edge):
         edges.store(edge, minimum(edges.load(edge), accumulator.load(0)))
 
 
-def scatter(spec: KernelSpec, job: Pointer) -> None:
+def scatter(job: Pointer) -> None:
     """Raise the accumulators to their new edges. One thread."""
     edges = Pointer(job.load(fields.NEW_EDGES), I32)
     with _links(job) as (accumulator, edge):
@@ -110,14 +109,16 @@ class Piece:
 
 
 class Factored(CodecEmitter):
-    """Slot 1 of one block.
+    """The accumulators of one block.
 
     A block within one row reads the columns directly. Any other gathers them into a buffer, in
     vectors that run past the end of a row, which is why every array here has a margin.
     """
 
     def __init__(self, piece: Piece, first: Value) -> None:
-        self.piece, self.first = piece, first
+        self.dependents = []
+        self.piece = piece
+        self.first = first
         self.row = first / piece.width
         self.column = first - self.row * piece.width
         self.single = self.column + BLOCK <= piece.width

@@ -1,52 +1,22 @@
 """The CPU kernels, for any rule. Each takes a job."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from leanstep.backends.base import CODES, COLUMNS, FIRST, RESIDUAL, SCALES, SIZE, STEP, WEIGHTS, KernelSpec
-from leanstep.backends.cpu import codes as coders
-from leanstep.backends.cpu import factored, four_bit
+from leanstep.backends.base import FIRST, GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
+from leanstep.backends.cpu import factored
 from leanstep.backends.cpu import job as fields
-from leanstep.backends.cpu.block import VOCABULARY, Block, finite_squares
-from leanstep.backends.cpu.order import PAIRED, PLAIN, order_for
-from leanstep.backends.cpu.weights import ELEMENTS, Noise, widen
+from leanstep.backends.cpu.block import Block, operations
+from leanstep.backends.cpu.codecs import EMITTERS
+from leanstep.backends.cpu.order import order_for
+from leanstep.backends.cpu.weights import ELEMENTS, Noise
 from leanstep.codecs import BLOCK
-from leanstep.codecs.dither import DITHER_PER_STEP, WEIGHT_DITHER_PER_STEP
+from leanstep.codecs.dither import WEIGHT_DITHER_PER_STEP
 from leanstep.llvm.jit import LANES
-from leanstep.llvm.vectors import (
-    F32,
-    F64,
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    constant,
-    loop,
-    minimum,
-    repeat_while,
-    when,
-    where,
-)
-from leanstep.rules.vocabulary import rebind
-from leanstep.state.layout import is_padded, pitch
-
-EMITTERS: dict[str, type[coders.CodecEmitter]] = {
-    "float32": coders.Float32,
-    "bfloat16": coders.BFloat16,
-    "window8": coders.Window,
-    "relative8": coders.Relative,
-    "minifloat8": coders.Minifloat,
-    "window4": four_bit.NibbleWindow,
-    "relative4": four_bit.NibbleRelative,
-    "window8-quad": four_bit.QuadWindow,
-    "relative6": four_bit.QuadRelative,
-}
+from leanstep.llvm.vectors import F32, F64, I32, I64, Pointer, Value, Variable, constant, loop, minimum, repeat_while, when, where
 
 
 class _Piece(NamedTuple):
@@ -59,148 +29,113 @@ class _Piece(NamedTuple):
 
 def piece_size(spec: KernelSpec) -> int:
     """Elements that a thread claims at a time."""
-    return factored.PIECE if spec.rule.factored else 128 * BLOCK
+    return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
+
+
+def _row(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
+    return Pointer(job.load(fields.TABLE), I64) + tensor * column_of(len(spec.layout))
 
 
 def advance(spec: KernelSpec, job: Pointer) -> None:
-    """Write each tensor's next coefficients, after the clipping factor, and count the step. One thread."""
-    settings = Pointer(job.load(fields.SETTINGS), F64)
-    values = [settings.load(k) for k in range(spec.settings)]
+    """Write each tensor's coefficients, and in the last pass count the step. One thread."""
+    pass_ = spec.pass_
     with loop(0, job.load(fields.TENSORS)) as tensor:
-        counter = Pointer(Pointer(job.load(fields.TABLE), I64).load(tensor * COLUMNS + STEP), I64)
+        row = _row(spec, job, tensor)
+        counter = Pointer(row.load(STEP), I64)
         step = counter.load(0) + 1
-        counter.store(0, step - 1 + job.load(fields.COMMIT))
-        norms = [
-            Pointer(job.load(fields.NORMS), F64).load(2 * tensor + k) for k in range(2 * spec.rule.measured)
-        ]
-        h = rebind(spec.rule.coefficients, VOCABULARY)(step.convert("sitofp", F64), (*values, *norms))
-        for k, value in enumerate(h, 1):
-            Pointer(job.load(fields.COEFFICIENTS), F32).store(
-                tensor * (1 + len(h)) + k, value.convert("fptrunc", F32)
-            )
+        if pass_.writes:
+            counter.store(0, step)
+        hyperparams = Pointer(job.load(fields.HYPERPARAMS), F64) + row.load(GROUP) * pass_.num_hyperparams
+        scalars = Pointer(job.load(fields.SCALARS), F64) + tensor * len(pass_.scalars)
+        given = [*map(hyperparams.load, range(pass_.num_hyperparams)), *map(scalars.load, range(len(pass_.scalars)))]
+        coefficients = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * pass_.num_coefficients
+        for k, x in enumerate(pass_.coefficients.evaluate([step.convert("sitofp", F64), *given], operations(F64, 1))):
+            coefficients.store(k, x.convert("fptrunc", F32))
 
 
 @contextmanager
 def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
     """Loop over the pieces that this thread wins."""
-    table, one = Pointer(job.load(fields.TABLE), I64), constant(1, I64)
-    tensor, piece = Variable(constant(0, I64)), Variable(job.atomic("add", fields.CLAIMED, one))
+    tensor = Variable(constant(0, I64))
+    piece = Variable(job.atomic("add", fields.CLAIMED, constant(1, I64)))
 
     def start() -> Value:
-        return (piece.value - table.load(tensor.value * COLUMNS + FIRST)) * piece_size(spec)
+        return (piece.value - _row(spec, job, tensor.value).load(FIRST)) * piece_size(spec)
 
     with repeat_while(lambda: piece.value < job.load(fields.PIECES)):
-        with repeat_while(lambda: start() >= table.load(tensor.value * COLUMNS + SIZE)):
+        with repeat_while(lambda: start() >= _row(spec, job, tensor.value).load(SIZE)):
             tensor.value += 1
-        row = table + tensor.value * COLUMNS
-        yield _Piece(
-            piece.value, tensor.value, row, start(), minimum(start() + piece_size(spec), row.load(SIZE))
-        )
-        piece.value = job.atomic("add", fields.CLAIMED, one)
+        row = _row(spec, job, tensor.value)
+        yield _Piece(piece.value, tensor.value, row, start(), minimum(start() + piece_size(spec), row.load(SIZE)))
+        piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
 
 
 @contextmanager
-def _whole_block(
-    grads: Pointer, written: list[tuple[Pointer, int]], length: Value
-) -> Iterator[list[Pointer]]:
+def _whole_block(arrays: list[tuple[Pointer, int]], length: Value, writes: bool) -> Iterator[list[Pointer]]:
     """The arrays themselves, or padded copies if fewer than BLOCK elements remain.
 
-    `written` has each array with its pitch. Gradients are padded with NaN, so that under any rule the
-    padding is skipped and its state stays zero.
+    Each array comes with its length in a block. The first is the gradients. They are padded with NaN, so
+    that under any rule the padding is skipped and its state stays zero.
     """
-    parts = [(array, Pointer.on_stack(array.element, n), n) for array, n in [(grads, BLOCK), *written]]
+    parts = [(array, Pointer.on_stack(array.element, n), n) for array, n in arrays]
     with when(short := length < BLOCK):
-        for array, copy, n in parts:
-            copy.fill(0xFF if array is grads else 0, n)
+        for k, (array, copy, n) in enumerate(parts):
+            copy.fill(0 if k else 0xFF, n)
             copy.copy_from(array, (length * n + (BLOCK - 1)) / BLOCK)
     yield [Pointer(where(short, copy.address, array.address), array.element) for array, copy, _ in parts]
     with when(short):
-        for array, copy, n in parts[1:]:
+        for array, copy, n in parts[1:] if writes else ():
             array.copy_from(copy, (length * n + (BLOCK - 1)) / BLOCK)
-
-
-def _gradient(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
-    return Pointer(Pointer(job.load(fields.GRADS), I64).load(tensor), ELEMENTS[spec.grads])
-
-
-def sum_squares(spec: KernelSpec, job: Pointer) -> None:
-    """Sum each piece's finite squared gradients. A sum per piece makes the total independent of threads."""
-    order = PAIRED if spec.grads == torch.bfloat16 else PLAIN
-    with _claimed_pieces(spec, job) as (piece, tensor, _, start, stop):
-        total = Variable(constant(0, F64).spread(LANES))
-        with (
-            loop(start, stop, BLOCK) as first,
-            _whole_block(_gradient(spec, job, tensor) + first, [], stop - first) as (grads,),
-        ):
-            quick = Variable(constant(0, F32).spread(LANES))
-            with loop(0, BLOCK, LANES) as i:
-                g = widen(grads.load(i, LANES), order)
-                quick.value += g * g
-            block = Variable(quick.value.convert("fpext", F64))
-            with when((~(quick.value < math.inf)).any()):
-                block.value = constant(0, F64).spread(LANES)
-                with loop(0, BLOCK, LANES) as i:
-                    block.value += finite_squares(widen(grads.load(i, LANES), order))
-            total.value += block.value
-        Pointer(job.load(fields.SUMS), F64).store(2 * piece, total.value.reduce(Value.__add__))
 
 
 @contextmanager
 def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Value, Block, Noise]]:
     """Loop over a piece's blocks: each one's first index, the block, and the dither of its weights."""
     _, tensor, row, start, stop = piece
-    width, count = 1 + spec.count_coefficients(), Pointer(row.load(STEP), I64).load(0)
-    coefficients = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * width
-    h = [coefficients.load(k).spread(LANES) for k in range(width)]
-    grads, weights = _gradient(spec, job, tensor), Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights])
-    codes = {k: code for k, code in enumerate(spec.layout.codes) if code}
-    arrays = {k: Pointer(row.load(CODES + k), ELEMENTS[code.dtype]) for k, code in codes.items()}
-    ragged = [k for k, code in codes.items() if not is_padded(code)]
     order = order_for(spec)
+    count = Pointer(row.load(STEP), I64).load(0)
+    own = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * spec.pass_.num_coefficients
+    coefficients = [own.load(k).spread(LANES) for k in range(spec.pass_.num_coefficients)]
+    arrays = [(Pointer(Pointer(job.load(fields.GRADS), I64).load(tensor), ELEMENTS[spec.grads]), BLOCK)]
+    for k, slot in enumerate(spec.layout):
+        arrays.append((Pointer(row.load(column_of(k)), ELEMENTS[slot.codec.dtype]), slot.codec.codes_per_block))
+    if spec.pass_.reads_weights:
+        arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
     with loop(start, stop, BLOCK) as first:
         number = first >> (BLOCK.bit_length() - 1)
-        state = {k: arrays[k] + number * pitch(code) for k, code in codes.items()}
-        written = [(weights + first, BLOCK), *((state[k], pitch(codes[k])) for k in ragged)]
-        with _whole_block(grads + first, written, stop - first) as (g, p, *whole):
-            state.update(zip(ragged, whole, strict=True))
-            slots = {
-                k: EMITTERS[code.name](
-                    state[k],
-                    Pointer(row.load(SCALES + k), I64 if code.scale_dtype == torch.int64 else I32) + number,
-                    partial(Noise, first, count, DITHER_PER_STEP[k]),
-                    stop - first,
-                    order,
-                )
-                for k, code in codes.items()
-                if k != RESIDUAL
-            }
-            own = [p, state[RESIDUAL]] if spec.compensated else [p]
-            yield (
-                first,
-                Block(spec, order, g, own, slots, h),
-                Noise(first, count, WEIGHT_DITHER_PER_STEP, order),
-            )
+        parts = [(array + number * n, n) for array, n in arrays]
+        with _whole_block(parts, stop - first, spec.pass_.writes) as (grads, *rest):
+            emitters = {}
+            for k, slot in enumerate(spec.slots):
+                scales = Pointer(row.load(column_of(k) + 1), I64 if slot.codec.scale_dtype == torch.int64 else I32)
+                noise = Noise(first, count, slot.dither_per_step, order)
+                emitters[slot.name] = EMITTERS[slot.codec.name](rest.pop(0), scales + number, noise, order)
+            for slot in spec.slots:
+                if slot.reference:
+                    emitters[slot.reference].dependents.append(emitters[slot.name])
+            block = Block(spec, order, grads, rest[::-1], emitters, coefficients)
+            yield first, block, Noise(first, count, WEIGHT_DITHER_PER_STEP, order)
 
 
-def measure(spec: KernelSpec, job: Pointer) -> None:
-    """Sum each piece's finite squares, of its weights and of its direction."""
+def sums(spec: KernelSpec, job: Pointer) -> None:
+    """Find the sums of each piece. Adding those in order makes the totals independent of the threads."""
     with _claimed_pieces(spec, job) as piece:
-        totals = [Variable(constant(0, F64).spread(LANES)) for _ in range(2)]
-        with _blocks(spec, job, piece) as (_, block, _):
-            block.measure(*totals)
+        totals = [Variable(constant(0, F64).spread(LANES)) for _ in spec.pass_.reductions]
+        with _blocks(spec, job, piece) as (first, block, _):
+            block.add_to(totals, piece.stop - first)
         for k, total in enumerate(totals):
-            Pointer(job.load(fields.SUMS), F64).store(2 * piece.number + k, total.value.reduce(Value.__add__))
+            Pointer(job.load(fields.SUMS), F64).store(piece.number * len(totals) + k, total.value.reduce(Value.__add__))
 
 
 def step(spec: KernelSpec, job: Pointer) -> None:
     """Update weights and state, a block at a time."""
-    scratch = factored.claim_scratch(job) if spec.rule.factored else None
+    scratch = factored.claim_scratch(job) if spec.pass_.accumulator else None
     with _claimed_pieces(spec, job) as piece:
         edges = factored.Piece(job, scratch, piece.tensor, piece.start, piece.stop) if scratch else None
         skipped = Variable(-(-piece.stop & (BLOCK - 1)))  # less the padding
         with _blocks(spec, job, piece) as (first, block, noise):
             if edges:
-                block.coders[1] = factored.Factored(edges, first)
+                block.emitters[""] = factored.Factored(edges, first)
             block.step(noise, skipped)
         if edges:
             edges.merge()

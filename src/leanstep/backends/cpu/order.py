@@ -66,5 +66,5 @@ PLAIN, PAIRED = Order(), Paired()
 
 def order_for(spec: KernelSpec) -> Order:
     """Pairs cost more than they save if any array is of other floats than bfloat16."""
-    narrow = spec.weights == spec.grads == torch.bfloat16 and FLOAT32 not in spec.layout.codes
-    return PAIRED if narrow and not spec.rule.factored else PLAIN
+    narrow = spec.weights == spec.grads == torch.bfloat16 and FLOAT32 not in spec.layout.codecs.values()
+    return PAIRED if narrow and not spec.pass_.accumulator else PLAIN

@@ -15,13 +15,11 @@ ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16, torch.i
 
 
 class Noise:
-    """The dither of one block, or of `every` so many of its elements."""
+    """The dither of one block."""
 
-    def __init__(self, first: Value, step: Value, walk: int, order: Order, every: int = 1) -> None:
-        self._start = (first * DITHER_PER_ELEMENT + step * walk).convert("trunc", I32)
-        self._table = Pointer.of(
-            [k * every * DITHER_PER_ELEMENT for k in order.elements(BLOCK // every)], I32
-        )
+    def __init__(self, first: Value, step: Value, per_step: int, order: Order) -> None:
+        self._start = (first * DITHER_PER_ELEMENT + step * per_step).convert("trunc", I32)
+        self._table = Pointer.of([k * DITHER_PER_ELEMENT for k in order.elements(BLOCK)], I32)
 
     def at(self, i: Value, lanes: int) -> Value:
         return self._table.load(i, lanes) + self._start

@@ -18,7 +18,6 @@ from leanstep.backends import factors
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Runner, Tensors, Unusable, build_table
 from leanstep.backends.reference import TorchRunner
 from leanstep.backends.triton import factored, kernels, streaming
-from leanstep.backends.triton.codes import NAMES
 from leanstep.backends.triton.specialize import specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
@@ -31,7 +30,7 @@ def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
             return "TRITON_INTERPRET is set, which needs them on the CPU"
     elif device.type != "cuda":
         return f"it runs on CUDA and ROCm devices, and they are on {device}"
-    return spec.unknown_code(NAMES)
+    return None
 
 
 def _on(device: torch.device) -> Any:
@@ -55,29 +54,27 @@ def load(spec: KernelSpec, device: torch.device) -> None:
     constants = specialize(spec)
     with _on(device):  # a launch of no programs compiles and loads a kernel
         _check_capability()
-        kernels.advance[(0,)](i64, f64, f64, f32, 0, 0, **constants.advance)
-        if spec.clipped:
-            kernels.sum_squares[(0,)](i64, i32, i64, f64, **constants.sum_squares)
-        if spec.rule.measured:
-            kernels.measure[(0,)](i64, i32, i64, f32, f64, **constants.step)
-        if spec.clipped or spec.rule.measured:
-            kernels.add_up[(0,)](i64, f64, f64, 0)
-        if spec.rule.factored:
-            factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.step)
+        if spec.pass_.advances:
+            kernels.advance[(0,)](i64, f64, f64, f32, 0, **constants.advance)
+        if not spec.pass_.writes:
+            kernels.sums[(0,)](i64, i32, i64, f32, f64, **constants.sweep)
+            kernels.add_up[(0,)](i64, f64, f64, 0, 0)
+        elif spec.pass_.accumulator:
+            factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.sweep)
             for gather in (True, False):
                 factored.link[(0,)](i64, i32, i64, i32, i32, GATHER=gather)
         else:
-            kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.step)
+            kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.sweep)
 
 
-def prepare(spec: KernelSpec, tensors: Tensors) -> Runner:
+def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner:
     device = tensors.params[0].device
     with _on(device):
         hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
-        if access == "none":  # a factored rule's strips are not consecutive, and cannot go through a buffer
-            return TorchRunner(spec) if spec.rule.factored else StreamingRunner(spec, tensors)
-        runner = (FactoredRunner if spec.rule.factored else TritonRunner)(spec, tensors)
+        if access == "none":  # with accumulators, strips are not consecutive, and cannot go through a buffer
+            return TorchRunner(spec, groups) if spec.pass_.accumulator else StreamingRunner(spec, tensors, groups)
+        runner = (FactoredRunner if spec.pass_.accumulator else TritonRunner)(spec, tensors, groups)
         if access == "translated":
             streaming.translate(runner.table, hosted)
     return runner
@@ -100,97 +97,74 @@ def _owners(firsts: Tensor, programs: int) -> Tensor:
 class TritonRunner:
     """Holds a batch's tables on its device."""
 
-    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
-        self.device = device = tensors.params[0].device
+    def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
+        self.device = tensors.params[0].device
+        self.spec = spec
         self.constants = specialize(spec)
-        rows, self.tiles = build_table(spec.layout, tensors, TILE.value)
-        self.tensors, self.table = len(rows), _upload_table(rows, device)
-        width = self.constants.advance["WIDTH"]
-        self.coefficients = torch.empty(len(rows), width, dtype=torch.float32, device=device)
-        self.grads, self.settings = Upload(torch.int64, device), Upload(torch.float64, device)
+        self.rows, self.tiles = build_table(spec.layout, tensors, groups, TILE.value)
+        self.table = _upload_table(self.rows, self.device)
+        width = max(spec.pass_.num_coefficients, 1)
+        self.coefficients = torch.empty(len(self.rows), width, dtype=torch.float32, device=self.device)
+        self.grads = Upload(torch.int64, self.device)
+        self.hyperparams = Upload(torch.float64, self.device)
         self.owners = _owners(self.table[:, FIRST], self.tiles)
         self._addresses(tensors.grads)
 
-    def _add_up(self, sums: Tensor) -> Tensor:
-        """Rows of a sum for each tile, as columns of a sum for each tensor."""
-        totals = sums.new_empty(self.tensors, len(sums))
-        kernels.add_up[totals.shape](self.table, sums, totals, self.tiles)
-        return totals
-
-    def squared_norms(self, grads: Sequence[Tensor]) -> Tensor:
-        sums = torch.empty(1, self.tiles, dtype=torch.float64, device=self.device)
-        with _on(self.device):
-            kernels.sum_squares[(self.tiles,)](
-                self.table, self.owners, self._addresses(grads), sums, **self.constants.sum_squares
-            )
-            return self._add_up(sums).view(-1)
-
     def _addresses(self, grads: Sequence[Tensor]) -> Tensor:
         return self.grads.of(list(map(Tensor.data_ptr, grads)))
-
-    def _advance(self, inputs: Inputs, commit: bool) -> None:
-        settings = inputs.settings
-        remote = {k: x for k, x in enumerate(settings) if isinstance(x, Tensor) and not x.is_cpu}
-        # Infinity, which no setting can be, holds the places of those that are copied on the device.
-        values = self.settings.of([math.inf if k in remote else float(x) for k, x in enumerate(settings)])
-        for k, value in remote.items():
-            values[k] = value.reshape(())
-        # A copy, because Triton would compile again for an argument that is not aligned.
-        norms = values if inputs.norms is None else inputs.norms.to(self.device, copy=True)
-        kernels.advance[(triton.cdiv(self.tensors, kernels.COUNTERS.value),)](
-            self.table, values, norms, self.coefficients, self.tensors, int(commit), **self.constants.advance
-        )
-        if inputs.clip is not None:
-            self.coefficients[:, 0].copy_(inputs.clip)
 
     def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         """How many tiles each launch covers, and the tables that a kernel takes for them."""
         yield self.tiles, (self.table, self.owners, self._addresses(tensors.grads), self.coefficients)
 
-    def measure(self, tensors: Tensors, inputs: Inputs) -> Tensor:
-        parts = []
+    def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         with _on(self.device):
-            self._advance(inputs, False)
-            for tiles, tables in self._launches(tensors):
-                parts.append(torch.empty(2, tiles, dtype=torch.float64, device=self.device))
-                kernels.measure[(tiles,)](*tables, parts[-1], **self.constants.step)
-            return self._add_up(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
+            if self.spec.pass_.advances:
+                hyperparams = self.hyperparams.of_mixed(inputs.hyperparams)
+                scalars = inputs.scalars if self.spec.pass_.scalars else hyperparams
+                kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)](
+                    self.table, hyperparams, scalars, self.coefficients, len(self.rows), **self.constants.advance
+                )
+            if not self.spec.pass_.writes:
+                return self._sums(tensors)
+            self._update(tensors, inputs.skipped)
+        return ()
 
-    def step(self, tensors: Tensors, inputs: Inputs, skipped: Tensor) -> None:
-        with _on(self.device):
-            self._advance(inputs, True)
-            self._update(tensors, skipped)
+    def _sums(self, tensors: Tensors) -> Sequence[Tensor]:
+        parts = []
+        for tiles, tables in self._launches(tensors):
+            parts.append(self.table.new_empty(len(self.spec.pass_.reductions), tiles, dtype=torch.float64))
+            kernels.sums[(tiles,)](*tables, parts[-1], **self.constants.sweep)
+        sums = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        totals = sums.new_empty(len(self.rows), len(sums))
+        kernels.add_up[totals.shape](self.table, sums, totals, self.tiles, self.table.shape[1])
+        return totals.unbind(1)
 
     def _update(self, tensors: Tensors, skipped: Tensor) -> None:
         for tiles, tables in self._launches(tensors):
-            kernels.step[(tiles,)](*tables, skipped, **self.constants.step)
+            kernels.step[(tiles,)](*tables, skipped, **self.constants.sweep)
 
 
 class StreamingRunner(TritonRunner):
     """Steps host state that the device cannot address, a chunk at a time."""
 
-    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
-        super().__init__(spec, tensors)
-        self.layout = spec.layout
-        self.rows, _ = build_table(spec.layout, tensors, TILE.value)
-        self.only = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
-
     def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         grads = self._addresses(tensors.grads)
+        owners = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
         for k, (row, state) in enumerate(zip(self.rows, tensors.states, strict=True)):
             own = grads[k : k + 1].clone(), self.coefficients[k].clone()  # aligned copies
             for first in range(0, row[SIZE], streaming.CHUNK):
                 tiles = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), TILE.value)
-                with streaming.chunk(row, state, self.layout, first, self.device) as moved:
-                    yield tiles, (_upload_table([moved], self.device), self.only, *own)
+                with streaming.chunk(row, state, self.spec.layout, first, self.device) as moved:
+                    yield tiles, (_upload_table([moved], self.device), owners, *own)
 
 
 class FactoredRunner(TritonRunner):
     """Also holds the edges of each tensor."""
 
-    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
-        super().__init__(spec, tensors)
-        matrices, axes, edges = factors.factorize(tensors)
+    def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
+        super().__init__(spec, tensors, groups)
+        matrices, axes, edges = factors.factorize(tensors, str(spec.pass_.accumulator))
         steppers = linkers = 0
         for matrix in matrices:
             height, width = matrix[factors.HEIGHT], matrix[factors.WIDTH]
@@ -215,6 +189,6 @@ class FactoredRunner(TritonRunner):
             self.coefficients,
             *self.edges,
             skipped,
-            **self.constants.step,
+            **self.constants.sweep,
         )
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=False)

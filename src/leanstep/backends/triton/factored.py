@@ -1,4 +1,4 @@
-"""The GPU kernels of a factored rule. `leanstep.backends.factors` explains the edges.
+"""The GPU kernels of a rule with `AxisMaxima`. `leanstep.backends.factors` explains the edges.
 
 A program steps a strip one block wide and BAND blocks high, so it needs one atomic for each of its columns.
 State is coded in consecutive blocks, so the strip's blocks lie a *pitch* apart: the fewest whole blocks that
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from leanstep.backends import factors
 from leanstep.backends.triton.span import step_span
-from leanstep.backends.triton.tiles import BLOCK, COLUMNS, PART, SIZE, TILE, aligned, block_numbers
+from leanstep.backends.triton.tiles import BLOCK, PART, SIZE, TILE, aligned, block_numbers
 
 HEIGHT, WIDTH, EDGE, FIRST_AXIS, LAST_AXIS = map(
     tl.constexpr, (factors.HEIGHT, factors.WIDTH, factors.EDGE, factors.FIRST_AXIS, factors.LAST_AXIS)
@@ -74,12 +74,14 @@ def step(
     new: tl.tensor,
     skipped: tl.tensor,
     RULE: tl.constexpr,
+    WRITE: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
     """Update one strip of weights, and raise its edges."""
-    tensor = tl.load(owners + tl.program_id(0))
-    row, matrix, grad = table + tensor * COLUMNS, matrices + tensor * MATRIX_FIELDS, tl.load(grads + tensor)
-    coefficients += tensor * KERNEL.width
+    owner = tl.load(owners + tl.program_id(0))
+    row = table + owner * KERNEL.columns
+    matrix = matrices + owner * MATRIX_FIELDS
+    tensor = row, tl.load(grads + owner), coefficients + owner * KERNEL.coefficients
     size, height, width = tl.load(row + SIZE), tl.load(matrix + HEIGHT), tl.load(matrix + WIDTH)
     old, new = old + tl.load(matrix + EDGE), new + tl.load(matrix + EDGE)
     pitch, strips = tl.load(matrix + PITCH), tl.load(matrix + STRIPS)
@@ -90,7 +92,7 @@ def step(
     across = tl.arange(0, BLOCK)[None, :]
 
     reach = ((TILE // BLOCK - 1) * pitch + 1) * BLOCK
-    fast = aligned(row, grad) & (left + BLOCK <= width) & (first + reach <= stop)
+    fast = aligned(row, tensor[1], KERNEL) & (left + BLOCK <= width) & (first + reach <= stop)
     if fast:  # each block lies within one row
         least = tl.load(old + height + left + across)
         peaks = tl.zeros((TILE // BLOCK, BLOCK), tl.int32)
@@ -99,7 +101,7 @@ def step(
                 rows = top + block_numbers(True) * rows_apart
                 given = tl.minimum(least, tl.load(old + rows)).to(tl.float32, bitcast=True)
                 span = first, stop - first, pitch
-                done, values = step_span(row, grad, coefficients, skipped, span, given, RULE, KERNEL, True)
+                done, values = step_span(tensor, span, given, skipped, RULE, WRITE, KERNEL, True)
                 if done:
                     bits = values.to(tl.int32, bitcast=True)
                     peaks = tl.maximum(peaks, bits)
@@ -120,7 +122,7 @@ def step(
                     tl.float32, bitcast=True
                 )
                 part_span = first, stop - first, pitch
-                part = step_span(row, grad, coefficients, skipped, part_span, part, RULE, KERNEL, False)[1]
+                part = step_span(tensor, part_span, part, skipped, RULE, WRITE, KERNEL, False)[1]
                 part_bits = part.to(tl.int32, bitcast=True)
                 part_peaks = tl.maximum(part_peaks, part_bits)
                 # A block's first and last row take one atomic each, and those between one for each element.

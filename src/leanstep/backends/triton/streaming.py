@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leanstep.backends.base import CODES, FIRST, SCALES, State
+from leanstep.backends.base import FIRST, State, column_of
 from leanstep.backends.triton.tiles import TILE
 from leanstep.codecs import BLOCK
-from leanstep.state.layout import Layout, pitch, scale_key
+from leanstep.state.layout import Layout, scale_key
 
 CHUNK = 1 << 23
 """Elements of state that are on the GPU at a time. A multiple of the tile."""
@@ -55,11 +55,10 @@ def is_remote(tensor: Tensor, device: torch.device) -> bool:
 
 def _columns(layout: Layout) -> Iterator[tuple[int, str, int]]:
     """The column in the table, the key and the length of a block, for each tensor that a kernel reads."""
-    for slot, (name, code) in enumerate(zip(*layout, strict=True)):
-        if code:
-            yield CODES + slot, name, pitch(code)
-        if code and code.scale_dtype:
-            yield SCALES + slot, scale_key(name), 1
+    for k, slot in enumerate(layout):
+        yield column_of(k), slot.name, slot.codec.codes_per_block
+        if slot.codec.scale_dtype:
+            yield column_of(k) + 1, scale_key(slot.name), 1
 
 
 def hosted_state(states: Sequence[State], layout: Layout, device: torch.device) -> Iterator[Hosted]:

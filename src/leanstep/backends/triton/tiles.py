@@ -14,9 +14,7 @@ from leanstep.codecs import dither
 BLOCK = tl.constexpr(codecs.BLOCK)
 INFINITY = tl.constexpr(float("inf"))
 DITHER_PER_ELEMENT = tl.constexpr(dither.DITHER_PER_ELEMENT)
-SIZE, FIRST, WEIGHTS, STEP, CODES, SCALES, COLUMNS = map(
-    tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.CODES, base.SCALES, base.COLUMNS)
-)
+SIZE, FIRST, WEIGHTS, STEP, GROUP, SLOTS = map(tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.GROUP, base.SLOTS))
 
 TILE = tl.constexpr(8 * codecs.BLOCK)
 """Elements that one program steps."""
@@ -67,16 +65,30 @@ def by_block(
 
 
 @triton.jit
-def noise(span: tl.tuple, count: tl.tensor, WALK: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+def noise(span: tl.tuple, count: tl.tensor, PER_STEP: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
     return offsets(span, FAST).to(tl.uint32) * DITHER_PER_ELEMENT + (
-        span[0].to(tl.uint32) * DITHER_PER_ELEMENT + count * WALK
+        span[0].to(tl.uint32) * DITHER_PER_ELEMENT + count * PER_STEP
     )
 
 
 @triton.jit
-def aligned(row: tl.tensor, grad: tl.tensor) -> tl.tensor:
+def load_codes(slot: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tuple:
+    """A slot's codes of one byte, and the bits of each block's scale."""
+    pointers, live = by_block(tl.load(slot + 1), span, tl.int32, 1, FAST)
+    return load(tl.load(slot), span, ELEMENT, FAST), tl.load(pointers, mask=live, other=0)
+
+
+@triton.jit
+def store_codes(slot: tl.tensor, span: tl.tuple, codes: tl.tensor, scales: tl.tensor, FAST: tl.constexpr) -> None:
+    store(tl.load(slot), span, codes, FAST)
+    pointers, live = by_block(tl.load(slot + 1), span, tl.int32, 1, FAST)
+    tl.store(pointers, scales, mask=live)
+
+
+@triton.jit
+def aligned(row: tl.tensor, grad: tl.tensor, KERNEL: tl.constexpr) -> tl.tensor:
     """Whether a tensor's weights, gradient and codes all allow 16-byte loads."""
     addresses = grad | tl.load(row + WEIGHTS)
-    for k in tl.static_range(SCALES - CODES):
-        addresses |= tl.load(row + CODES + k)
+    for column in tl.static_range(SLOTS, KERNEL.columns, 2):
+        addresses |= tl.load(row + column)
     return addresses & 15 == 0

@@ -1,41 +1,19 @@
-"""The 4-bit codes as vector code. `leanstep.codecs` defines the arithmetic."""
+"""`leanstep.codecs.nibble` as vector code."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from leanstep.backends.cpu.codes import (
-    TINY_BITS,
-    BufferedEmitter,
-    Relative,
-    Window,
-    fit_window,
-    inverse_root,
-    scaled_root,
-    word,
-)
-from leanstep.backends.cpu.order import PLAIN
+from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.relative import inverse_root, scaled_root
+from leanstep.backends.cpu.codecs.window import fit_window
 from leanstep.backends.cpu.weights import widen
 from leanstep.codecs import nibble
-from leanstep.codecs.base import BLOCK, TINY
 from leanstep.codecs.nibble import QUARTER
-from leanstep.codecs.quad import QUADS
-from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.vectors import (
-    F32,
-    I8,
-    I16,
-    I32,
-    Pointer,
-    Value,
-    call,
-    loop,
-    maximum,
-    minimum,
-    vector,
-    when,
-    where,
-)
+from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
+from leanstep.llvm.jit import WIDE
+from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, constant, either, loop, maximum, minimum, where
+
 
 _HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
 
@@ -88,11 +66,12 @@ class NibbleWindow(Nibbles):
         top, low = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
         base, shift = fit_window(nibble.WINDOW, top, low)
         self.scales.store(0, word((base >> 16) + shift - nibble.WINDOW.finest))
-        bases, shifts, noise = _table(word(base >> 16)), _table(shift), self.dither(self.order)
+        bases = _table(word(base >> 16))
+        shifts = _table(shift)
         with loop(0, BLOCK, WIDE) as i:
             base, shift = bases.load(_quarter(i)), shifts.load(_quarter(i))
             bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
-            rounded = self.order.upper(bits + noise.at(i, WIDE).unsigned_shift(32 - shift))
+            rounded = self.order.upper(bits + self.noise.at(i, WIDE).unsigned_shift(32 - shift))
             positive = (self.order.upper(bits) >= TINY_BITS >> 16).convert("sext", I16)
             above = maximum(rounded - base, 1 << word(shift - 16))
             self._store(i, (above & positive) >> word(shift - 16))
@@ -115,66 +94,11 @@ class NibbleRelative(Nibbles):
         peak = self._by_quarter(lambda x: abs(x).view(I32).reduce(maximum)).view(F32)
         scale = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self.scales.store(0, word(scale))
-        factors, noise = _table(2.0**18 / (scale << 16).view(F32)), self.dither(self.order)
+        factors = _table(2.0**18 / (scale << 16).view(F32))
         with loop(0, BLOCK, WIDE) as i:
             ratio = self.new_values.load(i, WIDE)
             size = ((abs(ratio) * factors.load(_quarter(i))).convert("fptosi", I32) + 1) >> 1
             place = minimum(minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
-            codes = self.order.upper(place + noise.at(i, WIDE).unsigned_shift(16))
+            codes = self.order.upper(place + self.noise.at(i, WIDE).unsigned_shift(16))
             sign = self.order.upper(ratio.view(I32)) >> 15
             self._store(i, (codes ^ sign) - sign)
-
-
-def _merge(values: Value) -> Value:
-    a, b = (values.pick(range(first, values.lanes, 2)) for first in (0, 1))
-    return (a + b) * where(minimum(a, b) < TINY, 1.0, 0.5)
-
-
-class QuadWindow(BufferedEmitter):
-    def begin(self) -> None:
-        super().begin()
-        self.shared = Window(self.codes, self.scale, partial(self.dither, every=4), self.length, PLAIN)
-        self.shared.size, self.shared.on_stored = QUADS, lambda i, x: self._spread(i, x, self.on_stored)
-        with loop(0, QUADS, WIDE) as i:
-            self._spread(i, self.shared.decode(i, i), self.decoded.store)
-        with when(self.length < BLOCK), loop(0, BLOCK, WIDE) as i:
-            live = vector(self.order.elements(WIDE), I32) < (self.length - i).convert("trunc", I32)
-            self.decoded.store(i, where(live, self.decoded.load(i, WIDE), 0.0))
-
-    def _spread(self, i: Value, shared: Value, take: Callable[[Value, Value], None]) -> None:
-        for first in range(0, 4 * WIDE, WIDE):
-            take(4 * i + first, shared.pick((first + k) // 4 for k in self.order.elements(WIDE)))
-
-    def unpack(self, i: Value, reference: Value) -> Value:
-        return self.get(i, WIDE)
-
-    def finish(self) -> None:
-        with loop(0, QUADS, LANES) as i:
-            self.shared.new_values.store(
-                i, _merge(_merge(self.order.restore(self.new_values.load(4 * i, 4 * LANES))))
-            )
-        self.shared.scan_range()
-        self.shared.finish()
-
-
-class QuadRelative(Relative):
-    """Unpacks its planes to whole bytes, with a word for each quad, and packs them again."""
-
-    spare = 2
-
-    def begin(self) -> None:
-        super().begin()
-        self.planes, self.words = self.codes, Pointer.on_stack(I32, QUADS)
-        self.codes = Pointer(self.words.address, I8)
-        with loop(0, QUADS, LANES) as i:
-            a, b, c = (self.planes.load(i + k * QUADS, LANES).convert("zext", I32) for k in range(3))
-            last = (a << 30) | ((b & 3) << 28) | ((c & 3) << 26)
-            self.words.store(i, ((a | (b << 8) | (c << 16)) & 0xFCFCFC) | last)
-
-    def finish(self) -> None:
-        super().finish()
-        with loop(0, QUADS, LANES) as i:
-            words = self.words.load(i, LANES)
-            for k in range(3):
-                plane = ((words >> 8 * k) & 0xFC) | ((words >> (30 - 2 * k)) & 3)
-                self.planes.store(i + k * QUADS, plane.convert("trunc", I8))

@@ -1,0 +1,126 @@
+"""How a codec emits vector code, and the two codecs that are plain floats."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from leanstep.backends.cpu.order import Order
+from leanstep.backends.cpu.weights import Noise, narrow, widen
+from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY
+from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, Variable, constant, loop, maximum, minimum, where
+
+
+def _flush(values: Value) -> Value:
+    return where(abs(values) < TINY, 0.0, values)
+
+
+class Fold:
+    """Folds a block's vectors into one register, and at last into a number."""
+
+    def __init__(self, combine: Callable[[Value, Value], Value], start: int = 0) -> None:
+        self._combine = combine
+        self._start = constant(start, I32).spread(LANES // 2)
+        self._lanes = Variable(self._start)
+
+    def reset(self) -> None:
+        self._lanes.value = self._start
+
+    def add(self, values: Value) -> None:
+        self._lanes.value = self._combine(self._lanes.value, values.fold(self._combine, LANES // 2))
+
+    def result(self) -> Value:
+        return self._lanes.value.reduce(self._combine)
+
+
+class CodecEmitter:
+    """Emits the decoding and encoding of one slot in one block.
+
+    A first loop calls `unpack` for each WIDE vector. A second calls `get`, and leaves the new values in
+    `new_values`. `scan_range` looks them over, and `finish` stores them.
+    """
+
+    scans_range = False
+
+    def __init__(self, codes: Pointer, scale: Pointer, noise: Noise, order: Order) -> None:
+        self.codes = codes
+        self.scale = scale
+        self.noise = noise
+        self.order = order
+        self.new_values = Pointer.on_stack(F32, BLOCK)
+        self.dependents: list[CodecEmitter] = []
+        """The slots that are relative to this one."""
+        self.begin()
+
+    def begin(self) -> None:
+        """Read the scale."""
+
+    def unpack(self, i: Value, reference: Value) -> Value:
+        """Decode ahead of `get`, and return the values, as the reference of `dependents`."""
+        return self.get(i, WIDE)
+
+    def get(self, i: Value, lanes: int = LANES) -> Value:
+        return widen(self.codes.load(i, lanes), self.order)
+
+    def variants(self) -> Iterator[None]:
+        """Yield once in each branch, if some blocks are quicker to unpack than others."""
+        yield
+
+    def scan_range(self) -> Value:
+        """With `scans_range`, gather what `finish` needs, and say if a value may be past the limit."""
+        raise NotImplementedError
+
+    def reference(self, i: Value, stored: Value) -> None:
+        """Take the rounded values of the reference. Only their exponents are sure to be as stored."""
+
+    def on_stored(self, i: Value, stored: Value) -> None:
+        for dependent in self.dependents:
+            dependent.reference(i, stored)
+
+    def finish(self) -> None:
+        """Encode `new_values`, and report the rounded values to `on_stored`."""
+        raise NotImplementedError
+
+
+class Float32(CodecEmitter):
+    def finish(self) -> None:
+        with loop(0, BLOCK, WIDE) as i:
+            stored = _flush(self.new_values.load(i, WIDE))
+            self.codes.store(i, self.order.restore(stored))
+            self.on_stored(i, stored)
+
+
+class BFloat16(CodecEmitter):
+    def finish(self) -> None:
+        with loop(0, BLOCK, WIDE) as i:
+            stored = narrow(
+                _flush(self.new_values.load(i, WIDE)), torch.bfloat16, self.noise.at(i, WIDE), self.order
+            )
+            self.codes.store(i, stored)
+            self.on_stored(i, widen(stored, self.order))
+
+
+class BufferedEmitter(CodecEmitter):
+    """A codec that takes long enough to decode for that to have a loop of its own."""
+
+    def begin(self) -> None:
+        self.decoded = Pointer.on_stack(F32, BLOCK)
+
+    def decode(self, i: Value, reference: Value) -> Value:
+        raise NotImplementedError
+
+    def unpack(self, i: Value, reference: Value) -> Value:
+        self.decoded.store(i, values := self.decode(i, reference))
+        return values
+
+    def get(self, i: Value, lanes: int = LANES) -> Value:
+        return self.decoded.load(i, lanes)
+
+
+def to_bytes(codes: Value, low: int, high: int) -> Value:
+    """A clamp and a truncation, which together are the saturating pack instructions."""
+    return maximum(minimum(codes, high), low).convert("trunc", I8)
+
+
+def word(number: Value) -> Value:
+    return number.convert("trunc", I16)

@@ -1,0 +1,31 @@
+"""`leanstep.codecs.floats` in Triton."""
+
+import triton
+import triton.language as tl
+
+from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
+from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
+
+
+@triton.jit
+def read_float32(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return load(tl.load(slot), span, tl.float32, FAST)
+
+
+@triton.jit
+def write_float32(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    stored = tl.where(tl.abs(values) < TINY, 0.0, values)
+    store(tl.load(slot), span, stored, FAST)
+    return stored
+
+
+@triton.jit
+def read_bfloat16(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return widen(load(tl.load(slot), span, tl.int16, FAST))
+
+
+@triton.jit
+def write_bfloat16(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    stored = narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise, tl.int16, True)
+    store(tl.load(slot), span, stored, FAST)
+    return widen(stored)

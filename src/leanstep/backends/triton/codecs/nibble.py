@@ -1,0 +1,93 @@
+"""`leanstep.codecs.nibble` in Triton."""
+
+import triton
+import triton.language as tl
+
+from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
+from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
+from leanstep.backends.triton.codecs.minifloat import ONE
+from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
+from leanstep.backends.triton.codecs.window import encode_window
+from leanstep.codecs import nibble
+
+QUARTER = tl.constexpr(nibble.QUARTER)
+FINEST = tl.constexpr(nibble.WINDOW.finest)
+COARSEST = tl.constexpr(nibble.WINDOW.coarsest)
+HIGHEST = tl.constexpr(nibble.HIGHEST)
+LEAST_SCALE = tl.constexpr(nibble.LEAST_SCALE)
+
+
+@triton.jit
+def _quarters(tile: tl.tensor) -> tl.tensor:
+    return tile.reshape(tile.shape[0] * 4, QUARTER)
+
+
+@triton.jit
+def _bytes(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
+    pointers, _ = by_block(address, span, tl.uint8, BLOCK // 2, FAST)
+    pairs = tl.arange(0, BLOCK // 2)[None, :]
+    return pointers + pairs, (block_numbers(FAST) * span[2] * BLOCK + 2 * pairs < span[1]) | FAST
+
+
+@triton.jit
+def _scales(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
+    pointers, live = by_block(address, span, tl.int16, 4, FAST)
+    return pointers + tl.arange(0, 4)[None, :], live
+
+
+@triton.jit
+def _load(slot: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
+    """The codes with a row for each quarter, and the scales."""
+    pointers, live = _bytes(tl.load(slot), span, FAST)
+    pairs = tl.load(pointers, mask=live, other=0).to(tl.int32)
+    codes = _quarters(tl.interleave(pairs & 15, pairs >> 4))
+    pointers, live = _scales(tl.load(slot + 1), span, FAST)
+    return codes, tl.load(pointers, mask=live, other=0).to(tl.int32).reshape(codes.shape[0], 1)
+
+
+@triton.jit
+def _store(slot: tl.tensor, span: tl.tuple, codes: tl.tensor, scales: tl.tensor, FAST: tl.constexpr) -> None:
+    addresses = tl.load(slot), tl.load(slot + 1)
+    even, odd = tl.split(codes.reshape(codes.shape[0] // 4, BLOCK // 2, 2))
+    pointers, live = _bytes(addresses[0], span, FAST)
+    tl.store(pointers, ((even & 15) | (odd << 4)).to(tl.uint8), mask=live)
+    pointers, live = _scales(addresses[1], span, FAST)
+    tl.store(pointers, scales.reshape(codes.shape[0] // 4, 4).to(tl.int16), mask=live)
+
+
+@triton.jit
+def read_window(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    codes, scales = _load(slot, span, FAST)
+    values = real(tl.where(codes == 0, 0, (codes << ((scales & 7) + FINEST)) + ((scales & -8) << 16)))
+    return values.reshape(reference.shape[0], BLOCK)
+
+
+@triton.jit
+def write_window(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    held = _quarters(tl.minimum(values, HIGHEST))
+    codes, scales, stored = encode_window(held, _quarters(noise), 4, FINEST, COARSEST)
+    _store(slot, span, codes, (scales >> 16) + (scales & 31) - FINEST, FAST)
+    return stored.reshape(values.shape[0], BLOCK)
+
+
+@triton.jit
+def read_relative(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    codes, scales = _load(slot, span, FAST)
+    codes = (codes ^ 8) - 8
+    lifted = real((tl.abs(codes) << 22) + ONE)
+    unit = scaled_root(_quarters(reference), tl.maximum(scales, LEAST_SCALE) << 16)
+    values = real(bits_of(tl.minimum(lifted - 1, lifted * 0.5) * unit) | (codes & SIGN))
+    return values.reshape(reference.shape[0], BLOCK)
+
+
+@triton.jit
+def write_relative(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    ratio = _quarters(values * inverse_root(reference))
+    peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
+    scales = tl.maximum((bits_of(peak * (1 / 6)) + ((1 << 18) - 1)) >> 18 << 2, LEAST_SCALE)
+    factor = tl.div_rn(tl.full(scales.shape, 1 << 18, tl.float32), real(scales << 16))
+    size = ((tl.abs(ratio) * factor).to(tl.int32) + 1) >> 1
+    place = tl.minimum(tl.minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
+    codes = (place + bits_of(_quarters(noise) >> 16)) >> 16
+    _store(slot, span, tl.where(ratio < 0, -codes, codes), scales, FAST)
+    return values

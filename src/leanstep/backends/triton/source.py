@@ -1,0 +1,102 @@
+"""Print a pass's graphs as the source of Triton functions. Triton's cache is keyed by that text."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from leanstep.backends.base import KernelSpec, column_of
+from leanstep.backends.triton import codecs, floats, tiles
+from leanstep.rule.graph import Graph
+
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_EXPRESSIONS = {
+    **{op: f"{{}} {symbol} {{}}" for op, symbol in (_SYMBOLS | {"and": "&", "or": "|"}).items()},
+    **{op: f"tl.{op}({{}})" for op in ("sqrt", "exp", "log", "abs")},
+    **{op: f"tl.{op}({{}}, {{}})" for op in ("minimum", "maximum")},
+    "not": "~{}",
+    "neg": "{} * -1.0",
+    "where": "tl.where({}, {}, {})",
+    "broadcast": "tl.zeros_like(g) + {}",
+    "sign": "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, 0.0)).to({0}.dtype)",
+    "div_positive": "{0} * tl.rsqrt({1}) * tl.rsqrt({1})",
+    # The quick root reads a denormal as zero.
+    "exact_sqrt": "tl.where({0} < TINY, tl.sqrt({0} * 2.0**48) * 2.0**-24, tl.sqrt({0}))",
+    "pow": "power({}, {})",
+}
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    size = tl.where((exponent == 0) | (tl.abs(base) == 1), 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
+    # A negative base needs a whole exponent. The logarithm gives NaN for any other.
+    signed = tl.where(tl.floor(exponent * 0.5) * 2 == exponent, size, -size)
+    return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, tl.log(base)), size)
+
+
+_NAMES = {"tl": tl, "TINY": floats.TINY, "power": power, "noise": tiles.noise, "__name__": __name__}
+for _codec, (_read, _write) in codecs.FUNCTIONS.items():
+    _NAMES |= {f"read_{_codec}": _read, f"write_{_codec}": _write}
+
+
+@functools.cache
+def _function(arguments: str, *lines: str) -> Any:
+    name = f"traced_{hashlib.sha256(repr((arguments, lines)).encode()).hexdigest()[:16]}"
+    text = "\n    ".join([f"def {name}({arguments}):", *lines]) + "\n"
+    linecache.cache[f"<{name}>"] = len(text), None, text.splitlines(True), f"<{name}>"  # Triton reads it there
+    names = dict(_NAMES)
+    exec(compile(text, f"<{name}>", "exec"), names)
+    return triton.jit(names[name])
+
+
+def _print(graph: Graph, inputs: Sequence[str], dtype: str, lines: list[str]) -> list[str]:
+    """Append the graph's instructions to `lines`, and return the names of its outputs."""
+
+    def assign(expression: str, *operands: str) -> str:
+        lines.append(f"x{len(lines)} = {expression.format(*operands)}")
+        return f"x{len(lines) - 1}"
+
+    operations: dict[str, Any] = {op: functools.partial(assign, text) for op, text in _EXPRESSIONS.items()}
+    operations["constant"] = lambda number: assign(f"tl.full((), float('{number}'), {dtype})")
+    return graph.evaluate(inputs, operations)
+
+
+def coefficients(spec: KernelSpec) -> Any:
+    """A function that stores the coefficients of some tensors, given pointers to their rows."""
+    pass_ = spec.pass_
+    sizes = {"hyperparams": pass_.num_hyperparams, "scalars": len(pass_.scalars)} if pass_.num_coefficients else {}
+    given = {f"{name}{k}": f"{name} + {k}" for name, size in sizes.items() for k in range(size)}
+    lines = [f"{name} = tl.load({pointer}, mask=live, other=0)" for name, pointer in given.items()]
+    results = _print(pass_.coefficients, ["step", *given], "tl.float64", lines)
+    lines += [f"tl.store(coefficients + {k}, {x}.to(tl.float32), mask=live)" for k, x in enumerate(results)]
+    return _function("step, hyperparams, scalars, coefficients, live", *lines, "return")
+
+
+def elements(spec: KernelSpec) -> Any:
+    """A function that reads a tile's state, and returns the weights and state, and the results of the pass."""
+    own = [f"coefficient{k}" for k in range(spec.pass_.num_coefficients)]
+    lines = [f"{name} = tl.load(coefficients + {k})" for k, name in enumerate(own)]
+    names = {slot.name: f"slot{k}" for k, slot in enumerate(spec.slots)}
+    for slot in spec.slots.references_first():
+        arguments = f"row + {column_of(spec.slots.index(slot))}, span, {names.get(slot.reference or '', 'g')}"
+        lines.append(f"{names[slot.name]} = read_{slot.codec.name}({arguments}, FAST)")
+    state = [*names.values(), *(["bound"] if spec.pass_.accumulator else [])]
+    results = _print(spec.pass_.elements, ["p", "g", *state, *own], "tl.float32", lines)
+    lines.append(f"return ({', '.join(['p', *state])},), ({', '.join(results)},)")
+    return _function("row, span, p, g, bound, coefficients, FAST: tl.constexpr", *lines)
+
+
+def write_slots(spec: KernelSpec) -> Any:
+    """A function that encodes and stores a tile's slots. `new` has the weights, and then the slots."""
+    names = {slot.name: f"stored{k}" for k, slot in enumerate(spec.slots)}
+    lines = []
+    for slot in spec.slots.references_first():
+        k = spec.slots.index(slot)
+        noise = f"noise(span, count, {slot.dither_per_step}, FAST)"
+        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {names.get(slot.reference or '', 'new[0]')}"
+        lines.append(f"{names[slot.name]} = write_{slot.codec.name}({arguments}, FAST)")
+    return _function("row, span, new, count, FAST: tl.constexpr", *lines, "return")
