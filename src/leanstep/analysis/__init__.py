@@ -2,6 +2,6 @@
 
 from leanstep.analysis.drift import Observer, observe
 from leanstep.analysis.findings import Report, report
-from leanstep.codecs import Codec as Code
+from leanstep.analysis.codings import Code
 
 __all__ = ["Code", "Observer", "Report", "observe", "report"]

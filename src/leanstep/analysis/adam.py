@@ -12,16 +12,15 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.analysis import codings, files, folders
-from leanstep.analysis.codings import Coding, NearestEntry
-from leanstep.codecs import Codec as Code
+from leanstep.analysis.codings import Code, Coding, NearestEntry
 from leanstep.codecs import books
 from leanstep.engine.groups import Group
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec
-from leanstep.optimizers.fairseq import FairseqAdam
-from leanstep.rule import parsers
+from leanstep.engine.hyperparams import CommonOptions
+from leanstep.optimizers.fairseq import FIXED, FairseqAdam, fairseq_adam
+from leanstep.rule import Array, Hyperparams, State, Value, parsers
 from leanstep.state import sharding
 from leanstep.state.layout import spans, to_blocks
-from leanstep.state.schema import AuxTensor, local_real_view
+from leanstep.state.schema import local_real_view
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,7 +40,17 @@ def _coding(mode: Any, m: Tensor, v: Tensor) -> Coding:
     return Coding(*(NearestEntry(create(x is m), scale=x.abs().max()) for x in (m, v)))
 
 
-class AnalysisAdam(FairseqAdam):
+def _update(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    for name in _TABLES:  # reading a table has it allocated and saved; `_tabulate` fills it
+        getattr(state, name)
+    return fairseq_adam.update(p, g, state, hp)
+
+
+_TABLES = {name: Array((256, 256), torch.int64 if name == "counts" else torch.float32) for name in files.TABLES}
+_NO_AMSGRAD = {"amsgrad": parsers.unsupported("use FairseqAdam for it")}
+
+
+class AnalysisAdam(FairseqAdam, rule=fairseq_adam.extend(_update, _TABLES), hints=_NO_AMSGRAD, fixed=FIXED):
     """The AnalysisAdam of early bitsandbytes releases, in plain torch. The update is `FairseqAdam`'s.
 
     After each step, the moments of every tensor with 8,193 to 50 million elements are encoded and decoded.
@@ -60,14 +69,6 @@ class AnalysisAdam(FairseqAdam):
         differentiable: Must be False.
     """
 
-    _settings = HyperparamSpec(
-        {**FairseqAdam._settings.parsers, "amsgrad": parsers.unsupported("use FairseqAdam for it")},
-        FairseqAdam._settings.fixed,
-    )
-    _arrays = tuple(
-        AuxTensor(name, (256, 256), torch.int64 if name == "counts" else torch.float32, optional=True)
-        for name in files.TABLES
-    )
     _folder: folders.Folder | None = None
 
     def __init__(

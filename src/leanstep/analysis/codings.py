@@ -1,16 +1,30 @@
 """The storage formats for Adam's two moments that an analysis can compare."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from leanstep.codecs import BLOCK, books, dither
-from leanstep.codecs import Codec as Code
 from leanstep.codecs.floats import BFLOAT16
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.relative import RELATIVE
 from leanstep.codecs.window import WINDOW
+
+
+class Code(Protocol):
+    """A way to store floats. Values, codes and noise have the shape (blocks, 256), and scales (blocks, 1).
+
+    `noise` holds 32 uniform bits for each value, as int64, for stochastic rounding. For the first moment,
+    `reference` is the second moment as it is stored.
+    """
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor | None]: ...
+
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor: ...
 
 
 class Stored(NamedTuple):
@@ -34,7 +48,7 @@ class Coding(NamedTuple):
         stored = []
         reference = v
         for slot, code, values in ((1, self.second, v), (0, self.first, m)):
-            noise = dither.noise_at(index, step, dither.DITHER_PER_STEP[slot])
+            noise = dither.noise_at(index, step, dither.dither_per_step(slot))
             codes, scales = code.encode(values, noise, reference)
             reference = code.decode(codes, scales, reference)
             stored.append(Stored(codes, reference))

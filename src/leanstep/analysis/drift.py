@@ -15,7 +15,8 @@ from leanstep.analysis.roster import Followed, Roster
 from leanstep.analysis.sample import Sample
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.rule import parsers
-from leanstep.rules.adam import ADAM
+from leanstep.rule.wrappers import CLIP_EPS
+from leanstep.engine.hyperparams import max_norm
 from leanstep.state import sharding
 
 EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
@@ -123,7 +124,7 @@ class Observer:
     @torch.no_grad()
     def _begin(self, *_: Any) -> None:
         """Sample just before a step, by when the model has been moved, resumed, unfrozen or changed."""
-        if (handle := getattr(self._optimizer, "_backward", None)) and handle.active:
+        if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._steps_in_backward():
             raise RuntimeError(
                 "observe needs the gradients that step_in_backward() frees. Use one at a time."
             )
@@ -160,8 +161,8 @@ class Observer:
             None if group is None else sharding.local_grad(param, param.grad).to_dense()
             for param, group in zip(sample.params, groups, strict=True)
         )
-        if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._stepper.clip is not None:
-            g = g * self._optimizer._stepper.clip.to(g)
+        if isinstance(self._optimizer, FusedOptimizer) and (totals := self._optimizer._stepper.totals):
+            g = g * (max_norm(self._optimizer.param_groups) / (totals[0].sqrt() + CLIP_EPS)).clamp(max=1).to(g)
         decays = (coupled_decay(group) for group in groups if group is not None)
         if sample.halves or any(isinstance(decay, Tensor) or decay for decay in decays):
             weights = sample.take(sample.params)
@@ -217,7 +218,7 @@ def observe(
         blocks: How many blocks of 256 to sample from each tensor. By default 32 to 256, by its size.
     """
     inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it
-    ours = isinstance(inner, FusedOptimizer) and inner._rule.update is ADAM.update
+    ours = isinstance(inner, FusedOptimizer) and inner._spec.rule.name == "adam"
     if not (ours or isinstance(inner, torch.optim.Adam)):
         raise TypeError(f"observe follows torch's or leanstep's Adam and AdamW, not {type(inner).__name__}.")
     if any(group.get("amsgrad") for group in inner.param_groups):

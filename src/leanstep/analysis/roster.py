@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep.analysis import names
-from leanstep.engine.config import HALVES
+from leanstep.state.config import HALVES
 from leanstep.state import sharding
 from leanstep.state.schema import local_real_view
 

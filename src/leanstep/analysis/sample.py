@@ -11,7 +11,7 @@ from leanstep.analysis.codings import Coding
 from leanstep.analysis.hyperparameters import Hyperparameters, Table
 from leanstep.analysis.roster import Followed
 from leanstep.codecs import BLOCK
-from leanstep.engine.config import HALVES
+from leanstep.state.config import HALVES
 from leanstep.state.schema import local_real_view
 
 MEASURES = "error", "bias", "largest", "frozen", "zeroed"

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from leanstep.codecs import books
 from leanstep.codecs.books import create_dynamic_map, create_linear_map
-from leanstep.engine.clipping import limit_to_percentile
-from leanstep.state.schema import NORMS
+from leanstep.bnb.rules import NORM_HISTORY, limit_to_percentile
 
 __all__ = [
     "QuantState",
@@ -191,11 +190,12 @@ def percentile_clipping(
     grad: Tensor, gnorm_vec: Tensor, step: int, percentile: int = 5
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Record the gradient's squared norm in `gnorm_vec`, and return its norm, the limit and the factor."""
-    if gnorm_vec.shape != (NORMS,) or percentile not in range(NORMS):
+    if gnorm_vec.shape != (NORM_HISTORY,) or percentile not in range(NORM_HISTORY):
         raise ValueError("gnorm_vec must hold 100 squared norms, and percentile must be from 0 to 99.")
     squares = _floats(grad).nan_to_num(0.0, 0.0, 0.0).square().sum().view(1)
     steps = torch.as_tensor(step, device=grad.device).view(1)
-    norms, limits, factors = limit_to_percentile(squares, gnorm_vec[None], steps, int(percentile))
+    ranks = torch.full_like(steps, int(percentile))
+    norms, limits, factors = limit_to_percentile(squares, gnorm_vec[None], steps, ranks)
     gnorm_vec.copy_(norms[0])
     return squares[0].sqrt(), limits[0], factors[0]
 

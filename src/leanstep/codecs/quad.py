@@ -27,6 +27,7 @@ class QuadWindow(Codec):
     scale_dtype = torch.int32
     codes_per_block = QUADS
     is_padded = True
+    is_retired = True
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = WINDOW.encode(
@@ -53,6 +54,7 @@ class QuadRelative(Relative):
     scale_dtype = torch.int32
     codes_per_block = 3 * QUADS
     is_padded = True
+    is_retired = True
     spare = 2
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import adagrad
-from leanstep.rules.base import NoOptions
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Adagrad(FusedOptimizer):
+@rule(
+    state=dict(sum=Square()),
+    hyperparams=dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps", "weight_decay"), NonNegative()),
+    sparse=True,
+)
+def adagrad(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    g = g + hp.weight_decay * p
+    state.sum = ops.where(state.sum == 0, hp.initial_accumulator_value, state.sum) + g * g
+    return p - hp.lr / (1 + (state.step - 1) * hp.lr_decay) * (g / (ops.sqrt(state.sum) + hp.eps))
+
+
+class Adagrad(FusedOptimizer, rule=adagrad, hints=torch_hints("foreach", "fused")):
     """torch.optim.Adagrad with 1.02 bytes of state per parameter.
 
     At a parameter's step t, with g the gradient plus weight_decay·p::
@@ -40,15 +51,7 @@ class Adagrad(FusedOptimizer):
     Optimization", 2011.
     """
 
-    _rule = adagrad.ADAGRAD
     _bnb_format = bnb_formats.ADAGRAD
-    _settings = HyperparamSpec(
-        {
-            **dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps"), parsers.non_negative),
-            **parsers.SHARED,
-            **parsers.torch_hints("foreach", "fused"),
-        }
-    )
 
     def __init__(
         self,
@@ -65,16 +68,9 @@ class Adagrad(FusedOptimizer):
         fused: bool | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps, maximize=maximize)
+        own = dict(lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps)
         hints = dict(foreach=foreach, differentiable=differentiable, fused=fused)
-        super().__init__(
-            params, dict(rule, initial_accumulator_value=initial_accumulator_value, **hints), common
-        )
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], NoOptions]:
-        names = "lr", "lr_decay", "initial_accumulator_value", "eps", "weight_decay"
-        return tuple(group[name] for name in names), NoOptions()
+        super().__init__(params, lr, weight_decay=weight_decay, maximize=maximize, **own, **hints, **common)
 
     def share_memory(self) -> None:
         """Create the state now, in shared memory, so that several processes can step it (Hogwild).

@@ -3,48 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import adam
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.rule.kinds import Slot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-PARSERS = {
-    "betas": parsers.fractions(2),
-    "eps": parsers.non_negative,
-    "amsgrad": parsers.flag,
-    "decoupled_weight_decay": parsers.flag,
-    "state_bits": parsers.one_of(32, 16, 8, 4),
-    **parsers.SHARED,
-}
+
+def moments(is_bounded: bool, amsgrad: bool = False) -> dict[str, Slot]:
+    return dict(
+        exp_avg=Momentum(relative_to="exp_avg_sq", min_bits=4 if is_bounded else 16),
+        # At 8 bits a running maximum of v would ratchet up on the rounding noise.
+        exp_avg_sq=Square(min_bits=16 if amsgrad else 4),
+        max_exp_avg_sq=Square(min_bits=16),
+    )
 
 
-class AdamFamily(FusedOptimizer):
-    """The optimizers whose groups hold the options in PARSERS."""
-
-    _rule = adam.ADAM
-    _bnb_format = bnb_formats.ADAM
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], adam.Options]:
-        (beta1, beta2), coarse = map(float, group["betas"]), group["state_bits"] == 4
-        if coarse and (group["amsgrad"] or beta1**2 >= beta2 or not group.get("block_wise", True)):
-            raise ValueError(
-                "state_bits=4 has no code for amsgrad, block_wise=False, or betas with β₁² ≥ β₂. Use 8."
-            )
-        settings = group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
-        return settings, adam.Options(group["decoupled_weight_decay"], group["amsgrad"], coarse)
+def is_bounded(group: Options) -> bool:
+    """|m| / √v is bounded only if m² decays faster than v."""
+    return float(group["betas"][0]) ** 2 < float(group["betas"][1])
 
 
-class Adam(AdamFamily):
+def _check(group: Options) -> None:
+    has_codec = is_bounded(group) and group.get("block_wise", True) and not group["amsgrad"]
+    if group["state_bits"] == 4 and not has_codec:
+        raise ValueError(
+            "state_bits=4 has no code for amsgrad, block_wise=False, or betas with β₁² ≥ β₂. Use 8."
+        )
+
+
+def update_moments(g: Value, state: State, hp: Hyperparams) -> None:
+    state.exp_avg = ops.ema(state.exp_avg, g, hp.betas[0])
+    state.exp_avg_sq = hp.betas[1] * state.exp_avg_sq + (1 - hp.betas[1]) * g * g
+
+
+def bias_corrections(state: State, hp: Hyperparams) -> tuple[Value, Value]:
+    """What m and √v are divided by."""
+    return 1 - hp.betas[0] ** state.step, ops.sqrt(1 - hp.betas[1] ** state.step)
+
+
+def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tuple[Value, Value, Value]:
+    """What all variants of Adam share. It returns the decayed weights, m and √v."""
+    if hp.decoupled_weight_decay:
+        p = p * (1 - hp.lr * hp.weight_decay)
+    else:
+        g = g + hp.weight_decay * p
+    update_moments(g, state, hp)
+    if hp.amsgrad:
+        state.max_exp_avg_sq = ops.maximum(state.max_exp_avg_sq, state.exp_avg_sq)
+    root = ops.sqrt(state.max_exp_avg_sq if hp.amsgrad else state.exp_avg_sq)
+    if hp.clamp_momentum:  # no gradients can take exact moments further, by the Cauchy–Schwarz inequality
+        beta1, beta2 = hp.betas
+        most = root * ((1 - beta1) / ops.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
+        state.exp_avg = ops.maximum(ops.minimum(state.exp_avg, most), -most)
+    return p, state.exp_avg, root
+
+
+@rule(
+    state=lambda hp: moments(hp.is_bounded, hp.amsgrad),
+    hyperparams=dict(betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), amsgrad=Flag(), decoupled_weight_decay=Flag()),
+    flags=dict(is_bounded=is_bounded, clamp_momentum=lambda group: group["state_bits"] == 4),
+    check=_check,
+    min_bits=4,
+)
+def adam(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    p, m, root = decay_and_average(p, g, state, hp)
+    first, second = bias_corrections(state, hp)
+    return p - hp.lr / first * (m / (root / second + hp.eps))
+
+
+HINTS = torch_hints("foreach", "fused", "capturable")
+
+
+class Adam(FusedOptimizer, rule=adam, hints=HINTS):
     """torch.optim.Adam with 2.03 bytes of state per parameter.
 
     As `AdamW`, except that `weight_decay` defaults to 0 and adds λ·p to the gradient, unless
@@ -53,7 +94,7 @@ class Adam(AdamFamily):
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
     """
 
-    _settings = HyperparamSpec({**PARSERS, **parsers.torch_hints("foreach", "fused", "capturable")})
+    _bnb_format = bnb_formats.ADAM
 
     def __init__(
         self,
@@ -72,14 +113,12 @@ class Adam(AdamFamily):
         decoupled_weight_decay: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
-        )
+        own = dict(betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
         hints = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
-        super().__init__(params, {**rule, **hints, "decoupled_weight_decay": decoupled_weight_decay}, common)
+        super().__init__(params, lr, decoupled_weight_decay=decoupled_weight_decay, **own, **hints, **common)
 
 
-class AdamW(Adam):
+class AdamW(Adam, rule=adam, hints=HINTS, fixed={"decoupled_weight_decay": True}):
     """torch.optim.AdamW with 2.03 bytes of state per parameter.
 
     At a parameter's step t, with gradient g and weight decay λ::
@@ -123,8 +162,6 @@ class AdamW(Adam):
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
     """
 
-    _settings = HyperparamSpec(Adam._settings.parsers, fixed={"decoupled_weight_decay": True})
-
     def __init__(
         self,
         params: ParamsT,
@@ -141,18 +178,6 @@ class AdamW(Adam):
         fused: bool | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            **common,
-        )
+        own = dict(betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
+        hints = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
+        super(Adam, self).__init__(params, lr, **own, **hints, **common)

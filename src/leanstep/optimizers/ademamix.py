@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import ademamix
-from leanstep.rules.base import NoOptions
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.optimizers.adam import bias_corrections, is_bounded, update_moments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class AdEMAMix(FusedOptimizer):
+@rule(
+    state=lambda hp: dict(
+        exp_avg=Momentum(relative_to="exp_avg_sq", min_bits=8 if hp.is_bounded else 16),
+        exp_avg_sq=Square(),
+        exp_avg_slow=Momentum(min_bits=16),  # a step changes it by 1e-4: 8 bits would leave mostly noise
+    ),
+    hyperparams=dict(betas=Fraction(length=3), alpha=NonNegative(), t_alpha=Count(None), t_beta3=Count(None), eps=NonNegative(), weight_decay=NonNegative()),
+    flags=dict(is_bounded=is_bounded),
+)
+def ademamix(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    beta1, _, beta3 = hp.betas
+    alpha = hp.alpha
+    if hp.t_alpha is not None:
+        alpha = ops.where(state.step < hp.t_alpha, alpha * state.step / hp.t_alpha, alpha)
+    if hp.t_beta3 is not None:
+        progress = state.step / hp.t_beta3  # the half-life grows linearly, from that of β₁
+        rising = ops.exp(1 / ((1 - progress) / ops.log(beta1) + progress / ops.log(beta3)))
+        beta3 = ops.where(state.step < hp.t_beta3, ops.minimum(rising, beta3), beta3)
+    update_moments(g, state, hp)
+    state.exp_avg_slow += (1 - beta3) * (g - state.exp_avg_slow)
+    first, second = bias_corrections(state, hp)
+    mix = hp.lr / first * state.exp_avg + hp.lr * alpha * state.exp_avg_slow
+    return p * (1 - hp.lr * hp.weight_decay) - mix / (ops.sqrt(state.exp_avg_sq) / second + hp.eps)
+
+
+class AdEMAMix(FusedOptimizer, rule=ademamix):
     """AdamW with a second, slow momentum, which keeps 16 bits: 4.03 bytes of state per parameter.
 
     With AdamW's m and v, and weight decay λ::
@@ -46,18 +72,7 @@ class AdEMAMix(FusedOptimizer):
     Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster, Older", 2024.
     """
 
-    _rule = ademamix.ADEMAMIX
     _bnb_format = bnb_formats.ADEMAMIX
-    _settings = HyperparamSpec(
-        {
-            "betas": parsers.fractions(3),
-            "alpha": parsers.non_negative,
-            "t_alpha": parsers.optional(parsers.count),
-            "t_beta3": parsers.optional(parsers.count),
-            "eps": parsers.non_negative,
-            **parsers.SHARED,
-        }
-    )
 
     def __init__(
         self,
@@ -73,16 +88,5 @@ class AdEMAMix(FusedOptimizer):
         maximize: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, dict(rule, alpha=alpha, t_alpha=t_alpha, t_beta3=t_beta3), common)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], NoOptions]:
-        mix = group["alpha"], group["t_alpha"] or 0, group["t_beta3"] or 0
-        return (
-            group["lr"],
-            *map(float, group["betas"]),
-            *mix,
-            group["eps"],
-            group["weight_decay"],
-        ), NoOptions()
+        own = dict(betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, lr, alpha=alpha, t_alpha=t_alpha, t_beta3=t_beta3, **own, **common)

@@ -5,19 +5,34 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, HyperparamSpec
-from leanstep.optimizers.adam import PARSERS, AdamFamily
+from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.optimizers.adam import adam, bias_corrections, decay_and_average
 from leanstep.rule import parsers
-from leanstep.rules.fairseq import FAIRSEQ_ADAM
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class FairseqAdam(AdamFamily):
+@adam.extend
+def fairseq_adam(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    p, m, root = decay_and_average(p, g, state, hp)
+    first, second = bias_corrections(state, hp)
+    return p - hp.lr / first * (m / (root / second + hp.eps / second))
+
+
+FIXED = {"decoupled_weight_decay": True}
+_ALIASES = {"adam_betas": "betas", "adam_eps": "eps"}
+
+
+class FairseqAdam(FusedOptimizer, rule=fairseq_adam, fixed=FIXED, aliases=_ALIASES):
     """fairseq's Adam. Its state is fp32 by default, 8 bytes per parameter, and 2.03 with `state_bits=8`.
 
     The moments are AdamW's, but eps is added before the bias correction::
@@ -36,10 +51,7 @@ class FairseqAdam(AdamFamily):
         -0.0307
     """
 
-    _rule = FAIRSEQ_ADAM
-    _settings = HyperparamSpec(
-        PARSERS, {"decoupled_weight_decay": True}, {"adam_betas": "betas", "adam_eps": "eps"}
-    )
+    _bnb_format = bnb_formats.ADAM
 
     def __init__(
         self,
@@ -51,8 +63,8 @@ class FairseqAdam(AdamFamily):
         amsgrad: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, betas=adam_betas, eps=adam_eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        super().__init__(params, {**AS_ORIGINAL, **rule, "maximize": False}, common)
+        own = dict(betas=adam_betas, eps=adam_eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        super().__init__(params, lr, **{**AS_ORIGINAL, **own, **common})
         self.optimizer_lr = self.defaults["lr"]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import lamb
-from leanstep.rules.base import NoOptions
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.optimizers.adam import bias_corrections, is_bounded, moments, update_moments
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class LAMB(FusedOptimizer):
+@rule(
+    state=lambda hp: moments(hp.is_bounded),
+    hyperparams=dict(betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), adaptive=Flag()),
+    flags=dict(is_bounded=is_bounded),
+)
+def lamb(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    update_moments(g, state, hp)
+    first, second = bias_corrections(state, hp)
+    u = state.exp_avg / (ops.sqrt(state.exp_avg_sq) / second + hp.eps) / first + hp.weight_decay * p
+    ratio = ops.where(ops.norm(p) * ops.norm(u) > 0, ops.norm(p) / ops.norm(u), 1) if hp.adaptive else 1
+    return p - hp.lr * ratio * u
+
+
+class LAMB(FusedOptimizer, rule=lamb):
     """Adam for large batches, with 2.03 bytes of state per parameter. Each tensor moves by a share of itself.
 
     With AdamW's m and v, weight decay λ, and norms over the whole tensor::
@@ -43,16 +58,6 @@ class LAMB(FusedOptimizer):
     You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
     """
 
-    _rule = lamb.LAMB
-    _settings = HyperparamSpec(
-        {
-            "betas": parsers.fractions(2),
-            "eps": parsers.non_negative,
-            "adaptive": parsers.flag,
-            **parsers.SHARED,
-        }
-    )
-
     def __init__(
         self,
         params: ParamsT,
@@ -65,10 +70,5 @@ class LAMB(FusedOptimizer):
         maximize: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, dict(rule, adaptive=adaptive, maximize=maximize), common)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], NoOptions]:
-        rest = group["eps"], group["weight_decay"], group["adaptive"]
-        return (group["lr"], *map(float, group["betas"]), *rest), NoOptions()
+        own = dict(betas=betas, eps=eps, weight_decay=weight_decay, adaptive=adaptive, maximize=maximize)
+        super().__init__(params, lr, **own, **common)

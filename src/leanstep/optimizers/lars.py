@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.optimizers.sgd import momentum_options
-from leanstep.rule import parsers
-from leanstep.rules import lars, sgd
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.optimizers.sgd import check_nesterov, has_momentum
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class LARS(FusedOptimizer):
+@rule(
+    state=dict(velocity=Momentum()),  # it holds the learning rate, so it is not SGD's momentum_buffer
+    hyperparams=dict(momentum=NonNegative(), weight_decay=NonNegative(), trust_coefficient=NonNegative(), nesterov=Flag(), adaptive=Flag()),
+    flags=dict(has_momentum=has_momentum),
+    check=check_nesterov,
+)
+def lars(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    lr = hp.lr
+    if hp.adaptive:
+        local = hp.trust_coefficient * ops.norm(p) / (ops.norm(g) + hp.weight_decay * ops.norm(p))
+        lr = ops.where(ops.norm(p) * ops.norm(g) > 0, lr * local, lr)
+    u = lr * (g + hp.weight_decay * p)
+    if hp.has_momentum:
+        state.velocity = hp.momentum * state.velocity + u
+        u = u + hp.momentum * state.velocity if hp.nesterov else state.velocity
+    return p - u
+
+
+class LARS(FusedOptimizer, rule=lars):
     """SGD for large batches, with 1.02 bytes of state per parameter. Each tensor has a rate of its own.
 
     With weight decay λ, η = trust_coefficient, and norms over the whole tensor::
@@ -43,15 +63,6 @@ class LARS(FusedOptimizer):
     You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
     """
 
-    _rule = lars.LARS
-    _settings = HyperparamSpec(
-        {
-            **dict.fromkeys(("momentum", "trust_coefficient"), parsers.non_negative),
-            **dict.fromkeys(("nesterov", "adaptive"), parsers.flag),
-            **parsers.SHARED,
-        }
-    )
-
     def __init__(
         self,
         params: ParamsT,
@@ -65,10 +76,5 @@ class LARS(FusedOptimizer):
         maximize: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, trust_coefficient=trust_coefficient)
-        super().__init__(params, dict(rule, nesterov=nesterov, adaptive=adaptive, maximize=maximize), common)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], sgd.Options]:
-        names = "lr", "momentum", "weight_decay", "trust_coefficient", "adaptive"
-        return tuple(group[name] for name in names), momentum_options(group)
+        own = dict(momentum=momentum, weight_decay=weight_decay, trust_coefficient=trust_coefficient)
+        super().__init__(params, lr, nesterov=nesterov, adaptive=adaptive, maximize=maximize, **own, **common)

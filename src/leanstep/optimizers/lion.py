@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import lion
-from leanstep.rules.base import NoOptions
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Lion(FusedOptimizer):
+@rule(state=dict(exp_avg=Momentum()), hyperparams=dict(betas=Fraction(length=2), weight_decay=NonNegative()))
+def lion(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    beta1, beta2 = hp.betas
+    direction = ops.sign(beta1 * state.exp_avg + (1 - beta1) * g)
+    state.exp_avg = ops.ema(state.exp_avg, g, beta2)
+    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * direction
+
+
+class Lion(FusedOptimizer, rule=lion):
     """Steps of one size, lr, in the direction of a momentum: 1.02 bytes of state per parameter.
 
     With gradient g and weight decay λ::
@@ -42,9 +50,7 @@ class Lion(FusedOptimizer):
     Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023.
     """
 
-    _rule = lion.LION
     _bnb_format = bnb_formats.LION
-    _settings = HyperparamSpec({"betas": parsers.fractions(2), **parsers.SHARED})
 
     def __init__(
         self,
@@ -56,10 +62,4 @@ class Lion(FusedOptimizer):
         maximize: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        super().__init__(
-            params, dict(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize), common
-        )
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], NoOptions]:
-        return (group["lr"], *map(float, group["betas"]), group["weight_decay"]), NoOptions()
+        super().__init__(params, lr, betas=betas, weight_decay=weight_decay, maximize=maximize, **common)

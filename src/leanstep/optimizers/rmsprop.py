@@ -6,16 +6,44 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import rmsprop
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.optimizers.sgd import has_momentum
+from leanstep.rule.kinds import OtherForm
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# torch's square_avg − grad_avg² would go negative once both are rounded, so we keep that difference.
+_FROM_SQUARE = OtherForm("square_avg", lambda x, slots: (x - slots["grad_avg"].square()).clamp(min=0), True)
+_FROM_VARIANCE = OtherForm("variance", lambda x, slots: x + slots["grad_avg"].square(), False)
+_VARIANCE = dict(variance=Square(other_form=_FROM_SQUARE))
+_SQUARE = dict(square_avg=Square(other_form=_FROM_VARIANCE))
+
+
+@rule(
+    state=lambda hp: dict(momentum_buffer=Momentum(), **_VARIANCE if hp.centered else _SQUARE, grad_avg=Momentum()),
+    hyperparams=dict(alpha=Fraction(), eps=NonNegative(), weight_decay=NonNegative(), momentum=NonNegative(), centered=Flag()),
+    flags=dict(has_momentum=has_momentum),
+)
+def rmsprop(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    g = g + hp.weight_decay * p
+    if hp.centered:
+        surprise = g - state.grad_avg
+        state.variance = hp.alpha * (state.variance + (1 - hp.alpha) * surprise * surprise)
+        state.grad_avg += (1 - hp.alpha) * surprise
+    else:
+        state.square_avg = hp.alpha * state.square_avg + (1 - hp.alpha) * g * g
+    u = g / (ops.sqrt(state.variance if hp.centered else state.square_avg) + hp.eps)
+    if hp.has_momentum:
+        state.momentum_buffer = hp.momentum * state.momentum_buffer + u
+        u = state.momentum_buffer
+    return p - hp.lr * u
 
 
 def _add_square(variance: Tensor, mean: Tensor) -> Tensor:
@@ -25,7 +53,7 @@ def _add_square(variance: Tensor, mean: Tensor) -> Tensor:
     return variance + mean.square()
 
 
-class RMSprop(FusedOptimizer):
+class RMSprop(FusedOptimizer, rule=rmsprop, hints=torch_hints("foreach", "capturable")):
     """torch.optim.RMSprop with 1.02 bytes of state per parameter, and as much for each of its two options.
 
     With g the gradient plus weight_decay·p::
@@ -47,18 +75,7 @@ class RMSprop(FusedOptimizer):
     Graves, "Generating Sequences With Recurrent Neural Networks", 2013, after a lecture by Hinton.
     """
 
-    _rule = rmsprop.RMSPROP
     _bnb_format = bnb_formats.RMSPROP
-    _settings = HyperparamSpec(
-        {
-            "alpha": parsers.fraction,
-            "eps": parsers.non_negative,
-            "momentum": parsers.non_negative,
-            "centered": parsers.flag,
-            **parsers.SHARED,
-            **parsers.torch_hints("foreach", "capturable"),
-        }
-    )
 
     def __init__(
         self,
@@ -75,16 +92,9 @@ class RMSprop(FusedOptimizer):
         differentiable: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(
-            lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered
-        )
+        own = dict(alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered)
         hints = dict(foreach=foreach, differentiable=differentiable, capturable=capturable)
-        super().__init__(params, dict(rule, maximize=maximize, **hints), common)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], rmsprop.Options]:
-        settings = tuple(group[name] for name in ("lr", "alpha", "momentum", "eps", "weight_decay"))
-        return settings, rmsprop.Options(group["momentum"] > 0, group["centered"])
+        super().__init__(params, lr, maximize=maximize, **own, **hints, **common)
 
     @staticmethod
     def _to_torch(state: dict[str, Any]) -> dict[str, Any]:

@@ -2,28 +2,55 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
+from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import CommonOptions, HyperparamSpec, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import sgd
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def momentum_options(group: Options) -> sgd.Options:
+def has_momentum(group: Options) -> bool:
+    return group["momentum"] > 0
+
+
+def check_nesterov(group: Options) -> None:
     if group["nesterov"] and (group["momentum"] == 0 or group.get("dampening")):
         raise ValueError("nesterov=True needs a momentum above 0 and no dampening.")
-    return sgd.Options(group["momentum"] > 0, group["nesterov"])
 
 
-class SGD(FusedOptimizer):
+def direction(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    u = g + hp.weight_decay * p
+    if not hp.has_momentum:
+        return u
+    gain = ops.where(state.step == 1, 1, 1 - hp.dampening)
+    state.momentum_buffer = hp.momentum * state.momentum_buffer + gain * u
+    return u + hp.momentum * state.momentum_buffer if hp.nesterov else state.momentum_buffer
+
+
+@rule(
+    state=dict(momentum_buffer=Momentum(starts_count=True)),
+    hyperparams=dict(momentum=NonNegative(), dampening=Real(), weight_decay=NonNegative(), nesterov=Flag()),
+    flags=dict(has_momentum=has_momentum),
+    check=check_nesterov,
+    sparse=True,
+)
+def sgd(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    return p - hp.lr * direction(p, g, state, hp)
+
+
+HINTS = torch_hints("foreach", "fused")
+
+
+class SGD(FusedOptimizer, rule=sgd, hints=HINTS):
     """torch.optim.SGD, whose momentum takes 1.02 bytes per parameter.
 
     With g the gradient plus weight_decay·p::
@@ -44,17 +71,7 @@ class SGD(FusedOptimizer):
     Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
     """
 
-    _rule = sgd.SGD
     _bnb_format = bnb_formats.SGD
-    _settings = HyperparamSpec(
-        {
-            "momentum": parsers.non_negative,
-            "dampening": parsers.finite,
-            "nesterov": parsers.flag,
-            **parsers.SHARED,
-            **parsers.torch_hints("foreach", "fused"),
-        }
-    )
 
     def __init__(
         self,
@@ -71,13 +88,6 @@ class SGD(FusedOptimizer):
         fused: bool | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(
-            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
-        )
+        own = dict(momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
         hints = dict(foreach=foreach, differentiable=differentiable, fused=fused)
-        super().__init__(params, dict(rule, maximize=maximize, **hints), common)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], sgd.Options]:
-        settings = group["lr"], group["momentum"], group["dampening"], group["weight_decay"]
-        return settings, momentum_options(group)
+        super().__init__(params, lr, maximize=maximize, **own, **hints, **common)

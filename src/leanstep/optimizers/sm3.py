@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, StateDict
 
-from leanstep.codecs.base import TINY
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, HyperparamSpec, Options
+from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep.checkpoint import bnb_formats
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import parsers
-from leanstep.rules import sm3
+from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule.parsers import torch_hints
+from leanstep.codecs.base import TINY
+from leanstep.optimizers.sgd import has_momentum
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class SM3(FusedOptimizer):
+@rule(
+    state=dict(momentum_buffer=Momentum(), accumulator=AxisMaxima()),
+    hyperparams=dict(momentum=Fraction(), beta=Fraction(), eps=NonNegative(), weight_decay=NonNegative()),
+    flags=dict(has_momentum=has_momentum),
+    sparse=True,
+    tiny_eps=TINY,  # its eps stands under the root
+)
+def sm3(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    state.accumulator = ops.where(hp.beta > 0, hp.beta, 1) * state.accumulator + (1 - hp.beta) * g * g
+    u = ops.where(g == 0, g, g / ops.sqrt(state.accumulator + hp.eps))  # 0 / 0 otherwise, at eps = 0
+    if hp.has_momentum and not hp.is_sparse:
+        state.momentum_buffer = ops.ema(state.momentum_buffer, u, hp.momentum)
+        u = state.momentum_buffer
+    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * u
+
+
+class SM3(FusedOptimizer, rule=sm3, omit=["maximize"]):
     """Adaptive steps from one fp32 accumulator for each row, column and further axis: almost no state.
 
     With γ = beta, or 1 if beta is 0, and an element's accumulators aᵢ::
@@ -51,17 +70,6 @@ class SM3(FusedOptimizer):
     Anil, Gupta, Koren and Singer, "Memory-Efficient Adaptive Optimization", 2019.
     """
 
-    _rule = sm3.SM3
-    _tiny_eps = TINY  # its eps stands under the root
-    _settings = HyperparamSpec(
-        {
-            "momentum": parsers.fraction,
-            "beta": parsers.fraction,
-            "eps": parsers.non_negative,
-            "weight_decay": parsers.non_negative,
-        }
-    )
-
     def __init__(
         self,
         params: ParamsT,
@@ -73,13 +81,8 @@ class SM3(FusedOptimizer):
         weight_decay: float = 0.0,
         **common: Unpack[CommonOptions],
     ) -> None:
-        rule = dict(lr=lr, momentum=momentum, beta=beta, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, {**AS_ORIGINAL, **rule}, common)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[float | Tensor, ...], sm3.Options]:
-        settings = tuple(group[name] for name in ("lr", "momentum", "beta", "eps", "weight_decay"))
-        return settings, sm3.Options(momentum=group["momentum"] > 0)
+        own = dict(momentum=momentum, beta=beta, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, lr, **own, **{**AS_ORIGINAL, **common})
 
     def export_state_dict(self, format: str) -> StateDict:
         """With "torch", a checkpoint for the SM3 of torch-optimizer, with its state on the CPU."""

@@ -3,30 +3,23 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from leanstep.bnb import rules
 from leanstep.checkpoint.bnb_formats import BnbFormat
-from leanstep.engine.hyperparams import GROUP_PARSERS, HyperparamSpec, Options
-from leanstep.optimizers.adagrad import Adagrad
-from leanstep.optimizers.adam import PARSERS, AdamFamily
-from leanstep.optimizers.ademamix import AdEMAMix
-from leanstep.optimizers.lion import Lion
-from leanstep.optimizers.rmsprop import RMSprop
-from leanstep.optimizers.sgd import SGD
-from leanstep.rule import parsers
-from leanstep.rules import Rule, bitsandbytes
-from leanstep.state.schema import NORMS
+from leanstep.engine.hyperparams import GROUP_PARSERS, HyperparamSpec, Options, parsers_of, with_common_options
+from leanstep.optimizers import adagrad, adam, ademamix, lion, rmsprop, sgd
+from leanstep.rule import Rule, parsers
 
 
 def _percentile(name: str, value: Any) -> int:
-    if (number := parsers.count(name, value)) > NORMS:
+    if (number := parsers.count(name, value)) > rules.NORM_HISTORY:
         raise ValueError(f"{name} must be from 0 to 100, where 100 turns it off, not {value!r}.")
     return number
 
 
 _PARSERS = {
-    **parsers.SHARED,
-    "betas": parsers.fractions(2),
+    "weight_decay": parsers.non_negative,
+    "maximize": parsers.flag,
+    "betas": parsers.several(2, parsers.fraction),
     "eps": parsers.non_negative,
     "percentile_clipping": _percentile,
     "block_wise": parsers.flag,
@@ -40,11 +33,9 @@ _OWN_NAMES = {**ALIASES, "adam_w_mode": "decoupled_weight_decay"}
 class Algorithm(NamedTuple):
     native: Any
     """The leanstep class with the same formulas."""
-    settings: HyperparamSpec
+    spec: HyperparamSpec
     extras: Options
     """The defaults of the options that bitsandbytes' base classes do not take."""
-    limited: Rule | None = None
-    """The rule for a `max_unorm` above 0."""
 
     @property
     def bnb_format(self) -> BnbFormat:
@@ -59,7 +50,7 @@ class Algorithm(NamedTuple):
     @property
     def option_names(self) -> set[str]:
         """Every name under which a group can choose something."""
-        return {*GROUP_PARSERS, *self.settings.parsers, *self.synonyms} - self.settings.fixed.keys()
+        return {*self.spec.parsers, *self.synonyms} - self.spec.fixed.keys()
 
     def value_of(self, group: Options, synonym: str) -> Any:
         """What `group` holds for one of the `synonyms`."""
@@ -72,7 +63,7 @@ class Algorithm(NamedTuple):
         translated = {}
         for given, value in changes.items():
             name = _OWN_NAMES.get(given, given)
-            if parse := self.settings.parsers.get(name, GROUP_PARSERS.get(name)):
+            if parse := self.spec.parsers.get(name):
                 translated[name] = parse(given, value)
         for position, name in enumerate(self.bnb_format.betas):
             if name in changes:
@@ -81,54 +72,36 @@ class Algorithm(NamedTuple):
                 translated["betas"] = tuple(betas)
         return translated
 
-    def rule(self, group: Options) -> Rule:
-        return self.limited if self.limited and self._limits(group) else self.native._rule
 
-    def _limits(self, group: Options) -> bool:
-        return group["max_unorm"] > 0 or not group.get("bias_correction", True)
+def _algorithm(
+    native: Any, rule: Rule, own: Options | None = None, fixed: Options | None = None, **extras: Any
+) -> Algorithm:
+    """Its groups hold the options that all algorithms have, the `extras`, and those with their `own` parsers."""
 
-    def arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
-        settings, flags = self.native._arguments(self.bnb_format.unpack(group))
-        if not self._limits(group):
-            return settings, flags
-        if self.limited is None:
+    def unpack(group: Options) -> Options:
+        if group["max_unorm"] > 0 and "max_unorm" not in rule.hyperparams:
             raise ValueError("max_unorm is for Adam, LAMB, SGD and LARS. Leave it at 0.")
-        if self.limited is bitsandbytes.LAMB:
-            settings += group.get("bias_correction", True), group.get("corrected_norm", False)
-        return (*settings, group["max_unorm"]), flags
+        return native._bnb_format.unpack(group)
 
-
-def _algorithm(native: Any, limited: Rule | None = None, **extras: Any) -> Algorithm:
-    own = {name: native._settings.parsers[name] for name in extras}
-    return Algorithm(native, HyperparamSpec({**_PARSERS, **own}, aliases=ALIASES), extras, limited)
+    whole = with_common_options(rules.with_percentile_clipping(rules.with_skip_zeros(rule)))
+    known = {**GROUP_PARSERS, **_PARSERS, **(own or {}), **{name: parsers_of(rule)[name] for name in extras}}
+    return Algorithm(native, HyperparamSpec(whole, known, fixed or {}, ALIASES, unpack), extras)
 
 
 _LAMB = {"bias_correction": True, "corrected_norm": False, "decoupled_weight_decay": True, "amsgrad": False}
-_SGD = _algorithm(SGD, bitsandbytes.LARS, nesterov=False)
+_SGD = _algorithm(sgd.SGD, rules.LARS, nesterov=False)
 
 TWO_STATE = {
-    "adam": Algorithm(
-        AdamFamily,
-        HyperparamSpec({**_PARSERS, **PARSERS}, {"decoupled_weight_decay": True}, ALIASES),
-        {"amsgrad": False},
-        bitsandbytes.LAMB,
-    ),
-    "lamb": Algorithm(
-        AdamFamily,
-        HyperparamSpec({**_PARSERS, **dict.fromkeys(_LAMB, parsers.flag)}, aliases=ALIASES),
-        _LAMB,
-        bitsandbytes.LAMB,
-    ),
-    "ademamix": Algorithm(
-        AdEMAMix, HyperparamSpec({**_PARSERS, **AdEMAMix._settings.parsers}, aliases=ALIASES), {}
-    ),
+    "adam": _algorithm(adam.Adam, rules.LAMB, parsers_of(adam.adam), {"decoupled_weight_decay": True}, amsgrad=False),
+    "lamb": _algorithm(adam.Adam, rules.LAMB, None, None, **_LAMB),
+    "ademamix": _algorithm(ademamix.AdEMAMix, ademamix.ademamix, parsers_of(ademamix.ademamix)),
 }
 ONE_STATE = {
     "momentum": _SGD,
     "lars": _SGD,
-    "lion": _algorithm(Lion),
-    "rmsprop": _algorithm(RMSprop, centered=False),
-    "adagrad": _algorithm(Adagrad, lr_decay=0, initial_accumulator_value=0),
+    "lion": _algorithm(lion.Lion, lion.lion),
+    "rmsprop": _algorithm(rmsprop.RMSprop, rmsprop.rmsprop, centered=False),
+    "adagrad": _algorithm(adagrad.Adagrad, adagrad.adagrad, lr_decay=0, initial_accumulator_value=0),
 }
 
 
@@ -138,12 +111,11 @@ def _betas(name: str, value: Any) -> Any:
         if isinstance(value, str)
         else isinstance(value, list | tuple) and len(value) == 3
     )
-    return parsers.fractions(3 if three else 2)(name, value)
+    return parsers.several(3 if three else 2, parsers.fraction)(name, value)
 
 
 OVERRIDABLE = {
-    **{name: parse for name, parse in GROUP_PARSERS.items() if name != "max_grad_norm"},
-    **AdEMAMix._settings.parsers,
+    **{name: parse for name, parse in parsers_of(ademamix.ademamix).items() if name != "max_grad_norm"},
     **_PARSERS,
     **dict.fromkeys(("momentum", "dampening"), parsers.fraction),
     **dict.fromkeys(("lr_decay", "initial_accumulator_value"), parsers.non_negative),
@@ -157,7 +129,7 @@ OVERRIDABLE = {
 def parse_override(config: Mapping[str, Any]) -> dict[str, Any]:
     """Options for single parameters, checked and under our names."""
     parsed = {}
-    for given, (name, value) in zip(config, _SGD.settings.renamed(config).items(), strict=True):
+    for given, (name, value) in zip(config, _SGD.spec.renamed(config).items(), strict=True):
         if name not in OVERRIDABLE:
             names = ", ".join([*ALIASES, *OVERRIDABLE])
             raise ValueError(f"{name!r} cannot be overridden for a parameter. These can: {names}.")

@@ -33,21 +33,16 @@ class Changes:
         self._synonyms = {}
 
     def apply(
-        self,
-        algorithm: Algorithm,
-        args: Any,
-        groups: Sequence[dict[str, Any]],
-        defaults: dict[str, Any],
-        check: Callable[[Options], Any],
+        self, algorithm: Algorithm, args: Any, groups: Sequence[dict[str, Any]], defaults: dict[str, Any]
     ) -> None:
-        """Bring `groups` and `defaults` up to date, unless `check` refuses one of the new groups."""
+        """Bring `groups` and `defaults` up to date, unless one of the new groups is refused."""
         present = read_args(args)
         changed = {name: x for name, x in present.items() if name not in self._args or x != self._args[name]}
         shared = algorithm.translate(defaults, changed)
         updates = [shared | self._changed_synonyms(algorithm, *pair) for pair in enumerate(groups)]
         for group, update in zip(groups, updates, strict=True):
             if update:
-                check({**group, **update})
+                algorithm.spec.configure({**group, **update}, defaults)
         self._args = present
         self._synonyms = {}
         defaults.update(shared)

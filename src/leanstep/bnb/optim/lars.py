@@ -6,10 +6,9 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.bnb.optim.arguments import warn_if_betas_replace, without_hints
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import Variants, positional
-from leanstep.engine.hyperparams import AS_ORIGINAL, HyperparamSpec, Options
+from leanstep.bnb import rules
+from leanstep.engine.hyperparams import AS_ORIGINAL, Options
 from leanstep.optimizers import sgd
-from leanstep.rule import parsers
-from leanstep.rules import bitsandbytes
 
 __all__ = ["LARS", "LARS8bit", "LARS32bit", "PytorchLARS"]
 
@@ -51,11 +50,8 @@ class LARS32bit(LARS, bits=32, without="optim_bits"):
     """`LARS` with 32-bit state."""
 
 
-class PytorchLARS(sgd.SGD):
+class PytorchLARS(sgd.SGD, rule=rules.LARS, hints=sgd.HINTS):
     """`LARS32bit` with the groups and state of torch's SGD. As in bitsandbytes, it follows no overrides."""
-
-    _rule = bitsandbytes.LARS
-    _settings = HyperparamSpec({**sgd.SGD._settings.parsers, "max_unorm": parsers.non_negative})
 
     def __init__(
         self,
@@ -72,8 +68,3 @@ class PytorchLARS(sgd.SGD):
         hints: Options = {name: options[name] for name in ("foreach", "fused") if name in options}
         options = {**AS_ORIGINAL, **without_hints(options), **hints, "max_unorm": max_unorm}
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)
-
-    @staticmethod
-    def _arguments(group: Options) -> tuple[tuple[Any, ...], Any]:
-        settings, flags = sgd.SGD._arguments(group)
-        return (*settings, group["max_unorm"]), flags

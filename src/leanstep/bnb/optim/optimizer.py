@@ -23,12 +23,12 @@ from leanstep.bnb.optim.overrides import Overrides
 from leanstep.bnb.optim.signatures import positional
 from leanstep.bnb.optim.unused import unused_options
 from leanstep.checkpoint import load
+from leanstep.checkpoint.form import read_form
 from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import Options
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.rule import parsers
-from leanstep.rules import Rule
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State"]
 
@@ -69,13 +69,13 @@ class _Adapter(methods.Methods, FusedOptimizer):
             raise ValueError(
                 f"args has none of the attributes {', '.join(ARGS)}. Give it some, or pass None."
             )
-        chosen = self._settings.renamed({**given, "optim_bits": self._bits or bits, **read_args(args)})
+        chosen = self._spec.renamed({**given, "optim_bits": self._bits or bits, **read_args(args)})
         paged = parsers.flag("is_paged", is_paged) or self._paged
-        ours = {"maximize": False, "weight_rounding": "nearest", "offload": "host" if paged else None}
+        ours = {"weight_rounding": "nearest", "offload": "host" if paged else None}
         self.args = args
         self._changes = Changes(args)
         self._start_records()
-        super().__init__(params, {**self._algorithm.extras, **rule, **chosen, **ours}, without_hints(options))
+        super().__init__(params, **{**self._algorithm.extras, **rule, **chosen, **ours, **without_hints(options)})
         self._warn_of_replaced(given, is_paged, options)
         if args is None:
             self.args = _Args({key: self.defaults[ALIASES.get(key, key)] for key in ARGS})
@@ -121,16 +121,9 @@ class _Adapter(methods.Methods, FusedOptimizer):
     def _algorithm(self) -> Algorithm:
         return self._algorithms[self.optimizer_name]
 
-    _rule = property(lambda self: self._algorithm.native._rule)
-    _settings = property(lambda self: self._algorithm.settings)
+    _spec = property(lambda self: self._algorithm.spec)
     _bnb_format = property(lambda self: self._algorithm.bnb_format)
     _to_torch = property(lambda self: self._algorithm.native._to_torch)
-
-    def _arguments(self, group: Options) -> tuple[tuple[float | Tensor, ...], Any]:
-        return self._algorithm.arguments(group)
-
-    def _rule_of(self, group: Options) -> Rule:
-        return self._algorithm.rule(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters. It may give the options in "betas" under their own names."""
@@ -166,10 +159,7 @@ class _Adapter(methods.Methods, FusedOptimizer):
         super().__setstate__(state)
 
     def _apply_changes(self) -> None:
-        def check(group: Options) -> None:
-            self._arguments(self._settings.parse(group, self.defaults))
-
-        self._changes.apply(self._algorithm, self.args, self.param_groups, self.defaults, check)
+        self._changes.apply(self._algorithm, self.args, self.param_groups, self.defaults)
 
     def _warn_of_unused(self, group: Options) -> None:
         for name in unused_options(self.optimizer_name, group, self.defaults):
@@ -230,8 +220,8 @@ class _Adapter(methods.Methods, FusedOptimizer):
     def _read(self, saved: StateDict, states: dict[Tensor, Any]) -> list[dict[str, Any]]:
         self._apply_changes()
         load.check_outline(saved, self.param_groups)
-        forms = list(map(load.saved_form, saved["param_groups"]))
-        self._loading_packed.update(number for number, form in enumerate(forms) if form == "packed")
+        forms = list(map(read_form, saved["param_groups"]))
+        self._loading_packed.update(number for number, form in enumerate(forms) if form.kind == "packed")
         try:
             return super()._read(saved, states)
         finally:
