@@ -24,8 +24,6 @@ LAYERS = [
 ]
 """A part of the package may import itself and the lines below its own."""
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-TOLERATED = "rules"
-"""`rule` is replacing this package. Until then, imports of it and in it are not checked."""
 MAY_TOUCH_INTERNALS = {"_compat", "llvm"}
 
 PRIVATE_NAMES = {

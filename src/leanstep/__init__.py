@@ -37,5 +37,18 @@ __all__ = [
     "parameter_groups",
 ]
 
-for _class in (LAMB, LARS, SGD, SM3, AdEMAMix, Adagrad, Adam, AdamW, AnalysisAdam, FairseqAdam, Lion, RMSprop):
+for _class in (
+    LAMB,
+    LARS,
+    SGD,
+    SM3,
+    AdEMAMix,
+    Adagrad,
+    Adam,
+    AdamW,
+    AnalysisAdam,
+    FairseqAdam,
+    Lion,
+    RMSprop,
+):
     _class.__module__ = __name__  # so that pickles do not depend on where its file is

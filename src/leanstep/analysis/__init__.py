@@ -1,7 +1,7 @@
 """Find out whether quantized optimizer state is safe for a model: observe one run, and read the report."""
 
+from leanstep.analysis.codings import Code
 from leanstep.analysis.drift import Observer, observe
 from leanstep.analysis.findings import Report, report
-from leanstep.analysis.codings import Code
 
 __all__ = ["Code", "Observer", "Report", "observe", "report"]

@@ -46,7 +46,9 @@ def _update(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return fairseq_adam.update(p, g, state, hp)
 
 
-_TABLES = {name: Array((256, 256), torch.int64 if name == "counts" else torch.float32) for name in files.TABLES}
+_TABLES = {
+    name: Array((256, 256), torch.int64 if name == "counts" else torch.float32) for name in files.TABLES
+}
 _NO_AMSGRAD = {"amsgrad": parsers.unsupported("use FairseqAdam for it")}
 
 

@@ -13,10 +13,10 @@ from leanstep.analysis.history import History
 from leanstep.analysis.hyperparameters import coupled_decay
 from leanstep.analysis.roster import Followed, Roster
 from leanstep.analysis.sample import Sample
+from leanstep.engine.hyperparams import max_norm
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.rule import parsers
 from leanstep.rule.wrappers import CLIP_EPS
-from leanstep.engine.hyperparams import max_norm
 from leanstep.state import sharding
 
 EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
@@ -162,7 +162,9 @@ class Observer:
             for param, group in zip(sample.params, groups, strict=True)
         )
         if isinstance(self._optimizer, FusedOptimizer) and (totals := self._optimizer._stepper.totals):
-            g = g * (max_norm(self._optimizer.param_groups) / (totals[0].sqrt() + CLIP_EPS)).clamp(max=1).to(g)
+            g = g * (max_norm(self._optimizer.param_groups) / (totals[0].sqrt() + CLIP_EPS)).clamp(max=1).to(
+                g
+            )
         decays = (coupled_decay(group) for group in groups if group is not None)
         if sample.halves or any(isinstance(decay, Tensor) or decay for decay in decays):
             weights = sample.take(sample.params)

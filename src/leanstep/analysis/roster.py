@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from leanstep.analysis import names
-from leanstep.state.config import HALVES
 from leanstep.state import sharding
+from leanstep.state.config import HALVES
 from leanstep.state.schema import local_real_view
 
 

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 from torch import OutOfMemoryError
@@ -26,7 +26,7 @@ _CURES = {
 }
 _SLOWER = 'leanstep is using its far slower torch back end; backend="torch" silences this warning.'
 
-_selected: set[tuple[str, KernelSpec, Device]] = set()
+_selected: dict[tuple[str, KernelSpec, Device], str] = {}
 _trusted: set[tuple[str, Device]] = set()
 """The Triton kernels whose self-check is behind them."""
 
@@ -89,13 +89,20 @@ def _explain(name: str, error: Exception, device: Device) -> str:
     return f"The {name} back end failed to load ({type(error).__name__}: {error}). {_CURES[name]}"
 
 
-def was_selected(choice: str, spec: KernelSpec, device: Device) -> bool:
-    """Whether `select` has nothing left to compile or to check."""
-    return choice == "torch" or (choice, spec, device) in _selected
+def was_selected(choice: str, specs: Sequence[KernelSpec], device: Device) -> bool:
+    """Whether `select` has nothing left to compile or to check for these passes."""
+    last = _selected.get((choice, specs[-1], device))
+    return "torch" in (choice, last) or all((choice, spec, device) in _selected for spec in specs)
 
 
 def select(choice: str, spec: KernelSpec, device: Device) -> str:
     """The name of the back end that will run a pass, with its kernels loaded and checked."""
+    name = _select(choice, spec, device)
+    _selected[choice, spec, device] = name
+    return name
+
+
+def _select(choice: str, spec: KernelSpec, device: Device) -> str:
     automatic = choice == "auto"
     if automatic and (spec, device) in failures:
         return "torch"
@@ -103,7 +110,6 @@ def select(choice: str, spec: KernelSpec, device: Device) -> str:
     if name != "torch" and (reason := spec.why_not_fused()):
         if (choice, spec, device) not in _selected:
             warnings.warn(f"leanstep has no kernel for {reason}. {_SLOWER}", RuntimeWarning, stacklevel=2)
-        _selected.add((choice, spec, device))
         return "torch"
     try:
         obstacle = _load(name, spec, device)
@@ -116,7 +122,6 @@ def select(choice: str, spec: KernelSpec, device: Device) -> str:
         failure = Failure(name, isinstance(error, self_check.Mismatch), cause)
         is_news = all(known[:2] != failure[:2] for known in failures.values())
         failures[spec, device] = failure
-        _selected.add((choice, spec, device))
         if is_news:
             warnings.warn(f"{cause} {_SLOWER}", RuntimeWarning, stacklevel=2)
         return "torch"
@@ -124,5 +129,4 @@ def select(choice: str, spec: KernelSpec, device: Device) -> str:
         raise RuntimeError(
             f'backend="{name}" cannot step these parameters: {obstacle}. Pass backend="auto" or "torch".'
         )
-    _selected.add((choice, spec, device))
     return "torch" if obstacle else name

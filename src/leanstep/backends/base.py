@@ -117,7 +117,9 @@ def column_of(slot: int) -> int:
     return SLOTS + 2 * slot
 
 
-def build_table(layout: Layout, tensors: Tensors, groups: Sequence[int], piece: int) -> tuple[list[list[int]], int]:
+def build_table(
+    layout: Layout, tensors: Tensors, groups: Sequence[int], piece: int
+) -> tuple[list[list[int]], int]:
     """The table's rows, and the number of pieces of at most `piece` elements that cover the tensors."""
     keys = [key for name, codec, *_ in layout for key in (name, codec.scale_dtype and scale_key(name))]
     rows = []

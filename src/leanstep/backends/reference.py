@@ -28,7 +28,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def operations(like: Tensor) -> dict[str, Callable[..., Any]]:
     """A graph's operations in torch, for values of this tensor's dtype and device."""
-    return {**_OPERATIONS, "constant": lambda x: like.new_full((), x), "broadcast": lambda x: x.expand_as(like)}
+    return {
+        **_OPERATIONS,
+        "constant": lambda x: like.new_full((), x),
+        "broadcast": lambda x: x.expand_as(like),
+    }
 
 
 def obstacle(spec: KernelSpec, device: torch.device) -> None:
@@ -67,9 +71,13 @@ class TorchRunner(NamedTuple):
         steps = torch.stack(counts).double() + 1
         scalars = () if inputs.scalars is None else inputs.scalars.T
         given = [steps, *hyperparam_columns(inputs.hyperparams, self.groups, steps.device), *scalars]
-        coefficients = [x.expand_as(steps) for x in self.spec.pass_.coefficients.evaluate(given, operations(steps))]
+        coefficients = [
+            x.expand_as(steps) for x in self.spec.pass_.coefficients.evaluate(given, operations(steps))
+        ]
         sweeps = (
-            (_SparseSweep if self.is_sparse else _Sweep)(self.spec, *own, [x[k] for x in coefficients], inputs, k)
+            (_SparseSweep if self.is_sparse else _Sweep)(
+                self.spec, *own, [x[k] for x in coefficients], inputs, k
+            )
             for k, own in enumerate(zip(*tensors, strict=True))
         )
         if not self.spec.pass_.writes:
@@ -112,7 +120,9 @@ class _Sweep:
         self.inputs = inputs
         self.precision = torch.promote_types(spec.weights.to_real(), torch.float32)
         self.coefficients = [x.to(self.precision) for x in coefficients]
-        self.vectors = [x[..., position].to(self.precision).to(param.device).flatten() for x in inputs.vectors]
+        self.vectors = [
+            x[..., position].to(self.precision).to(param.device).flatten() for x in inputs.vectors
+        ]
         self.accumulators = accumulators(state, spec.pass_.accumulator) if spec.pass_.accumulator else []
         self.old_accumulators = [x.view(-1).clone() for x in self.accumulators]
         self.matrices: list[Tensor] = []
@@ -121,7 +131,9 @@ class _Sweep:
             for part in self.parts():
                 given.view(-1)[part.where] = self.evaluate(graph, part)[0].to(dtype).nan_to_num(0.0, 0.0, 0.0)
             if (result := function(given)).shape != given.shape:
-                raise ValueError(f"on_matrix gave {function} the shape {inputs.shape}, and needs the same back.")
+                raise ValueError(
+                    f"on_matrix gave {function} the shape {inputs.shape}, and needs the same back."
+                )
             self.matrices.append(result.reshape(-1))
 
     def parts(self) -> Iterator[_Part]:
@@ -131,7 +143,14 @@ class _Sweep:
             slots = {name: x.view(-1)[: len(index)] for name, x in blocks.items()}
             shape = self.param.shape
             places = [index // math.prod(shape[k + 1 :]) % x.numel() for k, x in enumerate(self.accumulators)]
-            yield _Part(span, index, self.param.view(-1)[span], local_real_view(self.grad).view(-1)[span], slots, places)
+            yield _Part(
+                span,
+                index,
+                self.param.view(-1)[span],
+                local_real_view(self.grad).view(-1)[span],
+                slots,
+                places,
+            )
 
     def place(self, index: Tensor, extent: Extent) -> Tensor:
         """The row, column or matrix of each element, counted through all matrices."""
@@ -149,18 +168,33 @@ class _Sweep:
         pass_ = self.spec.pass_
         g = part.grads.to(self.precision)
         p = residual.join(part.weights, part.slots[residual.KEY]) if self.spec.compensated else part.weights
-        vectors = [x[self.place(part.index, node.extent)] for x, node in zip(self.vectors, pass_.vectors, strict=True)]
+        vectors = [
+            x[self.place(part.index, node.extent)]
+            for x, node in zip(self.vectors, pass_.vectors, strict=True)
+        ]
         matrices = [x[part.where].to(self.precision) for x in self.matrices]
         matrices += [g] * (len(pass_.matrices) - len(matrices))  # those still to come are not read
-        given = [p.to(self.precision), g, *(old or self.old_state(part)), *self.coefficients, *vectors, *matrices]
+        given = [
+            p.to(self.precision),
+            g,
+            *(old or self.old_state(part)),
+            *self.coefficients,
+            *vectors,
+            *matrices,
+        ]
         return graph.evaluate(given, operations(g))
 
     def reduce(self) -> list[Tensor]:
         reductions = self.spec.pass_.reductions
         like = self.state["step"].double()
-        results = [like.new_full(x.extent.shape(self.inputs.shape), -math.inf if x.op == "max" else 0) for x in reductions]
+        results = [
+            like.new_full(x.extent.shape(self.inputs.shape), -math.inf if x.op == "max" else 0)
+            for x in reductions
+        ]
         for part in self.parts():
-            for node, result, values in zip(reductions, results, self.evaluate(self.spec.pass_.elements, part), strict=True):
+            for node, result, values in zip(
+                reductions, results, self.evaluate(self.spec.pass_.elements, part), strict=True
+            ):
                 terms = widened(values, node.op)
                 if node.extent == Extent.TENSOR:
                     result.copy_(result.maximum(terms.max()) if node.op == "max" else result + terms.sum())
@@ -179,7 +213,9 @@ class _Sweep:
         old = self.old_state(part)
         p, *new = self.evaluate(spec.pass_.elements, part, old)
         is_valid = part.grads.isfinite() & (p.abs() <= torch.finfo(dtype).max)
-        is_double = all(x.codec.dtype == torch.float64 for x in spec.layout) and self.precision == torch.float64
+        is_double = (
+            all(x.codec.dtype == torch.float64 for x in spec.layout) and self.precision == torch.float64
+        )
         for values in new:
             is_valid &= values.isfinite() if is_double else values.abs() <= LIMIT
         new = [torch.where(is_valid, *pair) for pair in zip(new, old, strict=True)]
@@ -191,7 +227,12 @@ class _Sweep:
                 slots[residual.KEY] = torch.where(is_valid, rest, part.slots[residual.KEY])
             else:
                 p = dither.round_dithered(p, noise, dtype)
-        return torch.where(is_valid, p.to(dtype), part.weights), slots, new[-1] if new else p, (~is_valid).sum()
+        return (
+            torch.where(is_valid, p.to(dtype), part.weights),
+            slots,
+            new[-1] if new else p,
+            (~is_valid).sum(),
+        )
 
     def chunks(self, write: bool) -> Chunks:
         for part in self.parts():

@@ -53,7 +53,9 @@ class Upload:
         return table
 
 
-def hyperparam_columns(values: Sequence[float | Tensor], groups: Sequence[int], device: torch.device) -> Tensor:
+def hyperparam_columns(
+    values: Sequence[float | Tensor], groups: Sequence[int], device: torch.device
+) -> Tensor:
     """From the hyperparameters of each group, end to end, a row for each with the value for each tensor."""
     table = Upload(torch.float64, device).of_mixed(values).view(max(groups) + 1, -1)
     return (table[upload(groups, torch.int64, device)] if len(table) > 1 else table.expand(len(groups), -1)).T

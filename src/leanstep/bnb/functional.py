@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from leanstep.bnb.rules import NORM_HISTORY, limit_to_percentile
 from leanstep.codecs import books
 from leanstep.codecs.books import create_dynamic_map, create_linear_map
-from leanstep.bnb.rules import NORM_HISTORY, limit_to_percentile
 
 __all__ = [
     "QuantState",

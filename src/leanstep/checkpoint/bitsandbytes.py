@@ -10,10 +10,12 @@ from leanstep.checkpoint.bnb_formats import BnbFormat
 from leanstep.codecs import BLOCK, Codec, books
 from leanstep.codecs.floats import FLOAT32
 from leanstep.state import sharding
-from leanstep.state.layout import Layout, scale_key
-from leanstep.state.schema import NORM_HISTORY_KEY, Schema
+from leanstep.state.layout import scale_key
+from leanstep.state.schema import Schema
 from leanstep.state.stored import StateError, StoredState, decode, take_arrays, take_step, take_tensor
 from leanstep.state.tensors import has_memory, is_plain
+
+NORM_HISTORY_KEY = "gnorm_vec"
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _OLD_BLOCK = 2048
@@ -78,8 +80,9 @@ def _read_state(
 
 def read(saved: Mapping[str, Any], param: Tensor, schema: Schema, bnb_format: BnbFormat) -> StoredState:
     """Check the structure of one parameter's state, flat or wrapped."""
-    inner, used = saved.get(_WRAPPER, {}), {slot.name for slot in schema.slots if slot.kind != "unused"}
-    required = {slot.name for slot in schema.slots if slot.name in used and not slot.optional}
+    inner = saved.get(_WRAPPER, {})
+    used = {slot.name for slot in schema.slots}
+    required = {slot.name for slot in schema.slots if not slot.optional}
     if not required <= set(bnb_format.names) <= used or param.is_complex() or not isinstance(inner, Mapping):
         raise StateError("comes from bitsandbytes, in a form that this optimizer cannot continue")
     if sharding.is_sharded(param):
@@ -93,53 +96,54 @@ def read(saved: Mapping[str, Any], param: Tensor, schema: Schema, bnb_format: Bn
     tensors: dict[str, Tensor] = {}
     for k, names in enumerate(filter(None, bnb_format[:2]), 1):
         code, found = _read_state(state, k, names, param)
-        codes, tensors = codes | dict.fromkeys(names, code), tensors | found
+        codes |= dict.fromkeys(names, code)
+        tensors |= found
     if len(dtypes := [*{code.dtype: None for code in codes.values()}]) > 1:
         raise StateError(f"has {dtypes[0]} for 'state1' but {dtypes[1]} for 'state2'")
     known = {*_KEYS, _WRAPPER, "step", NORM_HISTORY_KEY, "unorm_vec"}
     extras = {key: value for key, value in state.items() if key not in known}
     # bitsandbytes records norms that are not finite. Zero marks a place as empty.
     arrays = {key: x.nan_to_num(0.0, 0.0, 0.0) for key, x in take_arrays(state, schema.arrays).items()}
-    layout = Layout(schema.layout.names, tuple(map(codes.get, schema.layout.names)))
-    return StoredState(layout, tensors, take_step(state), arrays, extras)
+    return StoredState(schema.layout_in(codes), tensors, take_step(state), arrays, extras)
 
 
-def width(entry: StoredState) -> int:
+def width(found: StoredState) -> int:
     """8 if the moments are stored in bytes, else 32."""
-    return 8 if any(code and code.scale_dtype for code in entry.layout.codes) else 32
+    return 8 if any(slot.codec.scale_dtype for slot in found.layout) else 32
 
 
-def write(entry: StoredState, param: Tensor, schema: Schema, bnb_format: BnbFormat) -> dict[str, Any]:
+def write(found: StoredState, param: Tensor, schema: Schema, bnb_format: BnbFormat) -> dict[str, Any]:
     """One parameter's state on the CPU, in the flat form, which every release loads."""
     if param.is_complex() or sharding.is_sharded(param):
         raise ValueError('bitsandbytes cannot step complex or sharded parameters. Export to "torch".')
-    if missing := [name for name in bnb_format.names if name not in entry.tensors]:
+    if missing := [name for name in bnb_format.names if name not in found.tensors]:
         raise ValueError(
             f'bitsandbytes needs {missing[0]}, which these options do not keep. Export to "torch".'
         )
     cpu = torch.device("cpu")
     state: dict[str, Any] = {
-        "step": int(entry.step),
-        **{key: x.to(cpu, copy=True) for key, x in entry.arrays.items()},
+        "step": int(found.step),
+        **{key: x.to(cpu, copy=True) for key, x in found.arrays.items()},
     }
     # "state1" has the signed book even where it holds squares.
     slots = (slot for slot in schema.slots if slot.name in bnb_format.names)
     codes = {
-        slot.name: books.dynamic(slot.name in bnb_format.state1, False, not slot.signed) for slot in slots
+        slot.name: books.dynamic(slot.name in bnb_format.state1, False, not slot.kind.signed)
+        for slot in slots
     }
-    if width(entry) == 32:
-        made = {name: moment.float() for name, moment in decode(entry, param, cpu).items()}
+    if width(found) == 32:
+        made = {name: moment.float() for name, moment in decode(found, param, cpu).items()}
     else:
-        layout = Layout(entry.layout.names, tuple(map(codes.get, entry.layout.names)))
+        layout = schema.layout_in(codes)
         made = {
             key: torch.empty(shape, dtype=dtype, device=cpu)
             for key, (shape, dtype) in layout.tensors(param.shape).items()
         }
-        layout.write(made, entry.read(param), (), entry.step)
+        layout.write(made, found.read(param), found.step, {})
     for k, names in enumerate(filter(None, bnb_format[:2]), 1):
         join = torch.stack if len(names) == 2 else lambda parts: parts[0]
         state[f"state{k}"] = join([made[name] for name in names])
-        if width(entry) == 8:
+        if width(found) == 8:
             state[f"absmax{k}"] = join([made[scale_key(name)] for name in names])
             state[f"qmap{k}"] = codes[names[0]].entries.clone()
     return state

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 def decoded(found: stored.StoredState, param: Tensor, schema: Schema) -> dict[str, Any]:
     """Floats of the parameter's shape, which any tool can cut up. bfloat16 holds our narrow codes exactly."""
     narrow = all(
-        code.dtype.itemsize < 4 and not isinstance(code, Book) for code in found.layout.codes if code
+        code.dtype.itemsize < 4 and not isinstance(code, Book) for code in found.layout.codecs.values()
     )
     # Offloaded state stays off the GPU, unless it has to join a device mesh there.
     device = next((x.device for x in found.tensors.values() if not sharding.is_sharded(param)), param.device)
@@ -31,7 +31,7 @@ def decoded(found: stored.StoredState, param: Tensor, schema: Schema) -> dict[st
 def foreign(
     found: stored.StoredState, param: Tensor, schema: Schema, bnb_format: BnbFormat | None
 ) -> dict[str, Any]:
-    """For bitsandbytes in this bnb_format, or else for torch."""
+    """For bitsandbytes in this format, or else for torch."""
     extras = {key: value for key, value in found.extras.items() if key != WIDTH_KEY}
     if bnb_format:
         return bitsandbytes.write(found, param, schema, bnb_format) | extras

@@ -1,28 +1,18 @@
 """Check a whole checkpoint, without changing the optimizer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import (
-    CODE_KEY,
-    FORM_KEY,
-    FORMAT,
-    FORMAT_KEY,
-    WRAPPER_KEYS,
-    bitsandbytes,
-    extras,
-    sharded,
-)
+from leanstep.checkpoint import FORMAT, FORMAT_KEY, WRAPPER_KEYS, bitsandbytes, sharded
 from leanstep.checkpoint.bnb_formats import BnbFormat
-from leanstep.codecs import choice
-from leanstep.state import cast_codes, stored, values
+from leanstep.checkpoint.form import Form, read_form
+from leanstep.state import cast_codes, extras, stored, values
+from leanstep.state.config import GroupConfig
 from leanstep.state.layout import Layout, scale_key
-from leanstep.state.schema import NORM_HISTORY_KEY, WIDTH_KEY, Schema
-
-SchemaOf = Callable[[Mapping[str, Any]], Schema]
+from leanstep.state.schema import WIDTH_KEY, Schema
 
 CURE = "Load a checkpoint that this kind of optimizer saved for this model. Nothing was changed."
 
@@ -93,16 +83,15 @@ def is_from_bitsandbytes(saved: Mapping[str, Any]) -> bool:
 
 def _check_form(found: stored.StoredState, wanted: Layout, form: str | None) -> None:
     """Distributed checkpoints cast what they load to the dtypes of a template, codes included."""
-    for name, code, expected in zip(*found.layout, wanted.codes, strict=True):
-        if code is None:
-            continue
+    for name, code in found.layout.codecs.items():
+        expected = wanted.codecs[name]
         if code.scale_dtype and form is None:
             raise stored.StateError(f"has 8-bit codes, but its group has no {FORMAT_KEY!r} to say which")
         if code.scale_dtype and form == "decoded":
             raise stored.StateError(
                 f"has {code.name} for {name!r}, but its group says that it was saved decoded"
             )
-        if not (expected and form == "packed") or bool(code.scale_dtype) == bool(expected.scale_dtype):
+        if form != "packed" or bool(code.scale_dtype) == bool(expected.scale_dtype):
             continue
         # Moments that the user has put under our own groups are floats too, but are no codes.
         if code.scale_dtype or cast_codes.are_cast_codes(found.tensors[name]):
@@ -111,81 +100,68 @@ def _check_form(found: stored.StoredState, wanted: Layout, form: str | None) -> 
             )
 
 
-def saved_form(group: Mapping[str, Any]) -> str | None:
-    """How a group's state was saved, or None if another library saved it."""
-    form = group.get(FORM_KEY, "packed") if FORMAT_KEY in group else None
-    if FORMAT_KEY in group and not (isinstance(form, str) and form in ("packed", "decoded")):
-        raise _refuse(f"The checkpoint has the unknown form {form!r:.60}")
-    code = group.get(CODE_KEY, choice.DEFAULT_FOUR_BIT)
-    if form == "packed" and not (isinstance(code, str) and code in choice.FOUR_BIT):
-        raise ValueError(
-            f"The checkpoint has the 4-bit code {code!r:.60}, which this release does not know. "
-            "Upgrade leanstep. Nothing was changed."
-        )
-    return form
+def _check_codecs(form: Form, schema: Schema) -> None:
+    """Another rule may keep a slot of the same name in a codec that ours cannot be in."""
+    for slot in schema.slots if form.kind == "packed" else ():
+        if unfit := {*form.codecs.get(slot.name, ())} - {codec.name for codec in stored.candidates(slot)}:
+            raise stored.StateError(f"has {slot.name!r} in {min(unfit)}, as the rule {form.rule!r} keeps it")
 
 
 def _read_bitsandbytes(
-    saved: Mapping[str, Any], param: Tensor, schema_of: SchemaOf, reader: Reader
+    saved: Mapping[str, Any], param: Tensor, config: GroupConfig, reader: Reader
 ) -> tuple[stored.StoredState, Schema]:
     if reader.bnb_format is None:
         raise stored.StateError("comes from bitsandbytes, whose formulas differ from this optimizer's")
-    schema = schema_of(saved)
+    schema = config.schema(param, saved)
     found = bitsandbytes.read(saved, param, schema, reader.bnb_format)
-    pin = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
-    if reader.keeps_width and schema_of(pin) != schema:
-        return found._replace(extras={**found.extras, **pin}), schema_of(pin)
+    width = {WIDTH_KEY: torch.tensor(bitsandbytes.width(found), device="cpu")}
+    if reader.keeps_width and config.schema(param, width) != schema:
+        return found._replace(extras={**found.extras, **width}), config.schema(param, width)
     return found, schema
 
 
-def _read_moments(
-    saved: Mapping[str, Any], param: Tensor, schema: Schema, form: str | None
-) -> stored.StoredState:
+def _read_moments(saved: Mapping[str, Any], param: Tensor, schema: Schema, form: Form) -> stored.StoredState:
     """State under torch's keys: ours, or another library's, which may stand under our own groups."""
-    is_ours = form is not None and getattr(saved.get("step"), "dtype", None) == torch.int64
+    _check_codecs(form, schema)
+    is_ours = form.kind is not None and getattr(saved.get("step"), "dtype", None) == torch.int64
     found = stored.parse_state(sharded.split(saved, param, schema), param, schema, lenient=not is_ours)
-    if foreign := sorted(extras.MOMENTS & found.extras.keys()):
+    if foreign := sorted(found.extras.keys() & {*extras.MOMENTS, *form.codecs}):
         raise stored.StateError(
             f"has {foreign[0]!r}, which this optimizer, with these options, does not keep"
         )
-    _check_form(found, schema.layout, form)
+    _check_form(found, schema.layout, form.kind)
     return found
 
 
-def _without_placeholders(saved: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+def _without_placeholders(saved: Mapping[str, Any], config: GroupConfig) -> dict[str, Any]:
     """A flattened distributed checkpoint gives {} for each key that only the live state has."""
-    ours = {
-        WIDTH_KEY,
-        NORM_HISTORY_KEY,
-        *stored.own_keys(schema),
-        *extras.MOMENTS,
-        *map(scale_key, extras.MOMENTS),
-    }
+    ours = {*config.keys(), *extras.MOMENTS, *map(scale_key, extras.MOMENTS)}
     return {key: x for key, x in saved.items() if not (key in ours and isinstance(x, dict) and not x)}
 
 
 def read_state(
-    saved: Any, group: Mapping[str, Any], param: Tensor, label: str, schema_of: SchemaOf, reader: Reader
+    saved: Any, group: Mapping[str, Any], param: Tensor, label: str, config: GroupConfig, reader: Reader
 ) -> tuple[stored.StoredState, Schema] | None:
     """One parameter's saved state, checked, and what it is to become. None if it is all a wrapper's.
 
-    `group` is the saved one. `schema_of(state)` says what the state should become.
+    `group` is the saved one, and `config` is what the optimizer will have after the load.
     """
-    form = saved_form(group)
+    form = read_form(group)
     try:
         if not isinstance(saved, Mapping):
             raise stored.StateError(f"is a {type(saved).__name__}, not a dict")
-        saved = _without_placeholders(saved, schema_of({}))
-        declared = set(group.get(WRAPPER_KEYS, ())) - stored.own_keys(schema_of({}))
-        theirs = {key: saved.pop(key) for key in declared & saved.keys()}
-        schema = schema_of(saved)
+        saved = _without_placeholders(saved, config)
+        theirs = {
+            key: saved.pop(key) for key in (saved.keys() & set(group.get(WRAPPER_KEYS, ()))) - config.keys()
+        }
+        schema = config.schema(param, saved)
         if bitsandbytes.recognizes(saved):
-            found, schema = _read_bitsandbytes(saved, param, schema_of, reader)
-        elif form is not None and stored.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
+            found, schema = _read_bitsandbytes(saved, param, config, reader)
+        elif form.kind and stored.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
             return None
         else:
             found = _read_moments(saved, param, schema, form)
-        values.check(found, param, schema.slots)
+        values.check(found, param, schema)
     except stored.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None
     return found._replace(extras=found.extras | theirs), schema

@@ -1,27 +1,24 @@
 """The state of a DTensor parameter, between its shards and the whole tensors of a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep.state import sharding
-from leanstep.state.schema import Schema, accumulator_key, accumulator_shape
+from leanstep.state.schema import Schema, reduced_shape
 from leanstep.state.stored import StateError
 
 
 def _wholes(param: Tensor, schema: Schema) -> dict[str, tuple[tuple[int, ...], tuple[Any, ...]]]:
     """The shape and placements of each state tensor that follows the parameter over the mesh."""
-    names = [*schema.layout.names, *(slot.other_form.name for slot in schema.slots if slot.other_form)]
-    wholes = {name: (tuple(param.shape), sharding.placements(param, None)) for name in names}
-    for axis in range(param.dim()):
-        if any(array.name == accumulator_key(axis) for array in schema.arrays):
-            wholes[accumulator_key(axis)] = (
-                accumulator_shape(param.shape, axis),
-                sharding.placements(param, axis),
-            )
-    return wholes
+    other_forms = (slot.kind.other_form.name for slot in schema.slots if slot.kind.other_form)
+    axes: dict[str, Container[int]] = dict.fromkeys([*schema.layout.codecs, *other_forms], range(param.dim()))
+    axes |= {array.name: array.axes for array in schema.arrays if array.axes is not None}
+    return {
+        name: (reduced_shape(param.shape, own), sharding.placements(param, own)) for name, own in axes.items()
+    }
 
 
 def join(state: Mapping[str, Any], param: Any, schema: Schema) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,15 +16,21 @@ from leanstep._compat import torch_private
 from leanstep.engine import guards
 from leanstep.engine.guards import refusal
 from leanstep.state import sharding
+from leanstep.state.config import GroupConfig
 
 Update = Callable[[Sequence[Tensor], int], None]
 """Steps a bucket (parameters whose gradients have arrived), given its number in the step, counted from 1."""
 
 
-def check(params: Sequence[Tensor], max_norm: float | None) -> None:
+def check(params: Sequence[Tensor], configs: Iterable[GroupConfig]) -> None:
     """Refuse what needs all the gradients, or all the ranks' gradients, before any step."""
-    if max_norm is not None:
-        raise refusal("cannot follow max_grad_norm, which needs every gradient at once. Set that to None")
+    for config in configs:
+        if dict(config.flags)["max_grad_norm"]:
+            raise refusal("cannot follow max_grad_norm, which needs every gradient at once. Set that to None")
+        if any(config.rule.trace(config.flags, is_matrix, False).totals for is_matrix in (False, True)):
+            raise refusal(
+                f"cannot run {config.rule.name}, which needs every gradient at once. Use another optimizer"
+            )
     ranks = torch.distributed.get_world_size() if _distributed() else 1
     if ranks > 1 or any(sharding.is_sharded(param) or sharding.is_flat_shard(param) for param in params):
         raise refusal("would step before DDP or FSDP has averaged the ranks' gradients. Train in one process")

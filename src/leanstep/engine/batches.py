@@ -1,26 +1,32 @@
-"""Sort a group's tensors into batches, and notice when that has to be done again.
-
-Frameworks swap weights, gradients and state between steps, so every step takes a fingerprint of them. A plan
-is reused only while that stays the same, and it holds no tensor, so it keeps no memory alive.
-"""
+"""Sort tensors into batches: those that one kernel can take in one launch, whatever their groups."""
 
 import contextlib
+import functools
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from leanstep import backends
 from leanstep.backends import Inputs, KernelSpec, Runner, Tensors
-from leanstep.backends.reference import EmptyRunner, SparseRunner
+from leanstep.backends.reference import TorchRunner
+from leanstep.codecs import residual
+from leanstep.codecs.floats import FLOAT64
 from leanstep.engine import capture
-from leanstep.engine.config import GroupConfig, by_rows
+from leanstep.engine.groups import Group
+from leanstep.rule import denormals, passes
+from leanstep.rule.graph import Extent
+from leanstep.rule.kinds import AxisMaxima, Square
+from leanstep.rule.passes import Program
+from leanstep.rule.tracing import Trace
 from leanstep.state import sharding
-from leanstep.state.tensors import extent, has_memory, is_ordinary, is_wrapper, ordinary
+from leanstep.state.config import HALVES, GroupConfig
+from leanstep.state.layout import Layout
+from leanstep.state.tensors import extent, is_ordinary, is_wrapper, ordinary
 
 Route = Literal["direct", "staged", "subclass", "sparse", "empty"]
 """The second and third go through plain, contiguous copies. The last three take the torch back end."""
@@ -31,125 +37,42 @@ _COPIED = "staged", "subclass"
 STAGED_ELEMENTS = 1 << 24
 """Strided tensors go through contiguous copies, of about this many elements at a time."""
 
-_bytes = attrgetter("nbytes")
-_FACTS: list[Callable[[Tensor], Any]] = [
-    type,
-    attrgetter("dtype"),
-    attrgetter("shape"),
-    Tensor.is_neg,
-    has_memory,
-]
+
+class BatchKind(NamedTuple):
+    """What the tensors of a batch have in common."""
+
+    program: Program
+    specs: tuple[KernelSpec, ...]
+    """One for each pass."""
+    backend: str
+    device: torch.device
+    route: Route
+    is_inference: bool
+    """The weights were made in inference mode, and can be written only there."""
+    shape: tuple[int, int, int]
+    """The matrices, rows and columns, if the rule needs them."""
 
 
-def gather(params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> tuple[Sequence[Tensor], Tensors]:
-    """The parameters that have gradients, and their weights, gradients and state on this rank."""
-    grads: list[Any] = list(map(attrgetter("grad"), params))
-    kinds = set(map(type, grads))
-    if type(None) in kinds:
-        params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
-        grads = [grad for grad in grads if grad is not None]
-    states = list(map(state.get, params, itertools.repeat({})))
-    if kinds <= {Tensor, type(None)}:
-        return params, Tensors(params, grads, states)
-    return params, Tensors(
-        list(map(sharding.local, params)), list(map(sharding.local_grad, params, grads)), states
-    )
-
-
-def fingerprint(config: GroupConfig, tensors: Tensors) -> list[Any] | None:
-    """Everything that a plan relies on, or None if something is too odd to describe.
-
-    With many small tensors this is most of a step, hence `map` in place of loops.
-    """
-    params, grads, states = tensors
-    ours = config.keys()
-    try:
-        stored = [value for state in states for key, value in state.items() if key in ours]
-        facts = [list(map(fact, both)) for both in (params, grads) for fact in _FACTS]
-        facts += [list(map(fact, stored)) for fact in (id, Tensor.data_ptr, _bytes)]
-        places = list(map(Tensor.data_ptr, params)), list(map(Tensor.get_device, grads))
-        strides = [None if x.is_contiguous() else x.stride() for both in (params, grads) for x in both]
-        return [facts, places, strides, list(map(tuple, states))]
-    except (RuntimeError, TypeError, AttributeError):
-        return None
-
-
-class Batch:
-    """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
-
-    def __init__(
-        self, config: GroupConfig, spec: KernelSpec, device: torch.device, route: Route, inference: bool
-    ) -> None:
-        """`inference` says that the weights were made in inference mode, and can be written only there."""
-        self.spec = spec
-        self.device = device
-        self.route = route
-        self._mode = torch.inference_mode if inference else contextlib.nullcontext
-        self.backend = backends.select(config.backend, spec, device) if route in _FUSED else "torch"
-        self.positions: list[int] = []
-        self.elements = 0
-        self._runner: Runner | None = None
-
-    def pick(self, group: Tensors) -> Tensors:
-        """This batch's share of its group's tensors."""
-        if len(self.positions) == len(group.params):
-            return group
-        return Tensors._make([column[k] for k in self.positions] for column in group)
-
-    def prepare(self, group: Tensors) -> None:
-        """Build the tables now, so that running out of memory for them comes before any batch has stepped."""
-        if self.route == "direct":
-            self._runner = backends.get(self.backend).prepare(self.spec, self.pick(group))
-
-    def _ready(self, tensors: Tensors) -> tuple[Runner, Tensors]:
-        if self.route == "empty":
-            return EmptyRunner(self.spec), tensors
-        if self.route == "sparse":
-            return SparseRunner(self.spec), tensors._replace(grads=[g.coalesce() for g in tensors.grads])
-        if self.route in _COPIED:
-            copies = Tensors(
-                list(map(ordinary, tensors.params)), list(map(ordinary, tensors.grads)), tensors.states
-            )
-            return backends.get(self.backend).prepare(self.spec, copies), copies
-        assert self._runner is not None
-        return self._runner, tensors
-
-    def squared_norms(self, group: Tensors) -> Tensor:
-        """For each of this batch's gradients, the sum of its finite squares."""
-        with self._mode():
-            runner, tensors = self._ready(self.pick(group))
-            return runner.squared_norms(tensors.grads)
-
-    def measure(self, group: Tensors, inputs: Inputs) -> Tensor:
-        """For each of this batch's tensors, the squared norms that a measured rule needs."""
-        with self._mode():
-            runner, tensors = self._ready(self.pick(group))
-            return runner.measure(tensors, inputs)
-
-    def step(self, group: Tensors, inputs: Inputs, skipped: Tensor) -> None:
-        originals = self.pick(group)
-        with self._mode():
-            runner, tensors = self._ready(originals)
-            runner.step(tensors, inputs, skipped)
-            if self.route in _COPIED:
-                for param, copy in zip(originals.params, tensors.params, strict=True):
-                    if copy is not param:
-                        param.copy_(copy)
-
-
-def _turns(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """Each position, with a turn that differs between parameters that may share memory.
-
-    Threads would race on shared elements. A parameter that is listed twice is stepped once.
-    """
-    first_places = {id(param): k for k, param in reversed(list(enumerate(params)))}
-    starts = {k: 0 if is_wrapper(params[k]) else params[k].data_ptr() for k in first_places.values()}
-    end = turn = 0
-    for k in sorted(starts, key=lambda k: (starts[k], k)):
-        if starts[k] and params[k].numel():
-            turn = turn + 1 if starts[k] < end else 0
-            end = max(end, starts[k] + extent(params[k]))
-        yield k, turn
+@functools.cache
+def _kernels(
+    config: GroupConfig, trace: Trace, layout: Layout, weights: torch.dtype, grads: torch.dtype
+) -> tuple[Program, tuple[KernelSpec, ...]]:
+    used = {name: dict(trace.kinds)[name] for name, _ in trace.state}
+    squares = [x.codec for x in layout if isinstance(used.get(x.name), Square)]
+    has_squares = squares or any(isinstance(kind, AxisMaxima) for kind in used.values())
+    if config.tiny_eps and has_squares and FLOAT64 not in layout.codecs.values():
+        trace = denormals.keep_denormals(trace, any(codec.dtype.itemsize < 4 for codec in squares))
+    program = passes.cut(trace)
+    specs = []
+    for each in program.passes:
+        read = Layout(
+            x for x in layout if x.name in each.slots or (x.name == residual.KEY and each.reads_weights)
+        )
+        dithered = each.writes and config.weight_rounding != "nearest" and weights in HALVES
+        specs.append(
+            KernelSpec(each, read, weights if each.reads_weights or read else grads, grads, dithered)
+        )
+    return program, tuple(specs)
 
 
 def _route(config: GroupConfig, param: Tensor, grad: Tensor, state: Mapping[str, Any]) -> Route:
@@ -157,26 +80,129 @@ def _route(config: GroupConfig, param: Tensor, grad: Tensor, state: Mapping[str,
         return "empty"
     if is_wrapper(param) or is_wrapper(grad):
         return "subclass"
-    if config.rule.factored and grad.is_sparse and grad.sparse_dim() > 0 and by_rows(param, state, grad):
+    if grad.is_sparse and grad.sparse_dim() > 0 and config.has_row_only_state(param, state, grad):
         return "sparse"
     return "direct" if is_ordinary(param) and is_ordinary(grad) and not param.is_complex() else "staged"
 
 
+def _matrix_shape(shape: Sequence[int], rows: str) -> tuple[int, int, int]:
+    stack = len(Extent.MATRIX.axes(len(shape), rows))
+    first_column = len(Extent.ROW.axes(len(shape), rows))
+    return math.prod(shape[:stack]), math.prod(shape[stack:first_column]), math.prod(shape[first_column:])
+
+
+def kind_of(config: GroupConfig, whole: Tensor, grad: Tensor, state: Mapping[str, Any]) -> BatchKind:
+    """The batch that a checked parameter belongs in. `grad` is that of its local shard."""
+    param = sharding.local(whole)
+    layout = config.schema(whole, state, grad).layout
+    program, specs = _kernels(config, config.trace(whole, state, grad), layout, param.dtype, grad.dtype)
+    shape = _matrix_shape(param.shape, config.rule.rows) if program.needs_matrix_shape else (1, 1, 1)
+    route = _route(config, param, grad, state)
+    return BatchKind(program, specs, config.backend, param.device, route, param.is_inference(), shape)
+
+
+class Batch:
+    """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
+
+    def __init__(self, kind: BatchKind) -> None:
+        """This loads the kernels. Where the last pass is left to torch, the others are too."""
+        self.kind = kind
+        *reading, writing = kind.specs
+        last = backends.select(kind.backend, writing, kind.device) if kind.route in _FUSED else "torch"
+        choice = "torch" if last == "torch" else kind.backend
+        self.backends = [*(backends.select(choice, spec, kind.device) for spec in reading), last]
+        self.positions: list[int] = []
+        self.groups: dict[int, int] = {}
+        """For each of the step's groups that has tensors here, its row of hyperparameters."""
+        self.rows: list[int] = []
+        """That row for each tensor."""
+        self.elements = 0
+        self._mode = torch.inference_mode if kind.is_inference else contextlib.nullcontext
+        self._runners: list[Runner] = []
+
+    def add(self, position: int, group: int, elements: int) -> None:
+        self.positions.append(position)
+        self.rows.append(self.groups.setdefault(group, len(self.groups)))
+        self.elements += elements
+
+    def pick(self, tensors: Tensors) -> Tensors:
+        """This batch's share of the step's tensors."""
+        if len(self.positions) == len(tensors.params):
+            return tensors
+        return Tensors._make([column[k] for k in self.positions] for column in tensors)
+
+    def hyperparams(self, groups: Sequence[Group]) -> list[float | Tensor]:
+        """Those of this batch's groups, end to end."""
+        values: list[float | Tensor] = []
+        for k in self.groups:
+            values += groups[k].hyperparams
+        return values
+
+    def _runner(self, number: int, own: Tensors) -> Runner:
+        return backends.get(self.backends[number]).prepare(self.kind.specs[number], own, self.rows)
+
+    def prepare(self, tensors: Tensors) -> None:
+        """Build the tables now, so that running out of memory for them comes before any batch has stepped."""
+        if self.kind.route == "direct":
+            self._runners = [self._runner(k, self.pick(tensors)) for k in range(len(self.backends))]
+
+    def run(self, number: int, own: Tensors, inputs: Inputs) -> Sequence[Tensor]:
+        """Run the pass of this number on this batch's `own` tensors."""
+        spec = self.kind.specs[number]
+        with self._mode():
+            if self.kind.route == "direct":
+                return self._runners[number].run(own, inputs)
+            if self.kind.route not in _COPIED:
+                grads = [grad.coalesce() if grad.is_sparse else grad for grad in own.grads]
+                return TorchRunner(spec, self.rows, self.kind.route == "sparse").run(
+                    own._replace(grads=grads), inputs
+                )
+            grads = list(map(ordinary, own.grads))
+            copies = Tensors(
+                list(map(ordinary, own.params)) if spec.pass_.reads_weights else grads, grads, own.states
+            )
+            results = self._runner(number, copies).run(copies, inputs)
+            for param, copy in zip(own.params, copies.params, strict=True):
+                if spec.pass_.writes and copy is not param:
+                    param.copy_(copy)
+            return results
+
+    def step(self, tensors: Tensors, inputs: Inputs) -> None:
+        self.run(-1, self.pick(tensors), inputs)
+
+
+def _overlap_groups(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    """Each position, with a number that differs between parameters that may share memory.
+
+    Threads would race on shared elements. A parameter that is listed twice is stepped once.
+    """
+    first_places = {id(param): k for k, param in reversed(list(enumerate(params)))}
+    starts = {k: 0 if is_wrapper(params[k]) else params[k].data_ptr() for k in first_places.values()}
+    end = 0
+    turn = 0
+    for k in sorted(starts, key=lambda k: (starts[k], k)):
+        if starts[k] and params[k].numel():
+            turn = turn + 1 if starts[k] < end else 0
+            end = max(end, starts[k] + extent(params[k]))
+        yield k, turn
+
+
 def make_batches(
-    config: GroupConfig, wholes: Sequence[Tensor], tensors: Tensors, clipped: bool, capturing: bool
+    params: Sequence[Tensor], kinds: Sequence[BatchKind], groups: Sequence[int], capturing: bool
 ) -> list[Batch]:
-    """Sort checked tensors by device and kernel, and load the kernels. No tensor changes."""
+    """Sort local tensors by their kinds, and load the kernels. `groups` has the number of each one's group."""
     batches: dict[Any, list[Batch]] = defaultdict(list)
-    for position, turn in sorted(_turns(tensors.params)):
-        param, grad, state = tensors.params[position], tensors.grads[position], tensors.states[position]
-        route = _route(config, param, grad, state)
-        spec = config.spec(wholes[position], state, grad, clipped)
-        if capturing and route in _FUSED and not backends.was_selected(config.backend, spec, param.device):
-            raise capture.unprepared()
-        kind = spec, param.device, route, param.is_inference()
+    for position, turn in sorted(_overlap_groups(params), key=lambda pair: pair[::-1]):
+        kind = kinds[position]
+        size = params[position].numel()
         alike = batches[kind, turn]
-        if not alike or (route in _COPIED and alike[-1].elements + param.numel() > STAGED_ELEMENTS):
-            alike.append(Batch(config, *kind))
-        alike[-1].positions.append(position)
-        alike[-1].elements += param.numel()
+        if not alike or (kind.route in _COPIED and alike[-1].elements + size > STAGED_ELEMENTS):
+            if (
+                capturing
+                and kind.route in _FUSED
+                and not backends.was_selected(kind.backend, kind.specs, kind.device)
+            ):
+                raise capture.unprepared()
+            alike.append(Batch(kind))
+        alike[-1].add(position, groups[position], size)
     return list(itertools.chain.from_iterable(batches.values()))

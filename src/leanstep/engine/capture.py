@@ -39,8 +39,8 @@ def check_options(group: Mapping[str, Any], names: Iterable[str]) -> None:
             )
 
 
-def check_tensors(tensors: Tensors, settings: Sequence[float | Tensor]) -> None:
-    placed = [value for value in (*tensors.params, *settings) if isinstance(value, Tensor)]
+def check_tensors(tensors: Tensors, hyperparams: Sequence[float | Tensor]) -> None:
+    placed = [value for value in (*tensors.params, *hyperparams) if isinstance(value, Tensor)]
     if not all(value.is_cuda for value in placed):
         raise RuntimeError(
             "A CUDA graph would not replay work on the CPU. Put parameters and a tensor lr on the GPU."

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from leanstep.engine import capture
-from leanstep.engine.config import GroupConfig
 from leanstep.state import edits, stored, values, watch
+from leanstep.state.config import GroupConfig
 from leanstep.state.placement import Placement
 from leanstep.state.schema import WIDTH_KEY, Schema
 from leanstep.state.tensors import outside_inference_mode
@@ -22,11 +22,11 @@ PendingConversions = dict[Tensor, tuple[stored.StoredState | None, Schema]]
 class Group(NamedTuple):
     """A parameter group as it stands now, or those of its parameters that share an override."""
 
-    source: Mapping[str, Any]
+    source: dict[str, Any]
     number: int
     params: Sequence[Tensor]
     config: GroupConfig
-    settings: Sequence[float | Tensor]
+    hyperparams: Sequence[float | Tensor]
 
     def label(self, position: int) -> str:
         """How a message names the parameter at this position in the source."""
@@ -42,7 +42,7 @@ class Group(NamedTuple):
         return self.label(self.position_of(param))
 
     @contextlib.contextmanager
-    def _naming(self, param: Tensor) -> Iterator[None]:
+    def naming(self, param: Tensor) -> Iterator[None]:
         try:
             yield
         except stored.StateError as error:
@@ -54,9 +54,9 @@ class Group(NamedTuple):
 
     def inspect(self, param: Tensor, state: Mapping[str, Any]) -> stored.StoredState:
         """Check live state, which frameworks and users write to directly."""
-        with self._naming(param):
+        with self.naming(param):
             schema = self.config.schema(param, state)
-            return _parse(edits.follow(state, param, schema), param, schema)
+            return _parse(edits.follow(state, param, schema, self.config.rule.slots), param, schema)
 
     def has_state(self, param: Tensor, states: Mapping[Tensor, Any]) -> bool:
         """Whether `param` has state beyond what a wrapper has put there."""
@@ -69,84 +69,96 @@ class Group(NamedTuple):
         """The schema of each parameter that has state, or may get some."""
         for param in self.params:
             if param.requires_grad or states.get(param):
-                with self._naming(param):
+                with self.naming(param):
                     schema = self.config.schema(param, states.get(param, {}))
                 yield schema, param
 
-    def misfits(
-        self,
-        pairs: Iterable[tuple[Tensor, Tensor | None]],
-        states: States,
-        placement: Placement,
-        capturing: bool = False,
-    ) -> PendingConversions:
-        """The state that does not fit, among these parameters with their gradients."""
-        found: PendingConversions = {}
-        owners: dict[int, Tensor] = {}
-        addresses: set[int] = set()
-        names = self.config.names
-        for param, grad in dict(pairs).items():  # a parameter may be listed twice
-            state = states.get(param, {})
-            with self._naming(param):
-                if param in states and owners.setdefault(id(state), param) is not param:
-                    raise stored.StateError("is the same dict as another parameter's")
-                schema = self.config.schema(param, state, grad)
-                fits = stored.fits(state, schema, param) and placement.is_placed(state, schema, param)
-                fits = fits and _claim(addresses, [state[key] for key in schema.tensors(param)])
-                if fits and not watch.is_edited(state, names):
-                    if not watch.is_known(state, names):
-                        watch.trust(state, names, param)
-                    continue
-                if capturing:
-                    raise capture.unprepared()
-                if not state:
-                    found[param] = None, schema
-                    continue
-                placement.wait()
-                followed = edits.follow(state, param, schema)
-                if fits and followed is state:
-                    watch.trust(state, names, param)
-                    continue
-                present = _parse(followed, param, schema)
-                if present.tensors and not stored.is_stored_as(present, schema.layout):
-                    values.check(present, param, schema.slots)
-                found[param] = present, schema
-        return found
-
     def record_width(self, params: Iterable[Tensor], states: States) -> None:
         """A width that was chosen for these parameters alone is saved with their state."""
-        for param in params if self.config.pinned else ():
+        for param in params if self.config.bits_overridden else ():
             states[param][WIDTH_KEY] = torch.tensor(self.config.width(param, {}), device="cpu")
 
 
 def _parse(state: Mapping[str, Any], param: Tensor, schema: Schema) -> stored.StoredState:
     if stored.is_blank(state, schema):
-        return stored.blank(state, schema)
-    return stored.parse_state(state, param, schema, lenient=True)
+        return stored.blank(state)
+    return stored.parse_state(state, param, schema)
 
 
-def _claim(taken: set[int], tensors: Sequence[Tensor]) -> bool:
-    """Take these tensors' addresses, unless one is taken. A program may assign one tensor to several keys."""
-    addresses = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+def find_outdated_state(
+    members: Mapping[Tensor, tuple[Group, Tensor | None]],
+    states: States,
+    placement: Placement,
+    unchanged: Mapping[Tensor, Sequence[int]] = {},
+    capturing: bool = False,
+) -> PendingConversions:
+    """The state that does not fit, among these parameters with their groups and gradients.
+
+    The state of those in `unchanged` did fit, at the addresses given, so it must only be shared with no other.
+    """
+    found: PendingConversions = {}
+    owners: dict[int, Tensor] = {}
+    taken: set[int] = set()
+    for param, (group, grad) in members.items():
+        state = states.get(param, {})
+        is_own = param not in states or owners.setdefault(id(state), param) is param
+        if param in unchanged and is_own and _claim(taken, unchanged[param]):
+            continue
+        slots = group.config.rule.slots
+        with group.naming(param):
+            if not is_own:
+                raise stored.StateError("is the same dict as another parameter's")
+            schema = group.config.schema(param, state, grad)
+            fits = stored.fits(state, schema, param) and placement.is_placed(state, schema, param)
+            fits = fits and _claim(taken, addresses(state, schema.tensors(param)))
+            if fits and not watch.is_edited(state, slots):
+                if not watch.is_known(state, slots):
+                    watch.trust(state, slots, param)
+                continue
+            if capturing:
+                raise capture.unprepared()
+            if not state:
+                found[param] = None, schema
+                continue
+            placement.wait()
+            followed = edits.follow(state, param, schema, slots)
+            if fits and followed is state:
+                watch.trust(state, slots, param)
+                continue
+            present = _parse(followed, param, schema)
+            if present.tensors and not stored.is_stored_as(present, schema.layout):
+                values.check(present, param, schema)
+            found[param] = present, schema
+    return found
+
+
+def addresses(state: Mapping[str, Tensor], keys: Iterable[str]) -> list[int]:
+    return [state[key].data_ptr() for key in keys if state[key].numel()]
+
+
+def _claim(taken: set[int], wanted: Sequence[int]) -> bool:
+    """Take these addresses, unless one is taken. A program may assign one tensor to several keys."""
     before = len(taken)
-    taken.update(addresses)
-    return len(taken) - before == len(addresses)
+    taken.update(wanted)
+    return len(taken) - before == len(wanted)
 
 
-def allocate_and_convert(misfits: PendingConversions, states: States, placement: Placement) -> None:
+def allocate_and_convert(
+    pending: PendingConversions, states: States, placement: Placement, slots: watch.Slots
+) -> None:
     """Convert or create each state, letting go of each old one in turn. Its dict stays: wrappers hold it."""
-    wanted = [(schema, param) for param, (_, schema) in misfits.items()]
+    wanted = [(schema, param) for param, (_, schema) in pending.items()]
     with outside_inference_mode():
         for (schema, param), fresh in zip(wanted, placement.allocate(wanted), strict=True):
-            found, _ = misfits.pop(param)
-            converted = stored.convert(found, schema.layout, param, fresh) if found else fresh
+            found, _ = pending.pop(param)
+            converted = stored.convert(found or stored.blank({}), schema, param, fresh)
             only_moves = found and not found.extras and stored.is_stored_as(found, schema.layout)
             if only_moves and placement.leaves(param):
                 states[param] = {}  # a reference to the old dict must not keep a whole region alive
             state = states.setdefault(param, {})
             state.clear()
             state.update(converted)
-            watch.trust(state, schema.layout.names, param)
+            watch.trust(state, slots, param)
 
 
 def choose_resident_params(

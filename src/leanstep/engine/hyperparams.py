@@ -1,15 +1,23 @@
 """An optimizer's options: their defaults, their scope, and their way into parameter groups."""
 
+import contextlib
 import difflib
+import functools
+import math
+import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+import torch
+from torch import Tensor
+
 from leanstep import backends
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY, WRAPPER_KEYS
-from leanstep.codecs import choice
-from leanstep.rule import parsers
+from leanstep.codecs import registry
+from leanstep.rule import Rule, parsers, wrappers
+from leanstep.state.config import GroupConfig
 
 Options = Mapping[str, Any]
 
@@ -19,12 +27,12 @@ TAGS = {FORMAT_KEY: FORMAT, FORM_KEY: "packed"}
 DEFAULT_GROUP_DECAY = float("0.01")
 """The default of `parameter_groups`. Its identity tells an optimizer that nobody chose it."""
 
-_four_bit_code = parsers.one_of(*choice.FOUR_BIT)
+_four_bit_code = parsers.one_of(*registry.FOUR_BIT)
 
 
 def four_bit_code(group: Options) -> str:
     """The code that a group takes at 4 bits."""
-    return _four_bit_code(CODE_KEY, group.get(CODE_KEY, choice.DEFAULT_FOUR_BIT))
+    return _four_bit_code(CODE_KEY, group.get(CODE_KEY, registry.DEFAULT_FOUR_BIT))
 
 
 def tags(group: Options, state_bits: int) -> dict[str, Any]:
@@ -77,32 +85,86 @@ MACHINE_PARSERS: dict[str, parsers.Parser] = {
 """These options stay out of the groups, so that no checkpoint holds them."""
 
 
+def with_common_options(rule: Rule) -> Rule:
+    return wrappers.with_max_grad_norm(wrappers.with_maximize(rule))
+
+
+def parsers_of(rule: Rule) -> dict[str, parsers.Parser]:
+    """The group options of an optimizer with this rule."""
+    own = {name: kind.parser() for name, kind in rule.hyperparams.items()}
+    bits = {"state_bits": parsers.one_of(32, 16, 8, 4)} if rule.min_bits == 4 else {}
+    return {**own, **GROUP_PARSERS, **bits}
+
+
 @dataclass(frozen=True)
 class HyperparamSpec:
-    """The options of one class, beyond the common ones."""
+    """The rule of one class, and the options in its groups."""
 
+    rule: Rule
     parsers: Mapping[str, parsers.Parser]
     fixed: Options = field(default_factory=dict)
     """Group options that the class decides."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other names that a group may use for an option."""
+    translate: Callable[[Options], Options] = dict
+    """From a group's parsed options to the names that the rule has for them."""
+    _configured: dict[Any, tuple[GroupConfig, tuple[float, ...]]] = field(default_factory=dict)
 
-    def defaults(self, owner: str, arguments: Options, keywords: Options) -> dict[str, Any]:
-        """Check a constructor's named `arguments` and other `keywords`."""
-        known = {**GROUP_PARSERS, **MACHINE_PARSERS, **self.parsers}
-        for name in keywords.keys() - (known.keys() - self.fixed.keys()):
-            close = difflib.get_close_matches(name, [*arguments, *COMMON], 1, 0.5)
-            hint = f"Did you mean {close[0]!r}?" if close and close != [name] else "Remove it."
+    def defaults(self, owner: str, given: Options) -> dict[str, Any]:
+        """Check a constructor's arguments."""
+        known = {name: x for name, x in {**self.parsers, **MACHINE_PARSERS}.items() if name not in self.fixed}
+        for name in given.keys() - known.keys():
+            close = difflib.get_close_matches(name, known, 1, 0.5)
+            hint = f"Did you mean {close[0]!r}?" if close else "Remove it."
             raise TypeError(f"{owner} has no option {name!r}. {hint}")
-        given = {**COMMON, **arguments, **keywords}
-        parsed = {name: known[name](name, value) for name, value in given.items() if name not in self.fixed}
+        values = {name: kind.default for name, kind in self.rule.hyperparams.items()} | COMMON | dict(given)
+        if missing := [name for name in known if values.get(name) is ...]:
+            raise TypeError(f"{owner} has no default for {missing[0]}. Pass it.")
+        parsed = {name: parse(name, values.get(name)) for name, parse in known.items()}
         parsers.non_negative("lr", parsed["lr"])
         return parsed
 
     def parse(self, group: Options, defaults: Options) -> dict[str, Any]:
         """Each group option's clean value."""
         values = {**defaults, **group, **self.fixed}
-        return {name: parse(name, values[name]) for name, parse in {**GROUP_PARSERS, **self.parsers}.items()}
+        return {name: parse(name, values[name]) for name, parse in self.parsers.items()}
+
+    @functools.cached_property
+    def _all_but_lr(self) -> Callable[[Options], tuple[Any, ...]]:
+        return operator.itemgetter(*(name for name in self.parsers if name != "lr"))
+
+    def configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, tuple[float | Tensor, ...]]:
+        """A group's config and hyperparameters. Values that were seen before are not parsed again."""
+        try:
+            config, numbers = self._configured[
+                self._all_but_lr(group), group.get(CODE_KEY), defaults["backend"]
+            ]
+            lr = group["lr"]
+        except (KeyError, TypeError):  # a list is no key
+            return self._configure(group, defaults)
+        return config, (lr if type(lr) is float and math.isfinite(lr) else parsers.rate("lr", lr), *numbers)
+
+    def _configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, tuple[float | Tensor, ...]]:
+        options = self.translate(self.parse(group, defaults))
+        flags, numbers = self.rule.bind(options)
+        config = GroupConfig(
+            self.rule,
+            flags,
+            state_bits=options["state_bits"],
+            min_quantized_numel=options["min_quantized_numel"],
+            weight_rounding=options["weight_rounding"],
+            block_wise=options.get("block_wise", True),
+            four_bit=four_bit_code(group),
+            bits_overridden=False,
+            tiny_eps=isinstance(eps := options.get("eps"), float) and eps < self.rule.tiny_eps,
+            backend=defaults["backend"],
+        )
+        if len(self._configured) > 4096:  # a scheduler may change the betas at every step
+            self._configured.clear()
+        with contextlib.suppress(KeyError):
+            if _is_immutable(values := self._all_but_lr(group)):
+                self._configured[values, group.get(CODE_KEY), defaults["backend"]] = config, numbers
+        return config, (options["lr"], *numbers)
 
     def renamed(self, group: Options) -> dict[str, Any]:
         """`group` with each option under its own name."""
@@ -125,7 +187,13 @@ class HyperparamSpec:
                     f"{name} is {whole[name]!r} for the whole optimizer, and cannot be {group[name]!r} in "
                     "one group. Remove it from the group."
                 )
-        return {**group, **parsed, **tags(group, parsed["state_bits"])}
+        self.configure({**group, **parsed}, defaults)
+        first = others[0] if others else {}
+        shared = {  # state of the whole optimizer lives in the groups, where distributed checkpoints keep it
+            name: first.get(name, torch.tensor(kind.init(parsed), dtype=torch.float64, device="cpu"))
+            for name, kind in self.rule.optimizer_state.items()
+        }
+        return {**group, **parsed, **shared, **tags(group, parsed["state_bits"])}
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
@@ -134,16 +202,26 @@ class HyperparamSpec:
             for name, value in saved.items()
             if name not in (*MACHINE_PARSERS, *self.aliases, WRAPPER_KEYS)
         }
-        if str(kept.get(CODE_KEY)) not in choice.FOUR_BIT:  # decoded state loads whatever code it came from
+        if str(kept.get(CODE_KEY)) not in registry.FOUR_BIT:  # decoded state loads whatever code it came from
             kept.pop(CODE_KEY, None)
         parsed = self.parse({**present, **kept}, defaults)
         parsers.finite("lr", parsed["lr"])
         return {**kept, **parsed, **tags({**present, **kept}, parsed["state_bits"])}
 
 
+def _is_immutable(value: Any) -> bool:
+    return (
+        all(map(_is_immutable, value))
+        if type(value) is tuple
+        else isinstance(value, int | float | str | None)
+    )
+
+
 def max_norm(groups: Sequence[Options]) -> float | None:
     """The limit on the norm of all gradients."""
-    norms = {GROUP_PARSERS["max_grad_norm"]("max_grad_norm", group.get("max_grad_norm")) for group in groups}
+    given = [group.get("max_grad_norm") for group in groups]
+    distinct = dict(zip(map(id, given), given, strict=True)).values()
+    norms = {GROUP_PARSERS["max_grad_norm"]("max_grad_norm", value) for value in distinct}
     if len(norms) > 1:
         raise ValueError(
             f"max_grad_norm limits the norm over all groups, but they have different values: {norms}. "

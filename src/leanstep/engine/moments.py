@@ -3,25 +3,46 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from leanstep.checkpoint import sharded
+from leanstep.codecs import residual
 from leanstep.engine.groups import Group
-from leanstep.rules import Slot
-from leanstep.state import edits, stored, values
+from leanstep.rule.kinds import Array
+from leanstep.state import edits, sharding, stored, values
 from leanstep.state.layout import scale_key
-from leanstep.state.schema import Schema, is_accumulator, local_real_view
+from leanstep.state.placement import Placement
+from leanstep.state.schema import Schema, SlotInfo, local_real_view
 
 
-def _torch_name(slot: Slot) -> str:
-    return slot.other_form.name if slot.other_form and slot.other_form.wins else slot.name
+def _torch_name(slot: SlotInfo) -> str:
+    other = slot.kind.other_form
+    return other.name if other and other.wins else slot.name
+
+
+def _statistics(schema: Schema) -> set[str]:
+    return {array.name for array in schema.arrays if not isinstance(array.kind, Array)}
 
 
 def _names(schema: Schema, idle: bool) -> set[str]:
     """The names that `moments()` gives, and with `idle` those that the options do not use now."""
-    slots = (slot for slot in schema.slots if slot.kind not in ("unused", "residual"))
-    accumulators = {array.name for array in schema.arrays if is_accumulator(array.name)}
-    return {_torch_name(slot) for slot in slots if idle or not slot.idle} | accumulators
+    slots = (slot for slot in schema.slots if slot.name != residual.KEY and (idle or not slot.idle))
+    return {*map(_torch_name, slots), *_statistics(schema)}
+
+
+def decode(group: Group, param: Tensor, states: Mapping[Tensor, Any]) -> dict[str, Tensor]:
+    """The moments that the options use now, as floats."""
+    schema = group.config.schema(param, states.get(param, {}))
+    has_state = group.has_state(param, states)
+    state = states[param] if has_state else next(Placement().allocate([(schema, param)]))
+    decoded = stored.decode(group.inspect(param, state), param, param.device)
+    in_use = [slot.name for slot in schema.slots if not slot.idle and slot.name != residual.KEY]
+    for name in (name for name in in_use if name not in decoded):  # an option has just switched it on
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        decoded[name] = torch.zeros(sharding.local(param).shape, dtype=dtype, device=param.device)
+    names = {*in_use, *_statistics(schema)}
+    return sharded.join({name: x for name, x in decoded.items() if name in names}, param, schema)
 
 
 def missing(group: Group, param: Tensor, state: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
@@ -45,8 +66,8 @@ def _what_stays(
     shape = local_real_view(param).shape
     replaced = set(given)
     for slot in group.config.schema(param, state).slots:
-        is_carried = (slot.idle or slot.kind == "residual") and slot.name not in given
-        if slot.name and not (is_carried and getattr(state.get(slot.name), "shape", None) == shape):
+        is_carried = (slot.idle or slot.name == residual.KEY) and slot.name not in given
+        if not (is_carried and getattr(state.get(slot.name), "shape", None) == shape):
             replaced |= {slot.name, stored.source_of(slot, state)}
     replaced |= set(map(scale_key, replaced))
     return {key: value for key, value in state.items() if key not in replaced}
@@ -60,13 +81,13 @@ def read(
     schema = group.config.schema(param, {**kept, **given})
     if step is not None:
         kept["step"] = step
-    elif not any(slot.starts_count for slot in schema.slots):
+    elif not schema.count_starts_with:
         kept.setdefault("step", 0)
     try:
         joined: Mapping[str, Any] = {**kept, **sharded.split(given, param, schema)}
-        values.check(stored.parse_state(joined, param, schema, lenient=True), param, schema.slots)
+        values.check(stored.parse_state(joined, param, schema), param, schema)
         joined = edits.with_representable_zeros(joined, param, schema)
-        return stored.parse_state(joined, param, schema, lenient=True), schema
+        return stored.parse_state(joined, param, schema), schema
     except stored.StateError as error:
         raise ValueError(
             f"The new state of {group.label_of(param)} {error}. Give finite moments of the shapes that "

@@ -1,21 +1,23 @@
 """What must hold of a parameter and its gradient before a kernel gets their addresses."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from leanstep.engine.config import GroupConfig
-from leanstep.rules import Rule
+from leanstep._compat.torch_private import is_fake, sparse_values
+from leanstep.rule import Rule, passes
+from leanstep.rule.passes import Program
 from leanstep.state import sharding, tensors
+from leanstep.state.config import GroupConfig
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
 
 def _unreadable(tensor: Tensor) -> str | None:
     """Why the values of a dense tensor cannot be had, and the cure."""
-    if tensor.is_meta or isinstance(tensor, FakeTensor):
+    if tensor.is_meta or is_fake(tensor):
         return "has no memory behind it. Materialize it before the step"
     if tensors.is_wrapper(tensor):
         try:
@@ -30,17 +32,32 @@ def _unreadable(tensor: Tensor) -> str | None:
     return None
 
 
-def problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
-    """Why `param` cannot be stepped with `grad`, and the cure. None if it can."""
-    if rule.factored and param.is_complex():
+def problem(
+    param: Tensor, local: Tensor, grad: Tensor, state: Mapping[str, Any], config: GroupConfig
+) -> str | None:
+    """Why `param` cannot be stepped, and the cure. None if it can. `local` and `grad` are this rank's shards."""
+    program = passes.cut(config.trace(param, state, grad))
+    if program.needs_shape and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
+    return _sharding_problem(param, config, program) or _tensor_problem(local, grad, config.rule)
+
+
+def check_totals(programs: Iterable[Program]) -> None:
+    if len({tuple(total.detail for total in program.totals) for program in programs}) > 1:
+        raise RuntimeError(
+            'The rule does not make the same reductions with per="optimizer" for every tensor. Move them out of '
+            "its `if`, or give all groups the same flags."
+        )
+
+
+def _tensor_problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
     if rule.sparse and grad.layout not in (torch.strided, torch.sparse_coo):
         return f"its gradient has the layout {grad.layout}. Make it dense or sparse COO"
     if grad.layout != torch.strided and not rule.sparse:
         return (
             "its gradient is sparse. Build the layer with sparse=False, or step it with SM3, Adagrad or SGD"
         )
-    for role, tensor in (("it", param), ("its gradient", grad._values() if grad.is_sparse else grad)):
+    for role, tensor in (("it", param), ("its gradient", sparse_values(grad) if grad.is_sparse else grad)):
         if tensor.is_nested or tensor.layout != torch.strided:
             return f"{role} is sparse or nested, and not a dense tensor. Use torch.optim for it"
         if tensor.dtype not in _DTYPES or tensor.is_complex() != param.is_complex():
@@ -59,19 +76,21 @@ def problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
     return None
 
 
-def sharding_problem(param: Any, config: GroupConfig, clipped: bool) -> str | None:
+def _sharding_problem(param: Any, config: GroupConfig, program: Program) -> str | None:
     """Why a parameter cannot be stepped in the way it is sharded. Every rank finds the same."""
     if sharding.is_sharded(param):
         if any(placement.is_partial() for placement in param.placements):
             return "it is a DTensor with a Partial placement. Shard or replicate it"
         if not config.block_wise:
             return "it is sharded, so block_wise=False would give each shard its own scale. Leave it True"
+        if program.calls_on_matrix and any(axis is not None for axis in sharding.split_axes(param)):
+            return "it is sharded, and the rule needs each matrix whole. Replicate it"
     if sharding.is_flat_shard(param):
-        if config.rule.factored:
-            return "FSDP1 has flattened it, which hides its rows and columns from SM3. Use fully_shard"
-        if config.rule.measured:
+        if program.needs_shape:
+            return "FSDP1 has flattened it, which hides its rows and columns. Use fully_shard"
+        if program.needs_tensor_norms:
             return "FSDP1 has flattened it, which hides the norm of each tensor. Use fully_shard"
-        if clipped and torch.distributed.get_world_size() > 1:
+        if len(program.passes) > 1 and torch.distributed.get_world_size() > 1:
             return (
                 "FSDP1 shows the optimizer only a slice of it, whose norm is not the model's. Clip with the "
                 "model's clip_grad_norm_(), or use fully_shard"

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
+from leanstep.rule import (
+    Hyperparams,
+    NonNegative,
+    Square,
+    State,
+    Value,
+    ops,
+    rule,
+)
 from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
@@ -20,7 +27,9 @@ if TYPE_CHECKING:
 
 @rule(
     state=dict(sum=Square()),
-    hyperparams=dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps", "weight_decay"), NonNegative()),
+    hyperparams=dict.fromkeys(
+        ("lr_decay", "initial_accumulator_value", "eps", "weight_decay"), NonNegative()
+    ),
     sparse=True,
 )
 def adagrad(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:

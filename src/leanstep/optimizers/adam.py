@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
+from leanstep.rule import (
+    Flag,
+    Fraction,
+    Hyperparams,
+    Momentum,
+    NonNegative,
+    Square,
+    State,
+    Value,
+    ops,
+    rule,
+)
 from leanstep.rule.kinds import Slot
+from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,7 +81,13 @@ def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tupl
 
 @rule(
     state=lambda hp: moments(hp.is_bounded, hp.amsgrad),
-    hyperparams=dict(betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), amsgrad=Flag(), decoupled_weight_decay=Flag()),
+    hyperparams=dict(
+        betas=Fraction(length=2),
+        eps=NonNegative(),
+        weight_decay=NonNegative(),
+        amsgrad=Flag(),
+        decoupled_weight_decay=Flag(),
+    ),
     flags=dict(is_bounded=is_bounded, clamp_momentum=lambda group: group["state_bits"] == 4),
     check=_check,
     min_bits=4,

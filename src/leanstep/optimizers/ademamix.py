@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
 from leanstep.optimizers.adam import bias_corrections, is_bounded, update_moments
+from leanstep.rule import (
+    Count,
+    Fraction,
+    Hyperparams,
+    Momentum,
+    NonNegative,
+    Square,
+    State,
+    Value,
+    ops,
+    rule,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,7 +35,14 @@ if TYPE_CHECKING:
         exp_avg_sq=Square(),
         exp_avg_slow=Momentum(min_bits=16),  # a step changes it by 1e-4: 8 bits would leave mostly noise
     ),
-    hyperparams=dict(betas=Fraction(length=3), alpha=NonNegative(), t_alpha=Count(None), t_beta3=Count(None), eps=NonNegative(), weight_decay=NonNegative()),
+    hyperparams=dict(
+        betas=Fraction(length=3),
+        alpha=NonNegative(),
+        t_alpha=Count(None),
+        t_beta3=Count(None),
+        eps=NonNegative(),
+        weight_decay=NonNegative(),
+    ),
     flags=dict(is_bounded=is_bounded),
 )
 def ademamix(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:

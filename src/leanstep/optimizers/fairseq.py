@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
 from leanstep.optimizers.adam import adam, bias_corrections, decay_and_average
-from leanstep.rule import parsers
+from leanstep.rule import (
+    Hyperparams,
+    State,
+    Value,
+    parsers,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

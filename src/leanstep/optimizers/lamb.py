@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
-from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep._compat.torch_private import ParamsT
+from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
 from leanstep.optimizers.adam import bias_corrections, is_bounded, moments, update_moments
+from leanstep.rule import (
+    Flag,
+    Fraction,
+    Hyperparams,
+    NonNegative,
+    State,
+    Value,
+    ops,
+    rule,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,7 +28,9 @@ if TYPE_CHECKING:
 
 @rule(
     state=lambda hp: moments(hp.is_bounded),
-    hyperparams=dict(betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), adaptive=Flag()),
+    hyperparams=dict(
+        betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), adaptive=Flag()
+    ),
     flags=dict(is_bounded=is_bounded),
 )
 def lamb(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
-from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep._compat.torch_private import ParamsT
+from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
 from leanstep.optimizers.sgd import check_nesterov, has_momentum
+from leanstep.rule import (
+    Flag,
+    Hyperparams,
+    Momentum,
+    NonNegative,
+    State,
+    Value,
+    ops,
+    rule,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -21,7 +27,13 @@ if TYPE_CHECKING:
 
 @rule(
     state=dict(velocity=Momentum()),  # it holds the learning rate, so it is not SGD's momentum_buffer
-    hyperparams=dict(momentum=NonNegative(), weight_decay=NonNegative(), trust_coefficient=NonNegative(), nesterov=Flag(), adaptive=Flag()),
+    hyperparams=dict(
+        momentum=NonNegative(),
+        weight_decay=NonNegative(),
+        trust_coefficient=NonNegative(),
+        nesterov=Flag(),
+        adaptive=Flag(),
+    ),
     flags=dict(has_momentum=has_momentum),
     check=check_nesterov,
 )

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
+from leanstep.rule import (
+    Fraction,
+    Hyperparams,
+    Momentum,
+    NonNegative,
+    State,
+    Value,
+    ops,
+    rule,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,14 +7,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, StateDict
+from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
+from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
 from leanstep.optimizers.sgd import has_momentum
+from leanstep.rule import (
+    Flag,
+    Fraction,
+    Hyperparams,
+    Momentum,
+    NonNegative,
+    Square,
+    State,
+    Value,
+    ops,
+    rule,
+)
 from leanstep.rule.kinds import OtherForm
+from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,8 +38,16 @@ _SQUARE = dict(square_avg=Square(other_form=_FROM_VARIANCE))
 
 
 @rule(
-    state=lambda hp: dict(momentum_buffer=Momentum(), **_VARIANCE if hp.centered else _SQUARE, grad_avg=Momentum()),
-    hyperparams=dict(alpha=Fraction(), eps=NonNegative(), weight_decay=NonNegative(), momentum=NonNegative(), centered=Flag()),
+    state=lambda hp: dict(
+        momentum_buffer=Momentum(), **_VARIANCE if hp.centered else _SQUARE, grad_avg=Momentum()
+    ),
+    hyperparams=dict(
+        alpha=Fraction(),
+        eps=NonNegative(),
+        weight_decay=NonNegative(),
+        momentum=NonNegative(),
+        centered=Flag(),
+    ),
     flags=dict(has_momentum=has_momentum),
 )
 def rmsprop(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT, StateDict
-from leanstep.checkpoint import bnb_formats
-from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import AxisMaxima, Count, Flag, Fraction, Hyperparams, Momentum, NonNegative, Real, Square, State, Value, ops, rule
-from leanstep.rule.parsers import torch_hints
 from leanstep.codecs.base import TINY
+from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions
+from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.sgd import has_momentum
+from leanstep.rule import (
+    AxisMaxima,
+    Fraction,
+    Hyperparams,
+    Momentum,
+    NonNegative,
+    State,
+    Value,
+    ops,
+    rule,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

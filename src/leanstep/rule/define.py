@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from leanstep.rule import graph, tracing
 from leanstep.rule.hyperparams import Flag, Hyperparam, NonNegative, Real
-from leanstep.rule.kinds import AxisMaxima, Kind, Slot
+from leanstep.rule.kinds import AxisMaxima, Kind, Slot, Statistic
 from leanstep.rule.ops import Value
 from leanstep.rule.tracing import Hyperparams, State, Trace
 
@@ -52,6 +52,7 @@ class Rule:
                 raise TypeError(f"Hyperparameter {name!r} is {kind!r}. Declare it as NonNegative({kind!r}).")
         self.slots: dict[str, Slot] = {}
         self.accumulator: str | None = None
+        self.optimizer_state: dict[str, Statistic] = {}
         self.optional: set[str] = set()
         """The state that a flag switches on. It may be missing, and then starts afresh."""
         for is_on, is_matrix in itertools.product((False, True), repeat=2):
@@ -60,6 +61,10 @@ class Rule:
             trace = self.trace(tuple(flags.items()), is_matrix, False)
             self.slots |= {name: kind for name, kind in trace.kinds if isinstance(kind, Slot)}
             self.accumulator = next((x for x, kind in trace.kinds if isinstance(kind, AxisMaxima)), None)
+            statistics = {name: kind for name, kind in trace.kinds if isinstance(kind, Statistic)}
+            self.optimizer_state |= {
+                name: kind for name, kind in statistics.items() if kind.per == "optimizer"
+            }
             self.optional |= dict(trace.kinds).keys() - dict(trace.state).keys()
 
     def bind(self, options: Options) -> tuple[Flags, tuple[float, ...]]:

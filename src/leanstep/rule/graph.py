@@ -40,7 +40,9 @@ class Extent(enum.IntFlag):
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
         """The shape of such a value, for a tensor of so many matrices, rows and columns."""
         varies = (role in self for role in (Extent.MATRIX, Extent.ROW, Extent.COLUMN))
-        return tuple(n if x else 1 for n, x in zip(whole, varies, strict=True)) if self > Extent.TENSOR else ()
+        return (
+            tuple(n if x else 1 for n, x in zip(whole, varies, strict=True)) if self > Extent.TENSOR else ()
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +139,9 @@ class Graph:
                 self.instructions.append(Instruction(value.op, args, value.detail))
                 places[value] = len(places)
         self.outputs = [places[value] for value in outputs]
-        self.digest = hashlib.sha256(repr((len(inputs), self.instructions, self.outputs)).encode()).hexdigest()
+        self.digest = hashlib.sha256(
+            repr((len(inputs), self.instructions, self.outputs)).encode()
+        ).hexdigest()
         self._last_uses = {arg: k for k, (_, args, _) in enumerate(self.instructions) for arg in args}
 
     def evaluate(self, inputs: Sequence[Any], operations: Mapping[str, Callable[..., Any]]) -> list[Any]:

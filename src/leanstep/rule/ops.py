@@ -147,7 +147,12 @@ def _reduce(op: str, terms: Node, per: Per) -> Value:
         by_tensor = terms if terms.extent == Extent.TENSOR else _reduce(op, terms, "tensor").node
         totals.get().append(node("total", (by_tensor,), extent, (op, len(totals.get())), terms.non_negative))
         return Value(totals.get()[-1])
-    if op == "sum" and terms.extent == Extent.ELEMENT and terms.op == "mul" and terms.args[0] is terms.args[1]:
+    if (
+        op == "sum"
+        and terms.extent == Extent.ELEMENT
+        and terms.op == "mul"
+        and terms.args[0] is terms.args[1]
+    ):
         return _sum_squares(terms.args[0], extent)
     return Value(node(op, (terms,), extent, None, terms.non_negative))
 
@@ -186,7 +191,9 @@ def rms(value: Value, per: Per = "tensor") -> Value:
     return sqrt(mean(value * value, per))
 
 
-def on_matrix(function: Callable[[Tensor], Tensor], value: Value, dtype: torch.dtype = torch.float32) -> Value:
+def on_matrix(
+    function: Callable[[Tensor], Tensor], value: Value, dtype: torch.dtype = torch.float32
+) -> Value:
     """Call torch code on a copy of `value`, of the shape (matrices, rows, columns), and take its result.
 
     The terms that `sum` would leave out are zero. It is the one operation that makes a full-size temporary.

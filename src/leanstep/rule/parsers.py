@@ -141,5 +141,7 @@ def torch_hints(*names: str) -> dict[str, Parser]:
 def wide_bits(name: str, value: Any) -> str | int:
     """The width of state that has no 4-bit codec."""
     if str(value).strip().removesuffix(".0") == "4":
-        raise ValueError(f"{name} cannot be 4 here: only Adam and AdamW have a 4-bit codec, as has FairseqAdam. Use 8.")
+        raise ValueError(
+            f"{name} cannot be 4 here: only Adam and AdamW have a 4-bit codec, as has FairseqAdam. Use 8."
+        )
     return one_of(32, 16, 8)(name, value)

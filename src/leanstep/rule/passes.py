@@ -71,7 +71,9 @@ class Pass:
         self.writes = not reductions
         self.reads_weights = self.writes or PARAM in nodes
         self.slots = {name: x for name, x in kinds.items() if name in names and isinstance(x, Slot)}
-        self.accumulator = next((n for n, x in kinds.items() if n in names and isinstance(x, AxisMaxima)), None)
+        self.accumulator = next(
+            (n for n, x in kinds.items() if n in names and isinstance(x, AxisMaxima)), None
+        )
         self.num_hyperparams = len(hyperparams)
 
         # What is the same for all elements of a tensor is computed once, outside the sweep.
@@ -112,6 +114,7 @@ class Program:
         names = sorted(by_element, key=lambda name: isinstance(kinds[name], AxisMaxima))
         outputs = [trace.param, *(by_element[name] for name in names)]
         self.totals = trace.totals
+        self.hyperparams = trace.hyperparams
         self.small_state = {
             old: new
             for name, new in trace.state
@@ -127,17 +130,30 @@ class Program:
                 passes_after[arg] = max(passes_after[arg], passes_after[value] + reduces_elements(value))
         reductions = [x for x in nodes if reduces_elements(x)]
         self.passes = [
-            _reading_pass(tuple(x for x in reductions if passes_after[x] == k), trace.kinds, trace.hyperparams)
+            _reading_pass(
+                tuple(x for x in reductions if passes_after[x] == k), trace.kinds, trace.hyperparams
+            )
             for k in sorted({passes_after[x] for x in reductions}, reverse=True)
         ]
         self.passes.append(Pass(outputs, (), {name: kinds[name] for name in names}, trace.hyperparams))
-        self.pass_of = {reduction: each for each in self.passes for reduction in each.reductions}
+        self.pass_of = {reduction: k for k, each in enumerate(self.passes) for reduction in each.reductions}
 
+        last = self.passes[-1]
+        self.is_one_pass = not (reductions or last.scalars or last.vectors or self.small_state or self.totals)
+        """Whether the kernel needs nothing but its hyperparameters."""
         self.calls_on_matrix = any(each.matrices for each in self.passes)
         has_rows = any(Extent.TENSOR < x.extent < Extent.ELEMENT for x in nodes)
         self.needs_matrix_shape = has_rows or self.calls_on_matrix
-        self.needs_shape = self.needs_matrix_shape or self.passes[-1].accumulator is not None
+        self.needs_shape = self.needs_matrix_shape or last.accumulator is not None
         self.needs_tensor_norms = any(x.op in REDUCTIONS for each in self.passes for x in each.scalars)
+
+    @staticmethod
+    @functools.cache
+    def reductions_under(roots: tuple[Node, ...]) -> list[Node]:
+        """Those that small values are computed from, in an order that works. Totals and passes end the search."""
+        return [
+            x for x in walk(roots, lambda x: x.op == "total" or reduces_elements(x)) if x.op in REDUCTIONS
+        ]
 
 
 cut = functools.cache(Program)

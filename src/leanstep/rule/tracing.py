@@ -74,7 +74,9 @@ class Trace:
 def _check_state(kinds: Mapping[str, Kind], touched: Mapping[str, Node]) -> None:
     for name, kind in kinds.items():
         if not isinstance(kind, Kind):
-            raise TypeError(f"State {name!r} is {kind!r}. Declare it as Momentum(), Square() or another kind.")
+            raise TypeError(
+                f"State {name!r} is {kind!r}. Declare it as Momentum(), Square() or another kind."
+            )
         if name in ("step", "state_bits", "weight_residual") or name.endswith("_scale"):
             raise ValueError(f"The name {name!r} is kept for the optimizer's own state. Choose another.")
         if isinstance(kind, Slot) and (other := kind.relative_to) is not None:

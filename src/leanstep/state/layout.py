@@ -74,7 +74,9 @@ class StoredSlot(NamedTuple):
         """The blocks of codes in `span`, and their scales. Without scales, the codes stand in."""
         codes = to_blocks(self.codes(state, span).to(device), self.codec.codes_per_block)
         blocks = slice(1) if self.codec.per_tensor else _blocks_of(span)
-        return codes, state[scale_key(self.name)][blocks, None].to(device) if self.codec.scale_dtype else codes
+        return codes, state[scale_key(self.name)][blocks, None].to(
+            device
+        ) if self.codec.scale_dtype else codes
 
 
 class Layout(tuple[StoredSlot, ...]):
@@ -104,7 +106,9 @@ class Layout(tuple[StoredSlot, ...]):
         )
         for slot in self.references_first():
             codes, scales = slot.load(state, span, device)
-            values[slot.name] = slot.codec.decode(codes, scales, values[slot.reference] if slot.reference else codes)
+            values[slot.name] = slot.codec.decode(
+                codes, scales, values[slot.reference] if slot.reference else codes
+            )
             if slot.codec.scale_dtype:  # padding need not decode to zero
                 values[slot.name].view(-1)[size:] = 0
         return values

@@ -83,7 +83,8 @@ def source_of(slot: SlotInfo, state: Mapping[str, Any]) -> str:
     return slot.name
 
 
-def _candidates(slot: SlotInfo) -> list[Codec]:
+def candidates(slot: SlotInfo) -> list[Codec]:
+    """Every codec that the slot may be found in."""
     if slot.name == residual.KEY:
         return [*registry.FLOATS, residual.RESIDUAL]
     return registry.candidates(slot.kind.signed, bool(slot.kind.relative_to))
@@ -96,11 +97,13 @@ def _take_slot(state: Mapping[str, Any], slot: SlotInfo, param: Tensor) -> tuple
     found = check_tensor(state, name)
     dtype = found.dtype.to_real() if param.is_complex() else found.dtype
     dtype = torch.float32 if dtype == torch.float16 else dtype
-    codecs = [codec for codec in _candidates(slot) if codec.dtype == dtype]
+    codecs = [codec for codec in candidates(slot) if codec.dtype == dtype]
     if not codecs:
         raise StateError(f"has the unknown dtype {found.dtype} for {name!r}")
     scale_dtype = getattr(state.get(key), "dtype", None)
-    codec = max(codecs, key=lambda x: (code_shape(x, real.shape) == found.shape, x.scale_dtype == scale_dtype))
+    codec = max(
+        codecs, key=lambda x: (code_shape(x, real.shape) == found.shape, x.scale_dtype == scale_dtype)
+    )
     if codec.scale_dtype is None:
         values = take_floats(state, name, param)
         if key in state:
@@ -194,7 +197,9 @@ def _converted_values(found: StoredState, schema: Schema, param: Tensor) -> Chun
     weights = local_real_view(param).reshape(-1) if inits else param
     for span, values in found.read(param) if inits or found.tensors else ():
         for name, init in inits.items():
-            values[name] = to_blocks(init(weights[span].to(torch.promote_types(weights.dtype, torch.float32))))
+            values[name] = to_blocks(
+                init(weights[span].to(torch.promote_types(weights.dtype, torch.float32)))
+            )
         for slot in schema.layout:
             if slot.reference:
                 # float16 state and code books can hold v = 0 beside m ≠ 0, and that ratio would erase the
@@ -219,7 +224,9 @@ def convert(found: StoredState, schema: Schema, param: Tensor, state: dict[str, 
         state[key].copy_(value)
     if not same:
         peaks = schema.layout.find_peaks(_converted_values(found, schema, param))
-        schema.layout.write(state, _converted_values(found, schema, param), state["step"], peaks, loading=True)
+        schema.layout.write(
+            state, _converted_values(found, schema, param), state["step"], peaks, loading=True
+        )
     if WIDTH_KEY in found.extras:  # it is read on the host
         return {**state, **found.extras, WIDTH_KEY: found.extras[WIDTH_KEY].cpu()}
     return {**state, **found.extras}
@@ -244,4 +251,6 @@ def decode(
         for name, whole in slots.items():
             whole.view(-1)[span] = values[name].view(-1)[: span.stop - span.start]
     decoded = {name: array.to(device, copy=True) for name, array in found.arrays.items()}
-    return decoded | {name: torch.view_as_complex(x) if param.is_complex() else x for name, x in slots.items()}
+    return decoded | {
+        name: torch.view_as_complex(x) if param.is_complex() else x for name, x in slots.items()
+    }

@@ -20,7 +20,9 @@ _compiled: dict[tuple[Any, str | None], Any] = {}
 def _compile(emit: Callable[..., None], spec: KernelSpec | None = None) -> Any:
     key = emit, spec.key if spec else None
     if key not in _compiled:
-        _compiled[key] = compile_function(functools.partial(emit, spec) if spec else emit, emit.__name__, key[1])
+        _compiled[key] = compile_function(
+            functools.partial(emit, spec) if spec else emit, emit.__name__, key[1]
+        )
     return _compiled[key]
 
 
@@ -88,7 +90,9 @@ class NumbaRunner:
             inputs.skipped.add_(count)
         if self.pass_.writes:
             return ()
-        return torch.from_numpy(np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST])).unbind(1)
+        return torch.from_numpy(
+            np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST])
+        ).unbind(1)
 
     def _sweep(self, team: int) -> None:
         threads.run(self.kernels["sweep"], self.address, team)

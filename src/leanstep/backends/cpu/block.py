@@ -14,7 +14,21 @@ from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, join, narrow, split, widen
 from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT, SMALL_SUM
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.vectors import F32, F64, I32, I64, Pointer, Value, Variable, call, constant, either, loop, when, where
+from leanstep.llvm.vectors import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    constant,
+    either,
+    loop,
+    when,
+    where,
+)
 from leanstep.rule.graph import OPERATORS
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -50,7 +64,13 @@ class Block(NamedTuple):
         """A vector's weights as stored, and its weights, gradients and state as float32."""
         stored = [array.load(i, LANES) for array in self.weights]
         g = widen(self.grads.load(i, LANES), self.order)
-        p = join(stored[0], stored[1], self.order) if len(stored) == 2 else widen(stored[0], self.order) if stored else g
+        p = (
+            join(stored[0], stored[1], self.order)
+            if len(stored) == 2
+            else widen(stored[0], self.order)
+            if stored
+            else g
+        )
         return stored, [p, g, *(emitter.get(i) for emitter in self.emitters.values())]
 
     def _unpack(self, undecided: list[CodecEmitter]) -> None:
@@ -73,7 +93,11 @@ class Block(NamedTuple):
             for array in (self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())):
                 array.prefetch(i + 2 * BLOCK, LANES)
             _, old = self._read(i)
-            yield i, old[1], self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES))
+            yield (
+                i,
+                old[1],
+                self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES)),
+            )
 
     def add_to(self, totals: Sequence[Variable], length: Value) -> None:
         """Add the first `length` terms of each sum: in float32 where that loses nothing, or else in float64."""
@@ -88,12 +112,17 @@ class Block(NamedTuple):
             size = abs(sums[k].value)
             is_quick = Variable((length >= BLOCK) & ~(~(size < math.inf)).any())
             with when(~(size > SMALL_SUM).any()):
-                is_quick.value &= ~(kept[k].load(0, BLOCK).view(I32).fold(Value.__or__, LANES) << 1 != 0).any()
+                is_quick.value &= ~(
+                    kept[k].load(0, BLOCK).view(I32).fold(Value.__or__, LANES) << 1 != 0
+                ).any()
             with either(is_quick.value) as (usually, otherwise):
                 with usually:
                     total.value += sums[k].value.convert("fpext", F64)
                 with otherwise, loop(0, BLOCK, LANES) as i:
-                    is_live = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64) < length
+                    is_live = (
+                        Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64)
+                        < length
+                    )
                     term = kept[k].load(i, LANES)
                     wide = where(is_live & (abs(term) < math.inf), term, 0.0).convert("fpext", F64)
                     total.value += wide * wide if squared[k] else wide

@@ -73,7 +73,11 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner
         hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
         if access == "none":  # with accumulators, strips are not consecutive, and cannot go through a buffer
-            return TorchRunner(spec, groups) if spec.pass_.accumulator else StreamingRunner(spec, tensors, groups)
+            return (
+                TorchRunner(spec, groups)
+                if spec.pass_.accumulator
+                else StreamingRunner(spec, tensors, groups)
+            )
         runner = (FactoredRunner if spec.pass_.accumulator else TritonRunner)(spec, tensors, groups)
         if access == "translated":
             streaming.translate(runner.table, hosted)
@@ -123,7 +127,12 @@ class TritonRunner:
                 hyperparams = self.hyperparams.of_mixed(inputs.hyperparams)
                 scalars = inputs.scalars if self.spec.pass_.scalars else hyperparams
                 kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)](
-                    self.table, hyperparams, scalars, self.coefficients, len(self.rows), **self.constants.advance
+                    self.table,
+                    hyperparams,
+                    scalars,
+                    self.coefficients,
+                    len(self.rows),
+                    **self.constants.advance,
                 )
             if not self.spec.pass_.writes:
                 return self._sums(tensors)

@@ -35,7 +35,13 @@ def advance(
     if KERNEL.writes:
         tl.store(counter, step, mask=live)
     own = hyperparams + tl.load(row + GROUP, mask=live, other=0) * KERNEL.hyperparams
-    RULE(step.to(tl.float64), own, scalars + tensor * KERNEL.scalars, coefficients + tensor * KERNEL.coefficients, live)
+    RULE(
+        step.to(tl.float64),
+        own,
+        scalars + tensor * KERNEL.scalars,
+        coefficients + tensor * KERNEL.coefficients,
+        live,
+    )
 
 
 @triton.jit
@@ -102,14 +108,18 @@ def sums(
             while offset < length:
                 span = first + offset, length - offset, 1
                 part = evaluate(tensor, span, 0, RULE, KERNEL, False)[3][k]
-                wide = tl.where((offsets(span, False) < span[1]) & (tl.abs(part) < INFINITY), part, 0.0).to(tl.float64)
+                wide = tl.where((offsets(span, False) < span[1]) & (tl.abs(part) < INFINITY), part, 0.0).to(
+                    tl.float64
+                )
                 total += tl.sum(wide * wide if KERNEL.squared >> k & 1 else wide)
                 offset += PART
             tl.store(results + k * tl.num_programs(0), total)
 
 
 @triton.jit(do_not_specialize=["tiles", "columns"])
-def add_up(table: tl.tensor, sums: tl.tensor, totals: tl.tensor, tiles: tl.tensor, columns: tl.tensor) -> None:
+def add_up(
+    table: tl.tensor, sums: tl.tensor, totals: tl.tensor, tiles: tl.tensor, columns: tl.tensor
+) -> None:
     """Add up the sums of one tensor's tiles, in a fixed order. The second axis is for each kind of sum."""
     row = table + tl.program_id(0) * columns
     sums += tl.program_id(1) * tiles + tl.load(row + FIRST)

@@ -47,7 +47,12 @@ for _codec, (_read, _write) in codecs.FUNCTIONS.items():
 def _function(arguments: str, *lines: str) -> Any:
     name = f"traced_{hashlib.sha256(repr((arguments, lines)).encode()).hexdigest()[:16]}"
     text = "\n    ".join([f"def {name}({arguments}):", *lines]) + "\n"
-    linecache.cache[f"<{name}>"] = len(text), None, text.splitlines(True), f"<{name}>"  # Triton reads it there
+    linecache.cache[f"<{name}>"] = (
+        len(text),
+        None,
+        text.splitlines(True),
+        f"<{name}>",
+    )  # Triton reads it there
     names = dict(_NAMES)
     exec(compile(text, f"<{name}>", "exec"), names)
     return triton.jit(names[name])
@@ -68,7 +73,11 @@ def _print(graph: Graph, inputs: Sequence[str], dtype: str, lines: list[str]) ->
 def coefficients(spec: KernelSpec) -> Any:
     """A function that stores the coefficients of some tensors, given pointers to their rows."""
     pass_ = spec.pass_
-    sizes = {"hyperparams": pass_.num_hyperparams, "scalars": len(pass_.scalars)} if pass_.num_coefficients else {}
+    sizes = (
+        {"hyperparams": pass_.num_hyperparams, "scalars": len(pass_.scalars)}
+        if pass_.num_coefficients
+        else {}
+    )
     given = {f"{name}{k}": f"{name} + {k}" for name, size in sizes.items() for k in range(size)}
     lines = [f"{name} = tl.load({pointer}, mask=live, other=0)" for name, pointer in given.items()]
     results = _print(pass_.coefficients, ["step", *given], "tl.float64", lines)
@@ -97,6 +106,8 @@ def write_slots(spec: KernelSpec) -> Any:
     for slot in spec.slots.references_first():
         k = spec.slots.index(slot)
         noise = f"noise(span, count, {slot.dither_per_step}, FAST)"
-        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {names.get(slot.reference or '', 'new[0]')}"
+        arguments = (
+            f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {names.get(slot.reference or '', 'new[0]')}"
+        )
         lines.append(f"{names[slot.name]} = write_{slot.codec.name}({arguments}, FAST)")
     return _function("row, span, new, count, FAST: tl.constexpr", *lines, "return")

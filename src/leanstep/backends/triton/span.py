@@ -14,7 +14,12 @@ WEIGHT_DITHER_PER_STEP = tl.constexpr(dither.WEIGHT_DITHER_PER_STEP)
 
 @triton.jit
 def evaluate(
-    tensor: tl.tuple, span: tl.tuple, bound: tl.tensor, RULE: tl.constexpr, KERNEL: tl.constexpr, FAST: tl.constexpr
+    tensor: tl.tuple,
+    span: tl.tuple,
+    bound: tl.tensor,
+    RULE: tl.constexpr,
+    KERNEL: tl.constexpr,
+    FAST: tl.constexpr,
 ) -> tuple:
     """The weights and residuals as stored, the gradients, the old weights and state, and the pass's results.
 

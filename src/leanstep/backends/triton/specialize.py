@@ -43,7 +43,9 @@ class Constants(NamedTuple):
 @functools.cache
 def specialize(spec: KernelSpec) -> Constants:
     pass_ = spec.pass_
-    sizes = dict(columns=column_of(len(spec.layout)), coefficients=pass_.num_coefficients, writes=pass_.writes)
+    sizes = dict(
+        columns=column_of(len(spec.layout)), coefficients=pass_.num_coefficients, writes=pass_.writes
+    )
     advance = record(**sizes, hyperparams=pass_.num_hyperparams, scalars=len(pass_.scalars))
     kernel = record(
         **sizes,

@@ -14,7 +14,9 @@ from leanstep.codecs import dither
 BLOCK = tl.constexpr(codecs.BLOCK)
 INFINITY = tl.constexpr(float("inf"))
 DITHER_PER_ELEMENT = tl.constexpr(dither.DITHER_PER_ELEMENT)
-SIZE, FIRST, WEIGHTS, STEP, GROUP, SLOTS = map(tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.GROUP, base.SLOTS))
+SIZE, FIRST, WEIGHTS, STEP, GROUP, SLOTS = map(
+    tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.GROUP, base.SLOTS)
+)
 
 TILE = tl.constexpr(8 * codecs.BLOCK)
 """Elements that one program steps."""
@@ -79,7 +81,9 @@ def load_codes(slot: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.
 
 
 @triton.jit
-def store_codes(slot: tl.tensor, span: tl.tuple, codes: tl.tensor, scales: tl.tensor, FAST: tl.constexpr) -> None:
+def store_codes(
+    slot: tl.tensor, span: tl.tuple, codes: tl.tensor, scales: tl.tensor, FAST: tl.constexpr
+) -> None:
     store(tl.load(slot), span, codes, FAST)
     pointers, live = by_block(tl.load(slot + 1), span, tl.int32, 1, FAST)
     tl.store(pointers, scales, mask=live)

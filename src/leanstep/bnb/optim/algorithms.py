@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 from leanstep.bnb import rules
 from leanstep.checkpoint.bnb_formats import BnbFormat
-from leanstep.engine.hyperparams import GROUP_PARSERS, HyperparamSpec, Options, parsers_of, with_common_options
+from leanstep.engine.hyperparams import (
+    GROUP_PARSERS,
+    HyperparamSpec,
+    Options,
+    parsers_of,
+    with_common_options,
+)
 from leanstep.optimizers import adagrad, adam, ademamix, lion, rmsprop, sgd
 from leanstep.rule import Rule, parsers
 
@@ -92,7 +98,9 @@ _LAMB = {"bias_correction": True, "corrected_norm": False, "decoupled_weight_dec
 _SGD = _algorithm(sgd.SGD, rules.LARS, nesterov=False)
 
 TWO_STATE = {
-    "adam": _algorithm(adam.Adam, rules.LAMB, parsers_of(adam.adam), {"decoupled_weight_decay": True}, amsgrad=False),
+    "adam": _algorithm(
+        adam.Adam, rules.LAMB, parsers_of(adam.adam), {"decoupled_weight_decay": True}, amsgrad=False
+    ),
     "lamb": _algorithm(adam.Adam, rules.LAMB, None, None, **_LAMB),
     "ademamix": _algorithm(ademamix.AdEMAMix, ademamix.ademamix, parsers_of(ademamix.ademamix)),
 }

@@ -4,7 +4,7 @@ Such options are the attributes of `optimizer.args`, and synonyms: other names f
 "momentum" that a scheduler writes beside "betas".
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from leanstep.bnb.optim.algorithms import Algorithm

@@ -3,10 +3,10 @@
 from typing import Any
 
 from leanstep._compat.torch_private import ParamsT
+from leanstep.bnb import rules
 from leanstep.bnb.optim.arguments import warn_if_betas_replace, without_hints
 from leanstep.bnb.optim.optimizer import Optimizer1State
 from leanstep.bnb.optim.signatures import Variants, positional
-from leanstep.bnb import rules
 from leanstep.engine.hyperparams import AS_ORIGINAL, Options
 from leanstep.optimizers import sgd
 

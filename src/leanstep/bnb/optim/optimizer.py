@@ -24,6 +24,7 @@ from leanstep.bnb.optim.signatures import positional
 from leanstep.bnb.optim.unused import unused_options
 from leanstep.checkpoint import load
 from leanstep.checkpoint.form import read_form
+from leanstep.engine import capture
 from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import Options
@@ -75,7 +76,9 @@ class _Adapter(methods.Methods, FusedOptimizer):
         self.args = args
         self._changes = Changes(args)
         self._start_records()
-        super().__init__(params, **{**self._algorithm.extras, **rule, **chosen, **ours, **without_hints(options)})
+        super().__init__(
+            params, **{**self._algorithm.extras, **rule, **chosen, **ours, **without_hints(options)}
+        )
         self._warn_of_replaced(given, is_paged, options)
         if args is None:
             self.args = _Args({key: self.defaults[ALIASES.get(key, key)] for key in ARGS})
@@ -86,6 +89,8 @@ class _Adapter(methods.Methods, FusedOptimizer):
         self._warned: set[str] = set()
         self._called: set[str] = set()
         """Which of the user's methods that run once have run."""
+        self._overrides = Overrides()
+        """As they were when the groups were last read."""
         self._loading_packed: set[int] = set()
         """During a load, the numbers of the groups that were saved packed."""
 
@@ -167,24 +172,26 @@ class _Adapter(methods.Methods, FusedOptimizer):
 
     def _groups(self) -> list[Group]:
         self._apply_changes()
-        overrides = Overrides()
-        groups = enumerate(self.param_groups)
-        return [part for number, source in groups for part in self._parts(source, number, overrides)]
+        self._overrides = Overrides()
+        return super()._groups()
 
-    def _split(self, source: Options, number: int) -> list[Group]:
-        return self._parts(source, number, Overrides())
-
-    def _parts(self, source: Options, number: int, overrides: Overrides) -> list[Group]:
+    def _split(self, source: dict[str, Any], number: int) -> list[Group]:
         self._warn_of_unused(source)
-        return [
-            self._group(source, number, params, self._override(source, number, config) if config else {})
-            for config, params in overrides.split(source["params"], number)
-        ]
+        parts = []
+        for given, params in self._overrides.split(source["params"], number):
+            override = self._override(source, number, given) if given else {}
+            config, values = self._spec.configure({**source, **override}, self.defaults)
+            if not override.keys().isdisjoint(ALIASES.values()):
+                config = config._replace(bits_overridden=True)
+            parts.append(Group(source, number, params, config, values))
+        return parts
 
     def _override(self, source: Options, number: int, config: Options) -> Options:
         """The keys of a group that `config` replaces, checked."""
         for name in config.keys() - OVERRIDABLE.keys():
             self._warn(f"cannot override {name} for a parameter. Remove it from the GlobalOptimManager.")
+        if capture.is_capturing():
+            capture.check_options(config, self._spec.parsers)
         parsed = parse_override({name: value for name, value in config.items() if name in OVERRIDABLE})
         self._warn_of_unused(parsed)
         if number in self._loading_packed:
@@ -219,6 +226,7 @@ class _Adapter(methods.Methods, FusedOptimizer):
 
     def _read(self, saved: StateDict, states: dict[Tensor, Any]) -> list[dict[str, Any]]:
         self._apply_changes()
+        self._overrides = Overrides()
         load.check_outline(saved, self.param_groups)
         forms = list(map(read_form, saved["param_groups"]))
         self._loading_packed.update(number for number, form in enumerate(forms) if form.kind == "packed")

@@ -6,9 +6,22 @@ import torch
 
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, narrow, widen
-from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY
+from leanstep.codecs.base import BLOCK, TINY
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, Variable, constant, loop, maximum, minimum, where
+from leanstep.llvm.vectors import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    where,
+)
 
 
 def _flush(values: Value) -> Value:

@@ -1,14 +1,10 @@
 """`leanstep.codecs.minifloat` as vector code."""
 
-import math
-from collections.abc import Callable, Iterator
-from functools import partial
-
 from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
 from leanstep.codecs import minifloat
-from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
+from leanstep.codecs.base import BLOCK, LIMIT_BITS
 from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, constant, either, loop, maximum, minimum, where
+from leanstep.llvm.vectors import F32, I32, Value, call, constant, loop, maximum, minimum
 
 
 class Minifloat(BufferedEmitter):

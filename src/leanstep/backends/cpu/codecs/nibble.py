@@ -1,19 +1,30 @@
 """`leanstep.codecs.nibble` as vector code."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
-from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.base import BufferedEmitter, word
 from leanstep.backends.cpu.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.cpu.codecs.window import fit_window
 from leanstep.backends.cpu.weights import widen
 from leanstep.codecs import nibble
+from leanstep.codecs.base import BLOCK, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
-from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, constant, either, loop, maximum, minimum, where
-
+from leanstep.llvm.vectors import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    call,
+    loop,
+    maximum,
+    minimum,
+    where,
+)
 
 _HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
 

@@ -1,14 +1,10 @@
 """`leanstep.codecs.relative` as vector code."""
 
-import math
-from collections.abc import Callable, Iterator
-from functools import partial
-
-from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes
+from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import FIXED_POINT, INVERSE_ROOT, MIN_EXPONENT, PEAK_CARRY
-from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, constant, either, loop, maximum, minimum, where
+from leanstep.llvm.vectors import F32, I32, Value, loop, maximum
 
 
 def _half_exponent(square: Value) -> Value:

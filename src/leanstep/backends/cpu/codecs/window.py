@@ -1,15 +1,14 @@
 """`leanstep.codecs.window` as vector code."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
 from leanstep.codecs import window
-from leanstep.codecs.window import WINDOW
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
+from leanstep.codecs.window import WINDOW
 from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, constant, either, loop, maximum, minimum, where
+from leanstep.llvm.vectors import F32, I32, Value, call, either, loop, maximum, minimum, where
 
 
 def fit_window(code: window.Window, top: Value, low: Value) -> tuple[Value, Value]:

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
-from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
+from leanstep.backends.triton.floats import TINY, narrow, widen
+from leanstep.backends.triton.tiles import (
+    load,
+    store,
+)
 
 
 @triton.jit
@@ -13,7 +16,14 @@ def read_float32(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl
 
 
 @triton.jit
-def write_float32(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write_float32(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     stored = tl.where(tl.abs(values) < TINY, 0.0, values)
     store(tl.load(slot), span, stored, FAST)
     return stored
@@ -25,7 +35,14 @@ def read_bfloat16(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: t
 
 
 @triton.jit
-def write_bfloat16(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write_bfloat16(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     stored = narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise, tl.int16, True)
     store(tl.load(slot), span, stored, FAST)
     return widen(stored)

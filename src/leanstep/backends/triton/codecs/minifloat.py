@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
-from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
+from leanstep.backends.triton.floats import SIGN, bits_of, real
+from leanstep.backends.triton.tiles import (
+    load_codes,
+    store_codes,
+)
 from leanstep.codecs import minifloat
 
 ONE = tl.constexpr(minifloat.ONE)
@@ -22,7 +25,14 @@ def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constex
 
 
 @triton.jit
-def write(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     bits = bits_of(tl.abs(values))
     peak = tl.max(bits, 1, keep_dims=True)
     # One sum has the count of values that are not zero, above the sum of their logarithms.

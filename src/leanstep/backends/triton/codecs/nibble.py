@@ -3,11 +3,15 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
-from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
 from leanstep.backends.triton.codecs.minifloat import ONE
 from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.triton.codecs.window import encode_window
+from leanstep.backends.triton.floats import SIGN, bits_of, real
+from leanstep.backends.triton.tiles import (
+    BLOCK,
+    block_numbers,
+    by_block,
+)
 from leanstep.codecs import nibble
 
 QUARTER = tl.constexpr(nibble.QUARTER)
@@ -63,7 +67,14 @@ def read_window(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.
 
 
 @triton.jit
-def write_window(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write_window(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     held = _quarters(tl.minimum(values, HIGHEST))
     codes, scales, stored = encode_window(held, _quarters(noise), 4, FINEST, COARSEST)
     _store(slot, span, codes, (scales >> 16) + (scales & 31) - FINEST, FAST)
@@ -81,7 +92,14 @@ def read_relative(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: t
 
 
 @triton.jit
-def write_relative(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write_relative(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     ratio = _quarters(values * inverse_root(reference))
     peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
     scales = tl.maximum((bits_of(peak * (1 / 6)) + ((1 << 18) - 1)) >> 18 << 2, LEAST_SCALE)

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
-from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
+from leanstep.backends.triton.floats import bits_of, opaque, real
+from leanstep.backends.triton.tiles import (
+    load_codes,
+    store_codes,
+)
 from leanstep.codecs import relative
 
 MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
@@ -38,7 +41,14 @@ def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constex
 
 
 @triton.jit
-def write(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     ratio = values * inverse_root(reference)
     peak = bits_of(tl.max(tl.abs(ratio), 1, keep_dims=True))
     exponent = tl.maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT)

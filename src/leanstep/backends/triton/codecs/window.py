@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.floats import SIGN, TINY, bits_of, narrow, opaque, real, widen
-from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load, load_codes, store, store_codes
+from leanstep.backends.triton.floats import bits_of, opaque, real
+from leanstep.backends.triton.tiles import (
+    load_codes,
+    store_codes,
+)
 from leanstep.codecs import base, window
 
 TINY_BITS = tl.constexpr(base.TINY_BITS)
@@ -42,7 +45,14 @@ def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constex
 
 
 @triton.jit
-def write(slot: tl.tensor, span: tl.tuple, values: tl.tensor, noise: tl.tensor, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def write(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    noise: tl.tensor,
+    reference: tl.tensor,
+    FAST: tl.constexpr,
+) -> tl.tensor:
     codes, scales, stored = encode_window(values, noise, 8, WINDOW_FINEST, WINDOW_COARSEST)
     store_codes(slot, span, codes, scales, FAST)
     return stored

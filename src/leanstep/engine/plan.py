@@ -1,0 +1,112 @@
+"""Remember a step's batches, and notice when they must be made again.
+
+Frameworks swap weights, gradients and state between steps, so every step takes a fingerprint of each tensor.
+Only those whose fingerprint is new are checked again. A plan holds no tensor, so it keeps no memory alive.
+"""
+
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from leanstep.backends import Tensors
+from leanstep.engine.batches import Batch, BatchKind
+from leanstep.engine.groups import Group
+from leanstep.state import sharding, watch
+from leanstep.state.config import GroupConfig
+from leanstep.state.tensors import has_memory
+
+Fingerprint = tuple[Any, ...] | None
+"""All that a plan relies on in one parameter, or None if something is too odd to describe."""
+
+_FACTS: list[Callable[[Tensor], Any]] = [
+    type,
+    attrgetter("dtype"),
+    attrgetter("shape"),
+    Tensor.is_neg,
+    has_memory,
+]
+
+
+class Work(NamedTuple):
+    """The parameters that have gradients in this step."""
+
+    groups: Sequence[Group]
+    params: Sequence[Tensor]
+    tensors: Tensors
+    """Their weights, gradients and state on this rank."""
+    outline: tuple[list[GroupConfig], list[int], list[bool] | None]
+    """The config and the size of each group, and which parameters have gradients unless all have."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.params is not self.tensors.params
+
+    def group_numbers(self) -> list[int]:
+        """For each of `params`, the place of its group in `groups`."""
+        _, sizes, present = self.outline
+        numbers = [k for k, size in enumerate(sizes) for _ in range(size)]
+        return numbers if present is None else list(itertools.compress(numbers, present))
+
+
+def gather(groups: Sequence[Group], state: Mapping[Tensor, Any]) -> Work:
+    """With many small tensors or groups this is much of a step, hence `map` in place of loops."""
+    members = list(map(attrgetter("params"), groups))
+    params = list(itertools.chain.from_iterable(members))
+    grads: list[Any] = list(map(attrgetter("grad"), params))
+    kinds = set(map(type, grads))
+    present = [grad is not None for grad in grads] if type(None) in kinds else None
+    if present is not None:
+        params = list(itertools.compress(params, present))
+        grads = list(itertools.compress(grads, present))
+    outline = list(map(attrgetter("config"), groups)), list(map(len, members)), present
+    states = list(map(state.get, params, itertools.repeat({})))
+    if kinds <= {Tensor, type(None)}:
+        return Work(groups, params, Tensors(params, grads, states), outline)
+    shards = list(map(sharding.local, params)), list(map(sharding.local_grad, params, grads))
+    return Work(groups, params, Tensors(*shards, states), outline)
+
+
+def fingerprints(ours: Container[str], tensors: Tensors) -> list[Fingerprint]:
+    """One for each parameter. `ours` has the keys of the state that kernels may read."""
+    params, grads, states = tensors
+    try:
+        facts = [map(fact, both) for both in (params, grads) for fact in _FACTS]
+        places = map(Tensor.data_ptr, params), map(Tensor.get_device, grads)
+        strides = [[None if x.is_contiguous() else x.stride() for x in both] for both in (params, grads)]
+        stored = [
+            [(key, id(x), x.data_ptr(), x.nbytes) if key in ours else key for key, x in state.items()]
+            for state in states
+        ]
+        return list(zip(*facts, *places, *strides, stored, strict=True))
+    except (RuntimeError, TypeError, AttributeError):
+        if len(params) == 1:
+            return [None]
+        return [
+            fingerprints(ours, Tensors([p], [g], [state]))[0] for p, g, state in zip(*tensors, strict=True)
+        ]
+
+
+class Record(NamedTuple):
+    """What was found when a parameter was last checked."""
+
+    facts: tuple[Fingerprint, GroupConfig, bool]
+    """The last is whether its state belongs in another place than it."""
+    kind: BatchKind
+    addresses: list[int]
+    versions: watch.Versions
+
+
+@dataclass
+class Plan:
+    outline: Any
+    keys: frozenset[str]
+    fingerprints: list[Fingerprint] | None
+    """None if the plan cannot be used again."""
+    batches: list[Batch]
+    versions: watch.Versions
+    digest: bytes | None = None
+    """Of tensors that had these fingerprints."""

@@ -1,0 +1,249 @@
+"""Run the passes before the last, and compute all that is smaller than a tensor between them.
+
+Such values are float64, with a batch's tensors on the last axis. They stay on the device: nothing here waits.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._compat.torch_private import Partition
+from leanstep.backends import Inputs
+from leanstep.backends.reference import operations, widened
+from leanstep.backends.upload import hyperparam_columns, upload
+from leanstep.engine import collectives
+from leanstep.engine.batches import Batch
+from leanstep.engine.groups import Group
+from leanstep.engine.plan import Work
+from leanstep.rule import passes
+from leanstep.rule.graph import Extent, Graph, Node, leaf
+from leanstep.rule.passes import Program
+from leanstep.state.schema import accumulators
+
+
+def _fold(values: Tensor, op: str, dims: Sequence[int]) -> Tensor:
+    terms = widened(values, op)
+    if op == "max" and not terms.numel():
+        return terms.sum(list(dims), keepdim=True) - math.inf
+    return (terms.amax if op == "max" else terms.sum)(list(dims), keepdim=True)
+
+
+class _BatchValues(dict[Node, Any]):
+    """One batch's value of each node. It computes those that need no other batch when they are asked for."""
+
+    def __init__(self, batch: Batch, inputs: Inputs, work: Work, first: Group, totals: list[Tensor]) -> None:
+        self.batch = batch
+        self.inputs = inputs._replace(shape=batch.kind.shape)
+        self.tensors = batch.pick(work.tensors)
+        self.wholes = work.params
+        self.first = first
+        self.totals = totals
+        self.device = self.tensors.states[0]["step"].device
+        self.size = len(batch.positions)
+
+    def __missing__(self, node: Node) -> Any:
+        self[node] = self._compute(node)
+        return self[node]
+
+    @functools.cached_property
+    def _hyperparams(self) -> Tensor:
+        return hyperparam_columns(self.inputs.hyperparams, self.batch.rows, self.device)
+
+    def _compute(self, node: Node) -> Any:
+        if node.op == "hyperparam":
+            return self._hyperparams[node.detail]
+        if node.op == "step":
+            return torch.stack([state["step"] for state in self.tensors.states]).double() + 1
+        if node.op == "state":
+            return self._read(node)
+        if node.op == "total":
+            return self.totals[node.detail[1]].to(self.device)
+        if node.op == "count":
+            return upload(
+                [self._count(self.wholes[k], *node.detail) for k in self.batch.positions],
+                torch.float64,
+                self.device,
+            )
+        args = [self[arg] for arg in node.args]
+        if node.op == "call":
+            return [x.movedim(0, -1) for x in node.detail(*(self._for_each(x).movedim(-1, 0) for x in args))]
+        if node.op == "item":
+            return args[0][node.detail]
+        like = torch.empty((), dtype=torch.float64, device=self.device)
+        return operations(like)[node.op](*args or [float(node.detail)])
+
+    def _for_each(self, value: Tensor) -> Tensor:
+        return value.expand(*value.shape[:-1], self.size)
+
+    def axes(self, param: Tensor, source: Extent, target: Extent) -> set[int]:
+        """The axes of `param` that a reduction removes."""
+        rows = self.first.config.rule.rows
+        return {*source.axes(param.dim(), rows)} - {*target.axes(param.dim(), rows)}
+
+    def _count(self, param: Tensor, source: Extent, target: Extent) -> int:
+        return math.prod(param.shape[axis] for axis in self.axes(param, source, target)) * (
+            1 + param.is_complex()
+        )
+
+    def _read(self, node: Node) -> Tensor:
+        if node.extent == Extent.OPTIMIZER:
+            return _optimizer_value(self.first, node.detail).to(self.device)
+        stacked = torch.stack([self._shaped(state[node.detail], node) for state in self.tensors.states], -1)
+        is_array = node.extent == Extent.TENSOR and stacked.dim() > 1
+        return stacked.to(self.device, stacked.dtype if is_array else torch.float64)
+
+    def _shaped(self, value: Tensor, node: Node) -> Tensor:
+        return value if node.extent == Extent.TENSOR else value.view(node.extent.shape(self.inputs.shape))
+
+    def inputs_of(self, number: int) -> Inputs:
+        pass_ = self.batch.kind.specs[number].pass_
+        scalars = [self._for_each(self[node]).double() for node in pass_.scalars]
+        vectors = [
+            self[node].expand(*node.extent.shape(self.inputs.shape), self.size) for node in pass_.vectors
+        ]
+        return self.inputs._replace(scalars=torch.stack(scalars, 1) if scalars else None, vectors=vectors)
+
+    def reduce(self, node: Node) -> dict[Node, Tensor]:
+        """This rank's part of a reduction, and of all that share its pass."""
+        program = self.batch.kind.program
+        if (number := program.pass_of.get(node)) is not None:
+            results = self.batch.run(number, self.tensors, self.inputs_of(number))
+            return dict(zip(program.passes[number].reductions, results, strict=True))
+        terms = self[node.args[0]].expand(*node.args[0].extent.shape(self.inputs.shape), self.size)
+        roles = Extent.MATRIX, Extent.ROW, Extent.COLUMN
+        result = _fold(terms, node.op, [k for k, role in enumerate(roles) if role not in node.extent])
+        return {node: result.view(self.size) if node.extent == Extent.TENSOR else result}
+
+    def write(self, old: Node, new: Node) -> None:
+        """Store small state. What is not finite stays as it was."""
+        own = [state[old.detail].view(-1) for state in self.tensors.states]
+        values = self[new].to(own[0].dtype)
+        values = torch.where(values.isfinite(), values, self[old].to(values.dtype)).movedim(-1, 0)
+        torch.split_with_sizes_copy(values.reshape(-1).to(own[0].device), list(map(len, own)), out=own)
+
+
+def _finish_over_shards(members: list[_BatchValues], results: list[dict[Node, Tensor]]) -> None:
+    """Ranks batch differently, but sort the tensors alike."""
+    for is_max in (False, True):
+        parts = []
+        for member, found in zip(members, results, strict=True):
+            for k, node in enumerate(node for node in found if (node.op == "max") == is_max):
+                by_tensor = found[node].movedim(-1, 0).clone(memory_format=torch.contiguous_format)
+                found[node] = by_tensor.movedim(0, -1)
+                for position, values in zip(member.batch.positions, by_tensor, strict=True):
+                    param = member.wholes[position]
+                    parts.append(
+                        ((position, k), param, member.axes(param, node.args[0].extent, node.extent), values)
+                    )
+        parts.sort(key=lambda part: part[0])
+        collectives.reduce_over_shards((part[1:] for part in parts), "max" if is_max else "sum")
+
+
+def _reduce_all(roots: Sequence[Node], members: list[_BatchValues], is_sharded: bool) -> None:
+    """Give all batches of one program the reductions that `roots` need."""
+    program = members[0].batch.kind.program
+    for node in program.reductions_under(tuple(roots)):
+        if node in members[0]:
+            continue
+        if node in program.pass_of:
+            pass_ = program.passes[program.pass_of[node]]
+            _reduce_all([*pass_.scalars, *pass_.vectors], members, is_sharded)
+        results = [member.reduce(node) for member in members]
+        if is_sharded:
+            _finish_over_shards(members, results)
+        for member, found in zip(members, results, strict=True):
+            member.update(found)
+
+
+def _optimizer_value(first: Group, name: str) -> Tensor:
+    source = first.source
+    value = source[name] if name in source else first.config.rule.optimizer_state[name].init(source)
+    return torch.as_tensor(value, dtype=torch.float64)
+
+
+def _write_optimizer_state(program: Program, groups: Sequence[Group], totals: list[Tensor]) -> None:
+    """It follows the first group's hyperparameters, and is written in place, as a CUDA graph needs."""
+    changes = {old: new for old, new in program.small_state.items() if old.extent == Extent.OPTIMIZER}
+    if not changes:
+        return
+    names = groups[0].config.rule.optimizer_state
+    device = totals[0].device if totals else torch.device("cpu")
+    stored = {name: _optimizer_value(groups[0], name).to(device) for name in names}
+    given = [
+        *program.hyperparams,
+        *program.totals,
+        *(leaf("state", Extent.OPTIMIZER, name, False) for name in names),
+    ]
+    values = [*hyperparam_columns(groups[0].hyperparams, [0], device)[:, 0], *totals, *stored.values()]
+    results = Graph(given, list(changes.values())).evaluate(values, operations(values[0]))
+    kept = [
+        torch.where(new.isfinite(), new, stored[old.detail])
+        for old, new in zip(changes, results, strict=True)
+    ]
+    for old, new in zip(changes, kept, strict=True):
+        stored[old.detail].copy_(new)
+    for group in groups:
+        group.source.update(stored)
+
+
+def run_reading_passes(
+    work: Work,
+    batches: list[Batch],
+    inputs: list[Inputs],
+    groups: Sequence[Group],
+    partition: Partition | None,
+) -> tuple[list[Inputs], list[Tensor]]:
+    """Store the new small state. Return the inputs of each batch's last pass, and the totals."""
+    totals: list[Tensor] = []
+    members = [_BatchValues(*pair, work, groups[0], totals) for pair in zip(batches, inputs, strict=True)]
+    programs: dict[Program, list[_BatchValues]] = defaultdict(list)
+    for member in sorted(members, key=lambda member: member.batch.positions[0]):
+        programs[member.batch.kind.program].append(member)
+    # A rank without gradients still takes part in the totals of a partition.
+    first = next(iter(programs), None) or passes.cut(
+        groups[0].config.rule.trace(groups[0].config.flags, True, False)
+    )
+
+    for number, total in enumerate(first.totals):
+        op = total.detail[0]
+        terms = []
+        for program, own in programs.items():
+            (term,) = program.totals[number].args
+            _reduce_all([term], own, work.is_sharded)
+            terms += [member[term].expand(member.size).to(members[0].device) for member in own]
+        value = _fold(torch.cat(terms) if terms else torch.zeros(0, device="cpu"), op, [0])[0]
+        totals.append(collectives.reduce_over_partition(value, partition, op) if partition else value)
+
+    for program, own in programs.items():
+        last = program.passes[-1]
+        _reduce_all([*last.scalars, *last.vectors, *program.small_state.values()], own, work.is_sharded)
+    # Optimizer-wide state is written in place, so every batch reads it first.
+    inputs = [member.inputs_of(-1) for member in members]
+    for member in members:
+        changes = [
+            pair
+            for pair in member.batch.kind.program.small_state.items()
+            if pair[0].extent != Extent.OPTIMIZER
+        ]
+        for _, new in changes:  # a new value may depend on any old one
+            member[new]
+        for old, new in changes:
+            member.write(old, new)
+    _write_optimizer_state(first, groups, totals)
+    return inputs, totals
+
+
+def share_accumulators(work: Work) -> None:
+    """Raise each accumulator of an `AxisMaxima` to its maximum over the shards that cut across its axis."""
+    name = work.groups[0].config.rule.accumulator
+    parts = (
+        (param, {*range(param.dim())} - {axis}, accumulator)
+        for param, state in zip(work.params, work.tensors.states, strict=True)
+        for axis, accumulator in enumerate(accumulators(state, name) if name else ())
+    )
+    collectives.reduce_over_shards(parts, "max")
