@@ -56,13 +56,12 @@ def record(cls, dtype, shapes=((4096,),), **options):
     return {key: list(names) for key, names in log.items()}
 
 
-QUADS = {"state_bits": 4, "leanstep_code": "quad4"}
 VARIANTS = [
     (leanstep.AdamW, torch.float32, dict(state_bits=32)),
     (leanstep.AdamW, torch.bfloat16, dict(state_bits=16, weight_rounding="nearest")),
     (leanstep.Adam, torch.float16, dict(amsgrad=True, maximize=True, weight_rounding="compensated")),
     (leanstep.bnb.optim.LAMB8bit, torch.float32, dict(skip_zeros=True, percentile_clipping=5)),
-    (lambda params, **x: leanstep.Adam([{"params": params, **QUADS}], **x), torch.float32, {}),
+    (leanstep.Adam, torch.float32, dict(state_bits=4)),
     (leanstep.FairseqAdam, torch.float16, {}),
     (leanstep.SM3, torch.float32, dict(momentum=0.9, state_bits=8)),
     *((entry.build, torch.bfloat16, dict(weight_rounding="compensated")) for entry in ENTRIES.values()),

@@ -56,16 +56,16 @@ def emulator(request):
         yield gpu
 
 
-@pytest.fixture(params=["fingerprint", "glance"])
+@pytest.fixture(params=["fingerprint", "digest"])
 def either_check(request, monkeypatch):
     """Both ways in which a step notices a change."""
-    monkeypatch.setattr("leanstep.engine.step._MANY", 0 if request.param == "glance" else 10**9)
+    monkeypatch.setattr("leanstep.engine.step._MANY", 0 if request.param == "digest" else 10**9)
 
 
 @pytest.fixture
 def first_use(monkeypatch):
     """leanstep has not yet checked a kernel, fallen back from one, or warned of it."""
-    for name, empty in {"_selected": set(), "_trusted": set(), "failures": {}}.items():
+    for name, empty in {"_selected": {}, "_trusted": set(), "failures": {}}.items():
         monkeypatch.setattr(f"leanstep.backends.{name}", empty)
 
 

@@ -31,7 +31,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.engine import collectives
 
 SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
 OPTIMIZERS = {
@@ -375,9 +374,9 @@ def the_norms_of_shards_are_gathered_without_a_copy_that_a_capture_forbids():
     params = [nn.Parameter(distribute_tensor(x.detach(), mesh(), [Shard(0)])) for x in make_params()]
     for param in params:
         param.grad = torch.ones_like(param)
-    with mock.patch.object(collectives, "upload", wraps=collectives.upload) as upload:
+    with mock.patch.object(torch, "tensor", wraps=torch.tensor) as from_host:
         leanstep.SGD(params, max_grad_norm=1).step()
-    upload.assert_called_once_with([0, 1, 2], torch.int64, torch.device("cpu"))
+    from_host.assert_not_called()
 
 
 @scenario("two")

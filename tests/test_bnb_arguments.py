@@ -96,7 +96,7 @@ def arguments_of(name):
     names = set(inspect.signature(CLASSES[name]).parameters)
     if "bit" not in name and "Paged" not in name:
         optimizer = build(name)
-        names |= {*optimizer._settings.parsers, *COMMON, *HINTS}
+        names |= {*optimizer._spec.parsers, *COMMON, *HINTS}
         for base in (bnb.optim.Optimizer1State, bnb.optim.Optimizer2State):
             if isinstance(optimizer, base):
                 names |= inspect.signature(base).parameters.keys() - {"optimizer_name"}

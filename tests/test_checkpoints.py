@@ -48,7 +48,7 @@ def test_the_decoded_form_resumes_exactly_too(bits, dtype):
     resumed = leanstep.AdamW(clone(params))
     resumed.load_state_dict(saved)
     assert_same_run(train(resumed, 5, 5), train(unbroken, 5, 5))
-    assert resumed.state_dict()["param_groups"][0]["leanstep_form"] == "packed"
+    assert resumed.state_dict()["param_groups"][0]["leanstep_form"].split()[0] == "packed"
 
 
 def test_loading_copies_and_leaves_machine_options_alone():
@@ -64,7 +64,7 @@ def test_a_file_opens_without_leanstep(tmp_path):
     code = """import sys, torch
 print(torch.load(sys.argv[1], weights_only=True)["param_groups"][0]["leanstep_format"])
 print("leanstep" in sys.modules)"""
-    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["3", "False"]
+    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["4", "False"]
 
 
 def test_the_saved_sample_of_format_1_opens_whole(target):
@@ -76,7 +76,7 @@ def test_the_saved_sample_of_format_1_opens_whole(target):
     for ours, saved in zip(
         optimizer.state_dict()["param_groups"], sample["state_dict"]["param_groups"], strict=True
     ):
-        assert {**saved, "leanstep_format": 3}.items() <= ours.items()
+        assert {**saved, "leanstep_format": 4}.items() <= ours.items()
     for param, grad in zip(params, sample["grads"], strict=True):
         param.grad = grad.to(target.device)
     optimizer.step()
@@ -202,7 +202,7 @@ DAMAGE = {
     "its group says bfloat16": edit_group(state_bits=16),
     "saved decoded": edit_group(leanstep_form="decoded"),
     "unknown form": edit_group(leanstep_form="zipped"),
-    "format version 4": edit_group(leanstep_format=4),
+    "format version 5": edit_group(leanstep_format=5),
     "no 'leanstep_format'": lambda saved: saved["param_groups"][0].pop("leanstep_format"),
     "group 0 of the checkpoint, eps": edit_group(eps=-1),
     "2 parameters in the checkpoint and 3 here": edit_group(params=[0, 1]),

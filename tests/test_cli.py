@@ -125,11 +125,11 @@ def short_check(first_use, monkeypatch, capsys):
 def test_check_exits_with_1_where_a_step_is_slightly_wrong(short_check, monkeypatch):
     from leanstep.backends.cpu import NumbaRunner
 
-    def step(runner, tensors, inputs, skipped, right=NumbaRunner.step):
-        lr, *others = inputs.settings
-        right(runner, tensors, inputs._replace(settings=(1.01 * lr, *others)), skipped)
+    def run(runner, tensors, inputs, right=NumbaRunner.run):
+        lr, *others = inputs.hyperparams
+        return right(runner, tensors, inputs._replace(hyperparams=(1.01 * lr, *others)))
 
-    monkeypatch.setattr(NumbaRunner, "step", step)
+    monkeypatch.setattr(NumbaRunner, "run", run)
     status, output = short_check()
     assert (
         status == 1 and "FAILED: Mismatch: the weights differ" in output and "4 of 4 checks FAILED" in output

@@ -91,10 +91,10 @@ def test_running_out_of_memory_for_a_table_leaves_every_batch_unstepped(target, 
 
 def test_norms_need_no_float64_on_other_accelerators(monkeypatch):
     """The meta device stands for one, such as an XPU. Only a copy to the CPU may come before float64."""
-    from leanstep.backends.reference import _finite_squares
+    from leanstep.backends.reference import widened
 
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype))
-    assert_identical(_finite_squares(torch.ones(5, device="meta")), torch.tensor(5.0, dtype=torch.float64))
+    assert_identical(widened(torch.ones(5, device="meta"), "sum_squares").sum(), torch.tensor(5.0, dtype=torch.float64))
 
 
 @pytest.mark.gpu

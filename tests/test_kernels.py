@@ -1,7 +1,6 @@
 """The fast back ends against the torch reference, one step at a time."""
 
 import random
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,43 +8,25 @@ from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads
 from test_codes import random_moments
 
 import leanstep
-from leanstep.engine.hyperparams import HyperparamSpec
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule.parsers import flag, one_of
-from leanstep.rules import Rule, Slot
-from leanstep.rules.vocabulary import sign, where
+from leanstep.rule import Flag, Momentum, Real, Square, ops, rule
 
 
-class ToyOptions(NamedTuple):
-    wide: bool
-    lone: bool
-
-
-def toy_slots(settings, options):
-    if options.lone:
-        return Slot("m", "momentum"), Slot("v", "unused"), Slot("none", "unused")
-    second = Slot("v", "delicate" if options.wide else "square", signed=False)
-    return Slot("m", "bounded"), second, Slot("none", "unused")
-
-
-def toy_coefficients(step, settings):
-    return (settings[0],)
-
-
-def toy_update(p, g, m, v, none, h, options):
+@rule(
+    state=lambda hp: dict(m=Momentum(relative_to=None if hp.lone else "v"), v=Square(min_bits=16 if hp.wide else 4)),
+    hyperparams=dict(lr=Real(0.0), wide=Flag(False), lone=Flag(False)),
+    min_bits=4,
+)
+def toy(p, g, state, hp):
     """Stores its inputs, by exact operations: the weight as m, and the gradient as v."""
-    return where(g > 0, p + h[0] * sign(p), p), p, g, none
+    state.m = p
+    if not hp.lone:
+        state.v = g
+    return ops.where(g > 0, p + hp.lr * ops.sign(p), p)
 
 
-class Toy(FusedOptimizer):
-    _rule = Rule(toy_slots, toy_coefficients, toy_update)
-    _settings = HyperparamSpec({"wide": flag, "lone": flag, "state_bits": one_of(32, 16, 8, 4)})
-
-    def __init__(self, params, lr=0.0, wide=False, lone=False, **common):
-        super().__init__(params, {"lr": lr, "wide": wide, "lone": lone}, common)
-
-    def _arguments(self, group):
-        return (group["lr"],), ToyOptions(group["wide"], group["lone"])
+class Toy(FusedOptimizer, rule=toy):
+    pass
 
 
 @pytest.mark.parametrize(
@@ -57,7 +38,6 @@ class Toy(FusedOptimizer):
         (16, {}),
         (32, {}),
         (4, {}),
-        (4, {"leanstep_code": "quad4"}),
     ],
     ids=str,
 )

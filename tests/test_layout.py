@@ -58,15 +58,13 @@ def imports(tree, file):
 
 def wrong_imports(source, file):
     own = part_of(file)
-    if own == TOLERATED:
-        return []
     if own not in DEPTH:
         return [f"{file}: {own} is in no layer"]
     found = []
     for line, name, _ in imports(ast.parse(source), file):
         top, other, *_ = [*name.split("."), None]
         other = other if other in PARTS else "__init__"  # the package itself, or one of its public names
-        if top == "leanstep" and other not in (own, TOLERATED) and DEPTH.get(other, -1) <= DEPTH[own]:
+        if top == "leanstep" and other != own and DEPTH.get(other, -1) <= DEPTH[own]:
             found.append(f"{file}:{line}: {own} may not import {name}")
     return found
 

@@ -35,12 +35,13 @@ FAULTS = {
 def spoil(first_use, monkeypatch):
     from leanstep.backends.triton import TritonRunner
 
-    def spoil(fault, step=TritonRunner.step):
-        def spoiled(runner, tensors, inputs, skipped):
-            step(runner, tensors, inputs, skipped)
-            fault(tensors, skipped)
+    def spoil(fault, run=TritonRunner.run):
+        def spoiled(runner, tensors, inputs):
+            run(runner, tensors, inputs)
+            fault(tensors, inputs.skipped)
+            return ()
 
-        monkeypatch.setattr(TritonRunner, "step", spoiled)
+        monkeypatch.setattr(TritonRunner, "run", spoiled)
 
     return spoil
 
@@ -55,15 +56,12 @@ def test_a_wrong_kernel_is_refused_by_name_with_nothing_changed(name, spoil):
             train(optimizer, 1)
 
 
-@pytest.mark.parametrize(
-    ("method", "build"),
-    [("squared_norms", lambda p, **x: leanstep.AdamW(p, max_grad_norm=1, **x)), ("measure", leanstep.LAMB)],
-)
-def test_the_kernels_for_norms_are_checked_too(method, build, first_use, monkeypatch):
+@pytest.mark.parametrize("build", [lambda p, **x: leanstep.AdamW(p, max_grad_norm=1, **x), leanstep.LAMB])
+def test_the_kernels_for_norms_are_checked_too(build, first_use, monkeypatch):
     from leanstep.backends.triton import TritonRunner
 
-    right = getattr(TritonRunner, method)
-    monkeypatch.setattr(TritonRunner, method, lambda *arguments: 1.001 * right(*arguments))
+    right = TritonRunner.run
+    monkeypatch.setattr(TritonRunner, "run", lambda *arguments: [1.001 * x for x in right(*arguments)])
     with pytest.raises(RuntimeError, match="the norms differ"):
         train(build(make_params(), backend="triton"), 1)
 
@@ -131,7 +129,7 @@ print(round(param.mean().item(), 4))
 
 def test_it_holds_in_tritons_interpreter(tmp_path):
     assert run_python("-c", INTERPRETED, TRITON_INTERPRET="1").stdout.split() == ["0.85"]
-    plant(tmp_path, "specialize.py", "numerator * root * root", "numerator * root")
+    plant(tmp_path, "source.py", "tl.rsqrt({1}) * tl.rsqrt({1})", "tl.rsqrt({1})")
     message, mean = run_python(
         "-c", INTERPRETED, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path)
     ).stdout.splitlines()

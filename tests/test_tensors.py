@@ -149,22 +149,22 @@ def test_nothing_is_cached_between_steps(target, swap, either_check):
     assert_same_run(train(optimizer, 1, 2), train(fresh, 1, 2))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the glance may be missing")
-def test_a_glance_sees_every_change_but_a_gradients_move():
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the digest may be missing")
+def test_a_digest_sees_every_change_but_a_gradients_move():
     params = params_of(optimizer := train(leanstep.AdamW(make_params([(64, 64)])), 1))
     (param,), (state,), grad = params, optimizer.state.values(), params[0].grad
 
-    def glance(param=param, grad=grad, **changes):
+    def digest(param=param, grad=grad, **changes):
         return load_tensor_digest()(Tensors([param], [grad], [{**state, **changes}]))
 
-    assert glance() == glance(grad=grad.clone()) is not None
+    assert digest() == digest(grad=grad.clone()) is not None
     changed = [
-        glance(param=x) for x in (param.clone(), param.t(), param.view(32, 128), param.view(torch.int32))
+        digest(param=x) for x in (param.clone(), param.t(), param.view(32, 128), param.view(torch.int32))
     ]
-    changed += [glance(grad=x) for x in (grad.t(), grad[:9], grad.half(), grad.to("meta"))]
-    changed += [glance(exp_avg=x) for x in (state["exp_avg"].clone(), state["exp_avg"][:9])]
-    assert len({glance(), None, glance(more=grad), *changed}) == 3 + len(changed)
-    assert {glance(more=5), glance(grad=grad.to_sparse()), glance(grad=grad._neg_view())} == {None}
+    changed += [digest(grad=x) for x in (grad.t(), grad[:9], grad.half(), grad.to("meta"))]
+    changed += [digest(exp_avg=x) for x in (state["exp_avg"].clone(), state["exp_avg"][:9])]
+    assert len({digest(), None, digest(more=grad), *changed}) == 3 + len(changed)
+    assert {digest(more=5), digest(grad=grad.to_sparse()), digest(grad=grad._neg_view())} == {None}
 
 
 def test_replaced_tensors_are_freed():

@@ -1,0 +1,105 @@
+"""A factored rule, a matrix rule and a rule with state of the whole optimizer, each with no engine code."""
+
+import torch
+
+from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.rule import Flag, Fraction, Momentum, NonNegative, Real, Square, Statistic, Weights, ops, rule
+
+
+@rule(
+    state=dict(row_var=Statistic("row"), col_var=Statistic("column"), variance=Square(min_bits=32)),
+    hyperparams=dict(
+        lr=Real(1e-2),
+        beta2_decay=Real(-0.8),
+        eps=NonNegative((2.0**-23, 1e-3)),
+        d=NonNegative(1.0),
+        weight_decay=NonNegative(0.0),
+    ),
+)
+def adafactor(p, g, state, hp):
+    beta = 1 - state.step**hp.beta2_decay
+    eps1, eps2 = hp.eps
+    if hp.is_matrix:
+        state.row_var = ops.ema(state.row_var, ops.mean(g * g, per="row"), beta)
+        state.col_var = ops.ema(state.col_var, ops.mean(g * g, per="column"), beta)
+        variance = state.row_var / ops.maximum(ops.mean(state.row_var, per="matrix"), eps1) * state.col_var
+    else:
+        state.variance = ops.ema(state.variance, g * g, beta)
+        variance = state.variance
+    u = g / ops.sqrt(ops.maximum(variance, eps1**2))
+    size = ops.minimum(hp.lr, state.step**-0.5) * ops.maximum(eps2, ops.rms(p))
+    return p * (1 - hp.lr * hp.weight_decay) - size / ops.maximum(1, ops.rms(u) / hp.d) * u
+
+
+class Adafactor(FusedOptimizer, rule=adafactor):
+    """torch.optim.Adafactor."""
+
+
+def orthogonalized(x):
+    _, rows, columns = x.shape
+    x = x.mT if rows > columns else x
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT.float() * (rows / columns) ** 0.5 if rows > columns else x
+
+
+@rule(
+    state=dict(momentum_buffer=Momentum()),
+    hyperparams=dict(lr=Real(1e-3), weight_decay=NonNegative(0.1), momentum=Fraction(0.95), nesterov=Flag(True)),
+    rows="first",
+)
+def muon(p, g, state, hp):
+    state.momentum_buffer = ops.ema(state.momentum_buffer, g, hp.momentum)
+    u = ops.ema(state.momentum_buffer, g, hp.momentum) if hp.nesterov else state.momentum_buffer
+    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * ops.on_matrix(orthogonalized, u, torch.bfloat16)
+
+
+class Muon(FusedOptimizer, rule=muon):
+    """torch.optim.Muon."""
+
+
+@rule(
+    state=dict(
+        exp_avg=Momentum(relative_to="exp_avg_sq"),
+        exp_avg_sq=Square(),
+        s=Momentum(min_bits=16),
+        p0=Weights(),
+        d=Statistic("optimizer", init=lambda group: group["d0"]),
+        d_max=Statistic("optimizer", init=lambda group: group["d0"]),
+        d_numerator=Statistic("optimizer"),
+    ),
+    hyperparams=dict(
+        lr=Real(1.0),
+        betas=Fraction((0.9, 0.999)),
+        eps=NonNegative(1e-8),
+        weight_decay=NonNegative(0.0),
+        use_bias_correction=Flag(False),
+        safeguard_warmup=Flag(False),
+        d0=NonNegative(1e-6),
+        d_coef=NonNegative(1.0),
+        growth_rate=NonNegative(1e30),
+    ),
+)
+def prodigy(p, g, state, hp):
+    beta1, beta2 = hp.betas
+    beta3 = ops.sqrt(beta2)
+    d = state.d
+    lr = d * hp.lr
+    state.exp_avg = ops.ema(state.exp_avg, d * g, beta1)
+    state.exp_avg_sq = ops.ema(state.exp_avg_sq, (d * g) ** 2, beta2)
+    if hp.use_bias_correction:
+        lr = lr * ops.sqrt(1 - beta2**state.step) / (1 - beta1**state.step)
+    state.s = beta3 * state.s + d / hp.d0 * (d if hp.safeguard_warmup else lr) * g
+    gain = ops.sum(d / hp.d0 * lr * ops.sum(g * (state.p0 - p)), per="optimizer")
+    state.d_numerator = beta3 * state.d_numerator + gain
+    denominator = ops.sum(abs(state.s), per="optimizer")
+    estimate = ops.where(denominator > 0, hp.d_coef * state.d_numerator / denominator, 0)
+    state.d_max = ops.maximum(state.d_max, estimate)
+    state.d = ops.minimum(state.d_max, ops.where(d == hp.d0, ops.maximum(d, estimate), d) * hp.growth_rate)
+    return p * (1 - lr * hp.weight_decay) - lr * state.exp_avg / (ops.sqrt(state.exp_avg_sq) + state.d * hp.eps)
+
+
+class Prodigy(FusedOptimizer, rule=prodigy):
+    """prodigyopt.Prodigy."""

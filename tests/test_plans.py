@@ -1,0 +1,70 @@
+"""Batches span groups, and only what has changed is checked again."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from catalog import ENTRIES
+from helpers import assert_identical, clone, give_grads, make_params, train
+
+import leanstep
+from leanstep.engine import validate
+from leanstep.engine.batches import Batch
+from leanstep.engine.hyperparams import HyperparamSpec
+
+
+def test_groups_share_a_batch_and_each_keeps_its_own_hyperparameters(target):
+    def groups(params):
+        return [dict(params=[p], lr=0.1 * k, betas=(0.1 * k, 0.9), eps=10.0**-k) for k, p in enumerate(params)]
+
+    params = make_params([(70,)] * 6, device=target.device)
+    copies = clone(params)
+    with mock.patch.object(Batch, "step", autospec=True, side_effect=Batch.step) as step:
+        train(leanstep.AdamW(groups(params), backend=target.backend), 3)
+    train(torch.optim.AdamW(groups(copies)), 3)
+    assert step.call_count == 3
+    torch.testing.assert_close(params, copies)
+
+
+def test_options_are_parsed_again_only_when_they_change():
+    optimizer = train(leanstep.AdamW([{"params": [p]} for p in make_params()]), 1)
+    with mock.patch.object(HyperparamSpec, "parse", autospec=True, side_effect=HyperparamSpec.parse) as parse:
+        optimizer.param_groups[0]["lr"] = 0.123
+        train(optimizer, 1)
+        assert parse.call_count == 0
+        optimizer.param_groups[1]["eps"] = 0.0123
+        train(optimizer, 2)
+        assert parse.call_count == 1
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_a_changing_set_of_gradients_is_followed_without_checking_a_tensor_twice(name):
+    params = make_params([(4100,), (64, 65), (9,)] * 3)
+    copies = clone(params)
+    whole = ENTRIES[name].build([{"params": params[:4]}, {"params": params[4:]}])
+    singles = [ENTRIES[name].build([copy]) for copy in copies]
+    choose = random.Random(0)
+    with mock.patch.object(validate, "problem", wraps=validate.problem) as check:
+        for step in range(10):
+            give_grads(params, step)
+            give_grads(copies, step)
+            for k in choose.sample(range(9), choose.randrange(9) if step else 0):
+                params[k].grad = None
+                copies[k].grad = None
+            for optimizer in (whole, *singles):
+                optimizer.step()
+    assert check.call_count == 2 * len(params)
+    assert_identical(params, copies)
+
+
+def test_state_that_two_parameters_share_is_found_when_they_first_step_together():
+    params = make_params([(9,)] * 2)
+    optimizer = leanstep.AdamW(params)
+    for own in (params[:1], params[1:], params):
+        optimizer.zero_grad()
+        give_grads(own, 0)
+        optimizer.step()
+        if own[-1] is params[0]:
+            optimizer.state[params[1]] = dict(optimizer.state[params[0]])
+    assert optimizer.state[params[0]]["exp_avg"].data_ptr() != optimizer.state[params[1]]["exp_avg"].data_ptr()
