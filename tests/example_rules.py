@@ -47,7 +47,9 @@ def orthogonalized(x):
 
 @rule(
     state=dict(momentum_buffer=Momentum()),
-    hyperparams=dict(lr=Real(1e-3), weight_decay=NonNegative(0.1), momentum=Fraction(0.95), nesterov=Flag(True)),
+    hyperparams=dict(
+        lr=Real(1e-3), weight_decay=NonNegative(0.1), momentum=Fraction(0.95), nesterov=Flag(True)
+    ),
     rows="first",
 )
 def muon(p, g, state, hp):
@@ -98,7 +100,9 @@ def prodigy(p, g, state, hp):
     estimate = ops.where(denominator > 0, hp.d_coef * state.d_numerator / denominator, 0)
     state.d_max = ops.maximum(state.d_max, estimate)
     state.d = ops.minimum(state.d_max, ops.where(d == hp.d0, ops.maximum(d, estimate), d) * hp.growth_rate)
-    return p * (1 - lr * hp.weight_decay) - lr * state.exp_avg / (ops.sqrt(state.exp_avg_sq) + state.d * hp.eps)
+    return p * (1 - lr * hp.weight_decay) - lr * state.exp_avg / (
+        ops.sqrt(state.exp_avg_sq) + state.d * hp.eps
+    )
 
 
 class Prodigy(FusedOptimizer, rule=prodigy):

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import example_rules
 import pytest
 import torch
 import torch.distributed as dist
@@ -352,6 +353,28 @@ def sharded_moments_are_set_assigned_and_kept_while_idle():
         optimizer.set_moments(param, **optimizer.moments(param))
         optimizer.state[param].update(optimizer.moments(param))
     assert_identical(*(wholes(step(run, momentum=0.9, centered=True)) for run in (optimizer, expected)))
+
+
+@scenario("two")
+def a_partition_can_be_named():
+    params, copies = (make_params([(50, 100)] * 2) for _ in range(2))
+    give_grads(params, 0), give_grads(copies, 0)
+    optimizer = leanstep.SGD([params[dist.get_rank()]], lr=1, max_grad_norm=1)
+    optimizer.set_partition_group(dist.group.WORLD)
+    optimizer.step(), leanstep.SGD(copies, lr=1, max_grad_norm=1).step()
+    assert_identical(params[dist.get_rank()], copies[dist.get_rank()])
+
+
+@scenario("two", "three", "four")
+def rows_columns_and_totals_are_of_whole_tensors():
+    for cls in (example_rules.Adafactor, functools.partial(example_rules.Prodigy, d0=1e-2)):
+        runs = [advance(cls(bag(sharded).parameters(), state_bits=32), 4) for sharded in (True, False)]
+        torch.testing.assert_close(*map(wholes, runs))
+        resumed = cls(bag().parameters(), state_bits=32)
+        resumed.load_state_dict(runs[0].state_dict())
+        assert_identical(*(list(run.state.values()) for run in (resumed, runs[0])))
+    with pytest.raises(RuntimeError, match="needs each matrix whole"):
+        advance(example_rules.Muon(bag().parameters()), 1)
 
 
 @scenario("two")

@@ -69,8 +69,8 @@ def test_groups_are_read_once_in_a_pass_and_again_after_one_that_failed(monkeypa
     model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(30)))
     optimizer, reads = leanstep.SGD([{"params": [p]} for p in model.parameters()], lr=0.1), []
     original = optimizer._groups
-    monkeypatch.setattr(optimizer, "_groups", lambda: reads.append(1) or original())
     with optimizer.step_in_backward(0):
+        monkeypatch.setattr(optimizer, "_groups", lambda: reads.append(1) or original())
         hidden = model[:15](torch.ones(4))
         hidden.register_hook(lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):

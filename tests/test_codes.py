@@ -12,7 +12,7 @@ from leanstep.codecs.window import WINDOW
 
 
 def noise(like, step=1, slot=0):
-    return dither.noise(like, 0, torch.tensor(step), dither.DITHER_PER_STEP[slot])
+    return dither.noise(like, 0, torch.tensor(step), dither.dither_per_step(slot))
 
 
 def round_trip(code, values, step=1, anchor=None):

@@ -23,11 +23,7 @@ def test_docstrings(name):
 def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    # A file, because the kernels are compiled from a rule's source.
-    (script := tmp_path / "page.py").write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), "utf-8"
-    )
-    exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "page"})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {"__name__": "page"})
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path

@@ -6,7 +6,16 @@ import prodigyopt
 import pytest
 import torch
 from example_rules import Adafactor, Muon, Prodigy
-from helpers import assert_same_run, clone, give_grads, make_params, params_of, through_file, train, travel_error
+from helpers import (
+    assert_same_run,
+    clone,
+    give_grads,
+    make_params,
+    params_of,
+    through_file,
+    train,
+    travel_error,
+)
 
 import leanstep
 
@@ -44,7 +53,9 @@ def descend(optimizer, steps):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, dict(use_bias_correction=True, safeguard_warmup=True, weight_decay=0.1, growth_rate=1.2)], ids=str
+    "options",
+    [{}, dict(use_bias_correction=True, safeguard_warmup=True, weight_decay=0.1, growth_rate=1.2)],
+    ids=str,
 )
 def test_prodigy_matches_the_package(options):
     start = make_params(dtype=torch.float64)

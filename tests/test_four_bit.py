@@ -21,6 +21,7 @@ from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
 from leanstep.codecs.quad import QUAD_RELATIVE, QUAD_WINDOW
 from leanstep.codecs.relative import root
 
+pytestmark = pytest.mark.filterwarnings("ignore:leanstep has no kernel for the old format")
 each_code = pytest.mark.parametrize("code", ["nibble4", "quad4"])
 
 
@@ -150,6 +151,14 @@ def test_no_step_passes_adams_own_bound(compiled, scale, code):
 def test_options_without_a_code_are_refused(option):
     with pytest.raises(ValueError, match="state_bits=4 has no code"):
         leanstep.AdamW(make_params(), state_bits=4, **option)
+
+
+def test_quads_step_on_the_torch_back_end_and_the_warning_names_the_cure(first_use):
+    optimizer = adam(*make_params([(4096,)]), "quad4", backend="numba")
+    with pytest.warns(RuntimeWarning, match=r'group\["leanstep_code"\] = "nibble4"'):
+        assert train(optimizer, 1).memory()["backend"] == "torch"
+    optimizer.param_groups[0]["leanstep_code"] = "nibble4"
+    assert train(optimizer, 1).memory()["backend"] == "numba"
 
 
 def test_a_checkpoint_names_its_code():

@@ -25,8 +25,8 @@ from leanstep.backends.upload import by_value
 def test_kernels_compile_once_and_launch_once_for_a_batch(gpu):
     pytest.importorskip("triton")
     report = json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), *gpu.split()).stdout)
-    assert sorted(report["first"]["compiled"]) == ["add_up", "advance", "step", "sum_squares"]
-    assert report["many"] == {"compiled": [], "launched": ["sum_squares", "add_up", "advance", "step"]}
+    assert sorted(report["first"]["compiled"]) == ["add_up", "advance", "step", "sums"]
+    assert report["many"] == {"compiled": [], "launched": ["sums", "add_up", "advance", "step"]}
     assert all("step" in variant["launched"] for variant in report["variants"])
     assert report["sm3"]["launched"] == ["advance", "link", "step", "link"]
     assert report["probe"] == "_address_of"
@@ -57,7 +57,7 @@ def test_a_missing_compiler_is_named_with_its_cure(first_use, monkeypatch):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("name", ["sum_squares", "add_up"])
+@pytest.mark.parametrize("name", ["sums", "add_up"])
 def test_the_kernels_for_norms_load_before_a_step_and_have_a_fallback(name, first_use, monkeypatch):
     from leanstep.backends import triton
 
@@ -94,7 +94,9 @@ def test_norms_need_no_float64_on_other_accelerators(monkeypatch):
     from leanstep.backends.reference import widened
 
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype))
-    assert_identical(widened(torch.ones(5, device="meta"), "sum_squares").sum(), torch.tensor(5.0, dtype=torch.float64))
+    assert_identical(
+        widened(torch.ones(5, device="meta"), "sum_squares").sum(), torch.tensor(5.0, dtype=torch.float64)
+    )
 
 
 @pytest.mark.gpu

@@ -13,7 +13,9 @@ from leanstep.rule import Flag, Momentum, Real, Square, ops, rule
 
 
 @rule(
-    state=lambda hp: dict(m=Momentum(relative_to=None if hp.lone else "v"), v=Square(min_bits=16 if hp.wide else 4)),
+    state=lambda hp: dict(
+        m=Momentum(relative_to=None if hp.lone else "v"), v=Square(min_bits=16 if hp.wide else 4)
+    ),
     hyperparams=dict(lr=Real(0.0), wide=Flag(False), lone=Flag(False)),
     min_bits=4,
 )

@@ -16,7 +16,9 @@ from leanstep.engine.hyperparams import HyperparamSpec
 
 def test_groups_share_a_batch_and_each_keeps_its_own_hyperparameters(target):
     def groups(params):
-        return [dict(params=[p], lr=0.1 * k, betas=(0.1 * k, 0.9), eps=10.0**-k) for k, p in enumerate(params)]
+        return [
+            dict(params=[p], lr=0.1 * k, betas=(0.1 * k, 0.9), eps=10.0**-k) for k, p in enumerate(params)
+        ]
 
     params = make_params([(70,)] * 6, device=target.device)
     copies = clone(params)
@@ -67,4 +69,6 @@ def test_state_that_two_parameters_share_is_found_when_they_first_step_together(
         optimizer.step()
         if own[-1] is params[0]:
             optimizer.state[params[1]] = dict(optimizer.state[params[0]])
-    assert optimizer.state[params[0]]["exp_avg"].data_ptr() != optimizer.state[params[1]]["exp_avg"].data_ptr()
+    assert (
+        optimizer.state[params[0]]["exp_avg"].data_ptr() != optimizer.state[params[1]]["exp_avg"].data_ptr()
+    )

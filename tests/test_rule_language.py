@@ -39,8 +39,12 @@ EXPRESSIONS = {
 def test_an_expression_means_what_it_does_in_torch(target, name):
     (param,) = make_params([(700,)], device=target.device)
     param.grad = make_params([(700,)], device=target.device, seed=1)[0].detach()
-    expected = EXPRESSIONS[name](param.detach().double(), param.grad.double(), torch) + torch.zeros_like(param)
-    optimizer = optimizer_of(lambda p, g, state, hp: EXPRESSIONS[name](p, g, ops))([param], 1, backend=target.backend)
+    expected = EXPRESSIONS[name](param.detach().double(), param.grad.double(), torch) + torch.zeros_like(
+        param
+    )
+    optimizer = optimizer_of(lambda p, g, state, hp: EXPRESSIONS[name](p, g, ops))(
+        [param], 1, backend=target.backend
+    )
     optimizer.step()
     assert optimizer.skipped() == 0 and optimizer.memory()["backend"] == target.backend
     torch.testing.assert_close(param.detach(), expected.float(), rtol=2e-5, atol=2e-6)
@@ -57,7 +61,9 @@ def adam_like(p, g, state, hp):
 
 @pytest.mark.parametrize("order", ["mvabc", "vmcba", "muabcv"])
 def test_state_has_any_count_and_any_order(target, order):
-    kinds = dict(m=Momentum(relative_to="v"), v=Square(), a=Momentum(), b=Square(), c=Momentum(min_bits=16), u=Square())
+    kinds = dict(
+        m=Momentum(relative_to="v"), v=Square(), a=Momentum(), b=Square(), c=Momentum(min_bits=16), u=Square()
+    )
     cls = optimizer_of(adam_like, state={name: kinds[name] for name in order})
     start = make_params([(4200,)], device=target.device)
     ours = train(cls(clone(start), 0.1, backend=target.backend), 5)
@@ -81,7 +87,10 @@ print(param[0].item())
 
 
 def test_the_disk_cache_never_serves_a_rule_whose_constant_has_changed():
-    assert [run_python("-c", CHANGED_CONSTANT, size).stdout.strip() for size in (1, 100)] == ["-1.0", "-100.0"]
+    assert [run_python("-c", CHANGED_CONSTANT, size).stdout.strip() for size in (1, 100)] == [
+        "-1.0",
+        "-100.0",
+    ]
 
 
 def assign(name, value):
@@ -120,7 +129,9 @@ def test_a_mistake_fails_at_definition_and_names_the_cure(message):
 
 
 def test_a_class_takes_the_declared_options_and_no_others():
-    cls = optimizer_of(lambda p, g, state, hp: p - hp.lr * hp.size * g, hyperparams=dict(size=NonNegative(2.0)))
+    cls = optimizer_of(
+        lambda p, g, state, hp: p - hp.lr * hp.size * g, hyperparams=dict(size=NonNegative(2.0))
+    )
     assert cls(make_params(), "1e-3", size="3").param_groups[0]["size"] == 3
     with pytest.raises(TypeError, match="no default for lr"):
         cls(make_params())
@@ -136,12 +147,16 @@ def test_a_rule_without_kernels_leaves_other_optimizers_fused(compiled, first_us
     start = clone(params)
     with pytest.warns(RuntimeWarning, match="has no kernel for a rule that works on rows"):
         assert train(cls(params, 1), 1).memory()["backend"] == "torch"
-    torch.testing.assert_close(params, [x - p.grad / p.grad.abs().amax(-1, True) for x, p in zip(start, params, strict=True)])
+    torch.testing.assert_close(
+        params, [x - p.grad / p.grad.abs().amax(-1, True) for x, p in zip(start, params, strict=True)]
+    )
     assert train(leanstep.AdamW(params), 1).memory()["backend"] == compiled.backend
 
 
 def test_totals_that_only_some_tensors_make_are_refused():
-    cls = optimizer_of(lambda p, g, state, hp: p - g / ops.norm(g, per="optimizer") if hp.is_matrix else p - g)
+    cls = optimizer_of(
+        lambda p, g, state, hp: p - g / ops.norm(g, per="optimizer") if hp.is_matrix else p - g
+    )
     optimizer = cls(make_params(), 1)
     with unchanged(optimizer), pytest.raises(RuntimeError, match='same reductions with per="optimizer"'):
         train(optimizer, 1)
@@ -158,4 +173,6 @@ def test_reductions_may_follow_one_another(target):
     optimizer = train(cls(params, 1, backend=target.backend), 1)
     spreads = [p.grad.std(correction=0) for p in params]
     torch.testing.assert_close([optimizer.state[p]["latest"] for p in params], spreads)
-    torch.testing.assert_close(params, [(p.grad - p.grad.mean()) / x / max(spreads) for p, x in zip(params, spreads, strict=True)])
+    torch.testing.assert_close(
+        params, [(p.grad - p.grad.mean()) / x / max(spreads) for p, x in zip(params, spreads, strict=True)]
+    )

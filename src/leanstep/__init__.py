@@ -37,18 +37,5 @@ __all__ = [
     "parameter_groups",
 ]
 
-for _class in (
-    LAMB,
-    LARS,
-    SGD,
-    SM3,
-    AdEMAMix,
-    Adagrad,
-    Adam,
-    AdamW,
-    AnalysisAdam,
-    FairseqAdam,
-    Lion,
-    RMSprop,
-):
-    _class.__module__ = __name__  # so that pickles do not depend on where its file is
+for _name in {*__all__} - {"analysis", "parameter_groups"}:
+    globals()[_name].__module__ = __name__  # so that a pickle does not depend on where the class's file is

@@ -161,10 +161,9 @@ class Observer:
             None if group is None else sharding.local_grad(param, param.grad).to_dense()
             for param, group in zip(sample.params, groups, strict=True)
         )
-        if isinstance(self._optimizer, FusedOptimizer) and (totals := self._optimizer._stepper.totals):
-            g = g * (max_norm(self._optimizer.param_groups) / (totals[0].sqrt() + CLIP_EPS)).clamp(max=1).to(
-                g
-            )
+        if isinstance(self._optimizer, FusedOptimizer) and (limit := max_norm(self._optimizer.param_groups)):
+            for square in self._optimizer._stepper.totals:  # there is none if nothing had a gradient
+                g = g * (limit / (square.sqrt() + CLIP_EPS)).clamp(max=1).to(g)
         decays = (coupled_decay(group) for group in groups if group is not None)
         if sample.halves or any(isinstance(decay, Tensor) or decay for decay in decays):
             weights = sample.take(sample.params)

@@ -50,7 +50,7 @@ class KernelSpec(NamedTuple):
         """What only the torch back end can do in this pass."""
         pass_ = self.pass_
         if any(codec.is_retired for codec in self.layout.codecs.values()):
-            return 'state in the retired format quad4 (delete "leanstep_code" from its group to convert it)'
+            return 'the old format quad4 (to convert it, set group["leanstep_code"] = "nibble4")'
         is_by_row = pass_.vectors or any(x.extent != Extent.TENSOR for x in pass_.reductions)
         if is_by_row or pass_.matrices or (pass_.accumulator and not pass_.writes):
             return "a rule that works on rows, columns or whole matrices"

@@ -92,7 +92,7 @@ class _Part(NamedTuple):
     """Some of a tensor's elements, as they are stored."""
 
     where: Any
-    index: Tensor
+    indices: Tensor
     weights: Tensor
     grads: Tensor
     slots: Mapping[str, Tensor]
@@ -169,7 +169,7 @@ class _Sweep:
         g = part.grads.to(self.precision)
         p = residual.join(part.weights, part.slots[residual.KEY]) if self.spec.compensated else part.weights
         vectors = [
-            x[self.place(part.index, node.extent)]
+            x[self.place(part.indices, node.extent)]
             for x, node in zip(self.vectors, pass_.vectors, strict=True)
         ]
         matrices = [x[part.where].to(self.precision) for x in self.matrices]
@@ -199,7 +199,7 @@ class _Sweep:
                 if node.extent == Extent.TENSOR:
                     result.copy_(result.maximum(terms.max()) if node.op == "max" else result + terms.sum())
                     continue
-                place = self.place(part.index, node.extent).to(result.device)
+                place = self.place(part.indices, node.extent).to(result.device)
                 if node.op == "max":
                     result.view(-1).scatter_reduce_(0, place, terms, "amax")
                 else:  # in float64, this adds in a fixed order on CPUs and GPUs
@@ -221,7 +221,7 @@ class _Sweep:
         new = [torch.where(is_valid, *pair) for pair in zip(new, old, strict=True)]
         slots = dict(zip(spec.pass_.slots, new, strict=False))
         if spec.dithered:
-            noise = dither.noise_at(part.index, self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+            noise = dither.noise_at(part.indices, self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
             if spec.compensated:
                 p, rest = residual.split(p, noise, dtype)
                 slots[residual.KEY] = torch.where(is_valid, rest, part.slots[residual.KEY])

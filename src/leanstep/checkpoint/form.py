@@ -31,7 +31,7 @@ def read_form(group: Mapping[str, Any]) -> Form:
     if FORMAT_KEY not in group:
         return Form(None, "", {})
     text = group.get(FORM_KEY, "packed")
-    kind, rule, *slots = (text if isinstance(text, str) else "").split(" ") + [""]
+    kind, rule, *slots = f"{text} ".split(" ") if isinstance(text, str) else ("", "")
     if kind not in ("packed", "decoded") or not all("=" in slot for slot in slots[:-1]):
         raise ValueError(
             f"The checkpoint has the unknown form {text!r:.60}. Load one that leanstep saved. Nothing was changed."

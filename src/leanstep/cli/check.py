@@ -69,6 +69,7 @@ def examine(device: torch.device) -> dict[str, Any]:
         "hardware": versions.hardware(device),
         "backend": backend,
         "reason": _reason(backend, device) if backend else results[0]["problem"],
+        "tensor_digest": backends.load_tensor_digest()(backends.Tensors([], [], [])) is not None,
         "checks": results,
         "timing": timing,
         "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
@@ -81,6 +82,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"Versions:  {', '.join(installed)}",
         f"Device:    {report['device']} ({report['hardware']})",
         f"Back end:  {report['backend'] or 'none'}. {report['reason']}",
+        f"Digest:    {'on' if report['tensor_digest'] else 'off, so steps with many small tensors are slower'}",
         "",
     ]
     for result in report["checks"]:

@@ -67,7 +67,9 @@ def finish_saving(packed: StateDict, groups: Sequence[Group], states: States, ki
             saved[WRAPPER_KEYS] = sorted({*saved.get(WRAPPER_KEYS, ()), *theirs})
     packed["state"] = own_dicts(packed)
     if kind == "decoded":
-        packed["state"] |= {key: export.decoded(*rest) for key, *rest in stepped(packed, groups, states)}
+        packed["state"] |= {
+            key: export.decoded(x, p, schema) for key, x, p, schema in stepped(packed, groups, states)
+        }
 
 
 def exported_group(

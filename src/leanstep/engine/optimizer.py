@@ -52,10 +52,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init_subclass__(
         cls,
         rule: Rule | None = None,
-        hints: Options = {},
+        hints: Mapping[str, Any] = {},
         omit: Collection[str] = (),
-        fixed: Options = {},
-        aliases: Options = {},
+        fixed: Mapping[str, Any] = {},
+        aliases: Mapping[str, Any] = {},
         **others: Any,
     ) -> None:
         """`hints` has the parsers of further options. Those in `omit` keep their defaults, and stay out of groups."""

@@ -28,14 +28,14 @@ class Planner:
         self._fingerprints = fingerprints(self._keys, work.tensors)
         self._known = [self._record_of(position) for position in range(len(numbers))]
 
-        for position in (k for k, record in enumerate(self._known) if record is None):
-            self._validate(position)
+        self._kinds = [
+            record.kind if record else self._checked_kind(k) for k, record in enumerate(self._known)
+        ]
         if capturing:
             capture.check_tensors(work.tensors, [x for group in work.groups for x in group.hyperparams])
         members = dict(zip(work.params, zip(self._groups, work.tensors.grads, strict=True), strict=True))
         unchanged = {param: x.addresses for param, x in zip(work.params, self._known, strict=True) if x}
         self.pending = find_outdated_state(members, states, placement, unchanged, capturing)
-        self._kinds = [record.kind if record else self._kind_of(k) for k, record in enumerate(self._known)]
         self.batches = batches.make_batches(work.tensors.params, self._kinds, numbers, capturing)
         validate.check_totals(batch.kind.program for batch in self.batches)
         for batch in self.batches if capturing else ():
@@ -52,16 +52,15 @@ class Planner:
             return None
         return record if record.versions.are_unchanged() else None
 
-    def _validate(self, position: int) -> None:
+    def _checked_kind(self, position: int) -> BatchKind:
         group = self._groups[position]
         param = self._work.params[position]
-        local, grad, state = (column[position] for column in self._work.tensors)
-        if problem := validate.problem(param, local, grad, state, group.config):
+        grad = self._work.tensors.grads[position]
+        state = self._work.tensors.states[position]
+        if problem := validate.problem(param, grad, state, group.config):
             raise RuntimeError(f"Cannot step {group.label_of(param)}: {problem}.")
-
-    def _kind_of(self, position: int) -> BatchKind:
-        _, grad, state = (column[position] for column in self._work.tensors)
-        return batches.kind_of(self._groups[position].config, self._work.params[position], grad, state)
+        with group.naming(param):
+            return batches.kind_of(group.config, param, grad, state)
 
     def set_up(self) -> tuple[Work, Plan]:
         """Create and convert state, and build the batches' tables. Return the work with that state."""

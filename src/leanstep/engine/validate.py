@@ -32,14 +32,14 @@ def _unreadable(tensor: Tensor) -> str | None:
     return None
 
 
-def problem(
-    param: Tensor, local: Tensor, grad: Tensor, state: Mapping[str, Any], config: GroupConfig
-) -> str | None:
-    """Why `param` cannot be stepped, and the cure. None if it can. `local` and `grad` are this rank's shards."""
+def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: GroupConfig) -> str | None:
+    """Why `param` cannot be stepped, and the cure. None if it can. `grad` is this rank's shard."""
     program = passes.cut(config.trace(param, state, grad))
     if program.needs_shape and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
-    return _sharding_problem(param, config, program) or _tensor_problem(local, grad, config.rule)
+    return _sharding_problem(param, config, program) or _tensor_problem(
+        sharding.local(param), grad, config.rule
+    )
 
 
 def check_totals(programs: Iterable[Program]) -> None:

@@ -34,9 +34,8 @@ def _entry(job: int) -> None:
 
 @functools.cache
 def _sources() -> bytes:
-    """All that emits code. A rule enters a kernel only through the digest of its graph."""
-    folders = (Path(__file__).parents[1] / name for name in ("llvm", "backends", "codecs", "_compat"))
-    return b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
+    """All of ours that may emit code. A rule enters a kernel only through the digest of its graph."""
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
 def compile_function(emit: Callable[[Pointer], None], name: str, facts: Any = None) -> Any:

@@ -99,7 +99,9 @@ class Rule:
     def _kinds(self, hp: Hyperparams) -> Mapping[str, Kind]:
         return self.state(hp) if callable(self.state) else self.state
 
-    def extend(self, update: Update, state: Options = {}, hyperparams: Options = {}, **flags: Any) -> Rule:
+    def extend(
+        self, update: Update, state: Mapping[str, Any] = {}, hyperparams: Mapping[str, Any] = {}, **flags: Any
+    ) -> Rule:
         """This rule with another `update`, which may call ours, and with more state, options and flags."""
         return dataclasses.replace(
             self,

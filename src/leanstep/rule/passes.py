@@ -8,6 +8,7 @@ once, and an element is skipped as a whole.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from leanstep.rule import graph, ops, tracing
 from leanstep.rule.graph import GRAD, PARAM, REDUCTIONS, STEP, Extent, Graph, Node, walk
@@ -85,7 +86,7 @@ class Pass:
         state = [tracing.read(name, kinds[name]) for name in (*self.slots, self.accumulator) if name]
         inputs = [PARAM, GRAD, *state, *hoisted, *self.vectors, *matrices]
         self.elements = Graph(inputs, outputs)
-        self.matrices = [(Graph(inputs, [_terms(x)]), *x.detail) for x in matrices]
+        self.matrices: list[Any] = [(Graph(inputs, [_terms(x)]), *x.detail) for x in matrices]
         """For each `on_matrix`: the graph of its argument, its function and its dtype."""
         self.num_coefficients = len(hoisted)
         self.advances = self.writes or bool(hoisted)
