@@ -141,16 +141,16 @@ def test_a_class_takes_the_declared_options_and_no_others():
         cls(make_params(), 1, size=-1)
 
 
-def test_a_rule_without_kernels_leaves_other_optimizers_fused(compiled, first_use):
+def test_a_rule_without_kernels_leaves_other_optimizers_fused(first_use):
     cls = optimizer_of(lambda p, g, state, hp: p - g / ops.max(abs(g), per="row"))
-    params = make_params(device=compiled.device)
+    params = make_params()
     start = clone(params)
     with pytest.warns(RuntimeWarning, match="has no kernel for a rule that works on rows"):
         assert train(cls(params, 1), 1).memory()["backend"] == "torch"
     torch.testing.assert_close(
         params, [x - p.grad / p.grad.abs().amax(-1, True) for x, p in zip(start, params, strict=True)]
     )
-    assert train(leanstep.AdamW(params), 1).memory()["backend"] == compiled.backend
+    assert train(leanstep.AdamW(params), 1).memory()["backend"] == "numba"
 
 
 def test_totals_that_only_some_tensors_make_are_refused():

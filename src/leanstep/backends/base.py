@@ -72,12 +72,12 @@ class Inputs(NamedTuple):
     """Those of each of the batch's groups, end to end."""
     skipped: Tensor
     """The last pass adds the number of elements that it leaves out."""
+    shape: tuple[int, int, int] = 1, 1, 1
+    """The matrices, rows and columns of every tensor, if the rule needs them."""
     scalars: Tensor | None = None
     """The pass's scalars in float64, with a row for each tensor."""
     vectors: Sequence[Tensor] = ()
     """Each has the axes (matrices, rows, columns, tensors), of length 1 where it does not vary."""
-    shape: tuple[int, int, int] = 1, 1, 1
-    """The matrices, rows and columns of every tensor, if the rule needs them."""
 
 
 class Runner(Protocol):

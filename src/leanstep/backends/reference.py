@@ -124,7 +124,7 @@ class _Sweep:
             x[..., position].to(self.precision).to(param.device).flatten() for x in inputs.vectors
         ]
         self.accumulators = accumulators(state, spec.pass_.accumulator) if spec.pass_.accumulator else []
-        self.old_accumulators = [x.view(-1).clone() for x in self.accumulators]
+        self.old_accumulators = [x.view(-1) for x in self.accumulators]
         self.matrices: list[Tensor] = []
         for graph, function, dtype in spec.pass_.matrices if param.numel() else ():
             given = torch.empty(inputs.shape, dtype=dtype, device=param.device)
@@ -245,6 +245,7 @@ class _Sweep:
             yield part.where, {name: to_blocks(x) for name, x in slots.items()}
 
     def write(self) -> None:
+        self.old_accumulators = [x.clone() for x in self.old_accumulators]
         peaks = self.spec.layout.find_peaks(self.chunks(write=False))
         self.spec.layout.write(self.state, self.chunks(write=True), self.state["step"], peaks)
 

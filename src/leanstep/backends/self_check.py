@@ -109,7 +109,7 @@ def _synthesize(spec: KernelSpec) -> Named:
             state, [(slice(0, size), {k: to_blocks(x) for k, x in values.items()})], state["step"], {}
         )
         for axis in range(len(shape)) if (name := spec.pass_.accumulator) else ():
-            state[accumulator_key(name, axis)] = draw(*reduced_shape(shape, [axis])).exp()
+            state[accumulator_key(str(name), axis)] = draw(*reduced_shape(shape, [axis])).exp()
         state["weights"] = draw(*shape).to(spec.weights)
         state["gradient"] = draw(*shape).to(spec.grads)
         state["gradient"].view(-1)[5::97] = 0

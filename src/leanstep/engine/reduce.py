@@ -38,7 +38,7 @@ class _BatchValues(dict[Node, Any]):
 
     def __init__(self, batch: Batch, inputs: Inputs, work: Work, first: Group, totals: list[Tensor]) -> None:
         self.batch = batch
-        self.inputs = inputs._replace(shape=batch.kind.shape)
+        self.inputs = inputs
         self.tensors = batch.pick(work.tensors)
         self.wholes = work.params
         self.first = first

@@ -110,7 +110,7 @@ class Stepper:
             self._captured |= capturing
 
     def _run(self, work: Work, planned: list[Batch], groups: Sequence[Group]) -> None:
-        inputs = [Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device]) for x in planned]
+        inputs = [Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device], x.kind.shape) for x in planned]
         self.totals = []
         if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):
             inputs, self.totals = reduce.run_reading_passes(work, planned, inputs, groups, self.partition)

@@ -113,7 +113,7 @@ class Block(NamedTuple):
             is_quick = Variable((length >= BLOCK) & ~(~(size < math.inf)).any())
             with when(~(size > SMALL_SUM).any()):
                 is_quick.value &= ~(
-                    kept[k].load(0, BLOCK).view(I32).fold(Value.__or__, LANES) << 1 != 0
+                    kept[k].load(0, BLOCK).view(I32).fold(lambda a, b: a | b, LANES) << 1 != 0
                 ).any()
             with either(is_quick.value) as (usually, otherwise):
                 with usually:
