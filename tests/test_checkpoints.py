@@ -97,7 +97,7 @@ def test_the_other_saved_samples_of_format_1_open_whole(name):
     torch.testing.assert_close(params, sample["next_weights"])
 
 
-SAMPLES = {(file, name): x for file in ("format_2", "format_3") for name, x in oracle(file).items()}
+SAMPLES = {(f"format_{n}", name): x for n in (2, 3, 4) for name, x in oracle(f"format_{n}").items()}
 
 
 @pytest.mark.parametrize(("file", "name"), SAMPLES)
@@ -111,6 +111,27 @@ def test_the_saved_samples_of_later_formats_open_whole(file, name):
     torch.testing.assert_close(optimizer.full_weights(param), sample["next"], rtol=1e-4, atol=1e-6)
     code = sample["state_dict"]["param_groups"][0].get("leanstep_code")
     assert optimizer.state_dict()["param_groups"][0].get("leanstep_code") == code
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ("packed adam exp_avg=relative9 exp_avg_sq=window8", r"codec 'relative9'.*Upgrade"),
+        (
+            "packed other exp_avg=window8 exp_avg_sq=window8",
+            "'exp_avg' in window8, as the rule 'other' keeps",
+        ),
+        ("packed adam exp_avg", "unknown form"),
+        (4, "unknown form"),
+    ],
+)
+def test_a_checkpoint_that_names_other_codecs_is_refused(form, message):
+    optimizer = train(leanstep.AdamW(make_params([(4096,)])), 1)
+    saved = optimizer.state_dict()
+    assert saved["param_groups"][0]["leanstep_form"] == "packed adam exp_avg=relative8 exp_avg_sq=window8"
+    saved["param_groups"][0]["leanstep_form"] = form
+    with unchanged(optimizer), pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
 
 
 def test_a_dummy_step_changes_no_weight_and_a_load_replaces_its_state():

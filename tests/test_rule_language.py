@@ -117,7 +117,7 @@ MISTAKES = {
     'Reduce it with per="row"': (assign("r", abs), dict(state=dict(r=Statistic("row")))),
     "kept for the optimizer's own": (assign("m_scale", abs), dict(state=dict(m_scale=Square()))),
     "does not vary within": (lambda p, g, state, hp: ops.sum(ops.sum(g)), {}),
-    "`if`, `and`": (lambda p, g, state, hp: p if hp.on and g else p, dict(hyperparams=dict(on=Flag(False)))),
+    "`if`, `and`": (lambda p, g, state, hp: g if hp.on and g else p, dict(hyperparams=dict(on=Flag(False)))),
 }
 
 

@@ -22,7 +22,7 @@ class Unusable(Exception):
 
 
 class KernelSpec(NamedTuple):
-    """Everything that a kernel is specialized for. Shapes, hyperparameters and step counts are not among it."""
+    """All that a kernel is specialized for. Shapes, hyperparameters and step counts are not among it."""
 
     pass_: Pass
     layout: Layout
@@ -88,7 +88,7 @@ class Runner(Protocol):
     """
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
-        """Return each reduction in float64, with the tensors on the last axis. Or count the step, and write."""
+        """Return each reduction in float64, with the tensors on the last axis. Or take the step."""
 
 
 class Backend(Protocol):

@@ -251,7 +251,7 @@ class _Sweep:
 
 
 class _SparseSweep(_Sweep):
-    """A pass over the stored entries of a coalesced gradient, for state that is one accumulator of the rows."""
+    """A pass over the stored entries of a coalesced gradient, whose only state is a row accumulator."""
 
     def parts(self) -> Iterator[_Part]:
         if self.grad.values().numel() == 0:

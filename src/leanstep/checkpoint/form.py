@@ -1,7 +1,7 @@
 """What a saved group says of its state, as in "packed adam exp_avg=relative8,float32 exp_avg_sq=window8".
 
-Formats 1 to 3 have at most the first word. It is all one value, since a distributed checkpoint must hold every
-key that the optimizer's state dict has: with a new key, no older one would load.
+Formats 1 to 3 have at most the first word. It is all one value, since a distributed checkpoint must hold
+every key that the optimizer's state dict has: with a new key, no older one would load.
 """
 
 from collections.abc import Iterable, Mapping
@@ -34,7 +34,8 @@ def read_form(group: Mapping[str, Any]) -> Form:
     kind, rule, *slots = f"{text} ".split(" ") if isinstance(text, str) else ("", "")
     if kind not in ("packed", "decoded") or not all("=" in slot for slot in slots[:-1]):
         raise ValueError(
-            f"The checkpoint has the unknown form {text!r:.60}. Load one that leanstep saved. Nothing was changed."
+            f"The checkpoint has the unknown form {text!r:.60}. Load one that leanstep saved. "
+            "Nothing was changed."
         )
     codecs = {name: names.split(",") for name, _, names in (slot.partition("=") for slot in slots[:-1])}
     code = group.get(CODE_KEY, registry.DEFAULT_FOUR_BIT)
@@ -45,6 +46,7 @@ def read_form(group: Mapping[str, Any]) -> Form:
         unknown.append(f"4-bit code {code!r:.60}")
     if unknown and kind == "packed":  # decoded state loads whatever it came from
         raise ValueError(
-            f"The checkpoint has the {unknown[0]}, which this release does not know. Upgrade leanstep. Nothing was changed."
+            f"The checkpoint has the {unknown[0]}, which this release does not know. Upgrade leanstep. "
+            "Nothing was changed."
         )
     return Form(kind, rule, codecs)

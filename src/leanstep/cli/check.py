@@ -82,7 +82,7 @@ def _as_text(report: dict[str, Any]) -> str:
         f"Versions:  {', '.join(installed)}",
         f"Device:    {report['device']} ({report['hardware']})",
         f"Back end:  {report['backend'] or 'none'}. {report['reason']}",
-        f"Digest:    {'on' if report['tensor_digest'] else 'off, so steps with many small tensors are slower'}",
+        f"Digest:    {'on' if report['tensor_digest'] else 'off, so many small tensors step more slowly'}",
         "",
     ]
     for result in report["checks"]:

@@ -190,7 +190,7 @@ def _overlap_groups(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
 def make_batches(
     params: Sequence[Tensor], kinds: Sequence[BatchKind], groups: Sequence[int], capturing: bool
 ) -> list[Batch]:
-    """Sort local tensors by their kinds, and load the kernels. `groups` has the number of each one's group."""
+    """Sort local tensors by their kinds, and load the kernels. `groups` has each one's group number."""
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_overlap_groups(params), key=lambda pair: pair[::-1]):
         kind = kinds[position]

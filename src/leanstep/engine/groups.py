@@ -94,7 +94,7 @@ def find_outdated_state(
 ) -> PendingConversions:
     """The state that does not fit, among these parameters with their groups and gradients.
 
-    The state of those in `unchanged` did fit, at the addresses given, so it must only be shared with no other.
+    The state of those in `unchanged` did fit, at the addresses given, so it must only stay unshared.
     """
     found: PendingConversions = {}
     owners: dict[int, Tensor] = {}

@@ -42,7 +42,7 @@ class Memory(TypedDict):
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Runs a rule, as in `class Lion(FusedOptimizer, rule=lion)`. It takes the rule's options and the common ones."""
+    """Runs a rule, as in `class Lion(FusedOptimizer, rule=lion)`, with its options and the common ones."""
 
     _spec: HyperparamSpec
     _bnb_format: BnbFormat | None = None
@@ -58,7 +58,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         aliases: Mapping[str, Any] = {},
         **others: Any,
     ) -> None:
-        """`hints` has the parsers of further options. Those in `omit` keep their defaults, and stay out of groups."""
+        """`hints` has the parsers of further options. Those in `omit` stay at their defaults."""
         super().__init_subclass__(**others)
         if rule:
             rule = hyperparams.with_common_options(rule)

@@ -48,7 +48,7 @@ class Stepper:
         """The one that called step() last."""
         self.backward: BackwardHandle | None = None
         self.totals: list[Tensor] = []
-        """The latest step's reductions over all tensors. With max_grad_norm, the first is the squared norm."""
+        """The latest step's totals over all tensors. With max_grad_norm, the first is the squared norm."""
 
     def skipped(self) -> int:
         return self._skipped_before + sum(map(int, self._skipped.values()))
@@ -110,7 +110,9 @@ class Stepper:
             self._captured |= capturing
 
     def _run(self, work: Work, planned: list[Batch], groups: Sequence[Group]) -> None:
-        inputs = [Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device], x.kind.shape) for x in planned]
+        inputs = [
+            Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device], x.kind.shape) for x in planned
+        ]
         self.totals = []
         if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):
             inputs, self.totals = reduce.run_reading_passes(work, planned, inputs, groups, self.partition)

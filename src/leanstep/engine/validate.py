@@ -45,8 +45,8 @@ def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: Group
 def check_totals(programs: Iterable[Program]) -> None:
     if len({tuple(total.detail for total in program.totals) for program in programs}) > 1:
         raise RuntimeError(
-            'The rule does not make the same reductions with per="optimizer" for every tensor. Move them out of '
-            "its `if`, or give all groups the same flags."
+            'The rule does not make the same reductions with per="optimizer" for every tensor. Move them '
+            "out of its `if`, or give all groups the same flags."
         )
 
 

@@ -68,7 +68,7 @@ class Statistic:
 
     per: Per
     init: Callable[[Mapping[str, Any]], float] = lambda options: 0.0
-    """For the whole optimizer: from the first group's options to the first value. The others start at zero."""
+    """For the whole optimizer: from the first group's options to the first value. Others start at zero."""
 
 
 @dataclass(frozen=True)

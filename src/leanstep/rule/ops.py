@@ -26,8 +26,8 @@ def to_node(value: Operand) -> Node:
         return value.node
     if not isinstance(value, numbers.Real):
         raise TypeError(
-            f"A rule computes with traced values and Python numbers, not with {value!r:.60}. Keep a tensor in "
-            "the state, and return the new weights."
+            f"A rule computes with traced values and Python numbers, not with {value!r:.60}. Keep a "
+            "tensor in the state, and return the new weights."
         )
     return constant(float(value))
 

@@ -151,7 +151,7 @@ class Program:
     @staticmethod
     @functools.cache
     def reductions_under(roots: tuple[Node, ...]) -> list[Node]:
-        """Those that small values are computed from, in an order that works. Totals and passes end the search."""
+        """The reductions that `roots` need, in an order that works, as far as the totals and passes."""
         return [
             x for x in walk(roots, lambda x: x.op == "total" or reduces_elements(x)) if x.op in REDUCTIONS
         ]

@@ -100,7 +100,7 @@ class Block(NamedTuple):
             )
 
     def add_to(self, totals: Sequence[Variable], length: Value) -> None:
-        """Add the first `length` terms of each sum: in float32 where that loses nothing, or else in float64."""
+        """Add the first `length` terms of each sum: in float32 where that loses nothing, else float64."""
         squared = [reduction.op == "sum_squares" for reduction in self.spec.pass_.reductions]
         kept = [Pointer.on_stack(F32, BLOCK) for _ in totals]
         sums = [Variable(constant(0, F32).spread(LANES)) for _ in totals]

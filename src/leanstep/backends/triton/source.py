@@ -86,7 +86,7 @@ def coefficients(spec: KernelSpec) -> Any:
 
 
 def elements(spec: KernelSpec) -> Any:
-    """A function that reads a tile's state, and returns the weights and state, and the results of the pass."""
+    """A function that reads a tile's state. It returns the old weights and state, and the results."""
     own = [f"coefficient{k}" for k in range(spec.pass_.num_coefficients)]
     lines = [f"{name} = tl.load(coefficients + {k})" for k, name in enumerate(own)]
     names = {slot.name: f"slot{k}" for k, slot in enumerate(spec.slots)}

@@ -82,7 +82,7 @@ class Algorithm(NamedTuple):
 def _algorithm(
     native: Any, rule: Rule, own: Options | None = None, fixed: Options | None = None, **extras: Any
 ) -> Algorithm:
-    """Its groups hold the options that all algorithms have, the `extras`, and those with their `own` parsers."""
+    """Its groups hold the options of all algorithms, the `extras`, and those with their `own` parsers."""
 
     def unpack(group: Options) -> Options:
         if group["max_unorm"] > 0 and "max_unorm" not in rule.hyperparams:
