@@ -12,6 +12,7 @@ from leanstep._compat.torch_private import add_to_each
 from leanstep.backends.base import Inputs, KernelSpec, State, Tensors
 from leanstep.backends.upload import hyperparam_columns
 from leanstep.codecs import LIMIT, dither, residual
+from leanstep.codecs.floats import FLOAT64
 from leanstep.rule.graph import OPERATORS, Extent, Graph
 from leanstep.state.layout import Chunks, spans, to_blocks
 from leanstep.state.schema import accumulators, local_real_view
@@ -71,13 +72,11 @@ class TorchRunner(NamedTuple):
         steps = torch.stack(counts).double() + 1
         scalars = () if inputs.scalars is None else inputs.scalars.T
         given = [steps, *hyperparam_columns(inputs.hyperparams, self.groups, steps.device), *scalars]
-        coefficients = [
-            x.expand_as(steps) for x in self.spec.pass_.coefficients.evaluate(given, operations(steps))
-        ]
+        results = self.spec.pass_.coefficients.evaluate(given, operations(steps))
+        coefficients = [x.expand_as(steps) for x in results]
+        kind = _SparseSweep if self.is_sparse else _Sweep
         sweeps = (
-            (_SparseSweep if self.is_sparse else _Sweep)(
-                self.spec, *own, [x[k] for x in coefficients], inputs, k
-            )
+            kind(self.spec, *own, [x[k] for x in coefficients], inputs, k)
             for k, own in enumerate(zip(*tensors, strict=True))
         )
         if not self.spec.pass_.writes:
@@ -143,14 +142,8 @@ class _Sweep:
             slots = {name: x.view(-1)[: len(index)] for name, x in blocks.items()}
             shape = self.param.shape
             places = [index // math.prod(shape[k + 1 :]) % x.numel() for k, x in enumerate(self.accumulators)]
-            yield _Part(
-                span,
-                index,
-                self.param.view(-1)[span],
-                local_real_view(self.grad).view(-1)[span],
-                slots,
-                places,
-            )
+            grads = local_real_view(self.grad).view(-1)[span]
+            yield _Part(span, index, self.param.view(-1)[span], grads, slots, places)
 
     def place(self, index: Tensor, extent: Extent) -> Tensor:
         """The row, column or matrix of each element, counted through all matrices."""
@@ -174,14 +167,8 @@ class _Sweep:
         ]
         matrices = [x[part.where].to(self.precision) for x in self.matrices]
         matrices += [g] * (len(pass_.matrices) - len(matrices))  # those still to come are not read
-        given = [
-            p.to(self.precision),
-            g,
-            *(old or self.old_state(part)),
-            *self.coefficients,
-            *vectors,
-            *matrices,
-        ]
+        state = old or self.old_state(part)
+        given = [p.to(self.precision), g, *state, *self.coefficients, *vectors, *matrices]
         return graph.evaluate(given, operations(g))
 
     def reduce(self) -> list[Tensor]:
@@ -192,9 +179,8 @@ class _Sweep:
             for x in reductions
         ]
         for part in self.parts():
-            for node, result, values in zip(
-                reductions, results, self.evaluate(self.spec.pass_.elements, part), strict=True
-            ):
+            found = self.evaluate(self.spec.pass_.elements, part)
+            for node, result, values in zip(reductions, results, found, strict=True):
                 terms = widened(values, node.op)
                 if node.extent == Extent.TENSOR:
                     result.copy_(result.maximum(terms.max()) if node.op == "max" else result + terms.sum())
@@ -213,9 +199,7 @@ class _Sweep:
         old = self.old_state(part)
         p, *new = self.evaluate(spec.pass_.elements, part, old)
         is_valid = part.grads.isfinite() & (p.abs() <= torch.finfo(dtype).max)
-        is_double = (
-            all(x.codec.dtype == torch.float64 for x in spec.layout) and self.precision == torch.float64
-        )
+        is_double = self.precision == torch.float64 and all(x.codec is FLOAT64 for x in spec.layout)
         for values in new:
             is_valid &= values.isfinite() if is_double else values.abs() <= LIMIT
         new = [torch.where(is_valid, *pair) for pair in zip(new, old, strict=True)]
@@ -227,12 +211,8 @@ class _Sweep:
                 slots[residual.KEY] = torch.where(is_valid, rest, part.slots[residual.KEY])
             else:
                 p = dither.round_dithered(p, noise, dtype)
-        return (
-            torch.where(is_valid, p.to(dtype), part.weights),
-            slots,
-            new[-1] if new else p,
-            (~is_valid).sum(),
-        )
+        weights = torch.where(is_valid, p.to(dtype), part.weights)
+        return weights, slots, new[-1] if new else p, (~is_valid).sum()
 
     def chunks(self, write: bool) -> Chunks:
         for part in self.parts():

@@ -78,12 +78,9 @@ def _inputs(spec: KernelSpec, device: torch.device) -> Inputs:
     """Hyperparameters between 0 and 1 suit every rule. They rise, so β₁ < β₂, and no terms cancel exactly."""
     count = spec.pass_.num_hyperparams
     hyperparams = [math.sqrt((k + 1.1) / (count + gap)) for gap in (1.3, 1.9) for k in range(count)]
-    scalars = (
-        torch.arange(len(SHAPES) * len(spec.pass_.scalars), dtype=torch.float64, device=device) * 0.7 + 2
-    )
-    return Inputs(
-        hyperparams, torch.tensor(0, device=device), scalars.view(len(SHAPES), len(spec.pass_.scalars))
-    )
+    shape = len(SHAPES), len(spec.pass_.scalars)
+    scalars = torch.arange(math.prod(shape), dtype=torch.float64, device=device).view(shape) * 0.7 + 2
+    return Inputs(hyperparams, torch.tensor(0, device=device), scalars=scalars)
 
 
 def _synthesize(spec: KernelSpec) -> Named:
@@ -96,18 +93,13 @@ def _synthesize(spec: KernelSpec) -> Named:
     named: Named = {}
     for number, shape in enumerate(SHAPES):
         size = math.prod(shape)
-        state = {
-            key: torch.zeros(x, dtype=dtype, device=CPU)
-            for key, (x, dtype) in spec.layout.tensors(shape).items()
-        }
+        wanted = spec.layout.tensors(shape)
+        state = {key: torch.zeros(x, dtype=dtype, device=CPU) for key, (x, dtype) in wanted.items()}
         state["step"] = torch.tensor(number + 1, device=CPU)
-        values = {
-            name: draw(size) if kind.signed else draw(size).exp() for name, kind in spec.pass_.slots.items()
-        }
+        values = {name: draw(size) if x.signed else draw(size).exp() for name, x in spec.pass_.slots.items()}
         values[residual.KEY] = draw(size).mul(20).round()
-        spec.layout.write(
-            state, [(slice(0, size), {k: to_blocks(x) for k, x in values.items()})], state["step"], {}
-        )
+        blocks = {name: to_blocks(x) for name, x in values.items()}
+        spec.layout.write(state, [(slice(0, size), blocks)], state["step"], {})
         for axis in range(len(shape)) if (name := spec.pass_.accumulator) else ():
             state[accumulator_key(str(name), axis)] = draw(*reduced_shape(shape, [axis])).exp()
         state["weights"] = draw(*shape).to(spec.weights)
@@ -141,9 +133,8 @@ def _decoded(
     for slot in spec.slots:
         values = slots[slot.name]
         if slot.reference:  # it is defined only beside positive second moments
-            values = values.masked_fill(
-                to_blocks(slots[slot.reference].view(-1)[:size] <= 0).any(1, keepdim=True), 0
-            )
+            has_zero = to_blocks(slots[slot.reference].view(-1)[:size] <= 0).any(1, keepdim=True)
+            values = values.masked_fill(has_zero, 0)
         parts[slot.name] = values.view(-1)[:size], state[slot.name]
     for axis, accumulator in enumerate(accumulators(state, spec.pass_.accumulator or "")):
         parts[f"accumulator {axis}"] = accumulator, accumulator

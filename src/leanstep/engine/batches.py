@@ -69,9 +69,8 @@ def _kernels(
             x for x in layout if x.name in each.slots or (x.name == residual.KEY and each.reads_weights)
         )
         dithered = each.writes and config.weight_rounding != "nearest" and weights in HALVES
-        specs.append(
-            KernelSpec(each, read, weights if each.reads_weights or read else grads, grads, dithered)
-        )
+        dtype = weights if each.reads_weights or read else grads
+        specs.append(KernelSpec(each, read, dtype, grads, dithered))
     return program, tuple(specs)
 
 
@@ -154,13 +153,11 @@ class Batch:
                 return self._runners[number].run(own, inputs)
             if self.kind.route not in _COPIED:
                 grads = [grad.coalesce() if grad.is_sparse else grad for grad in own.grads]
-                return TorchRunner(spec, self.rows, self.kind.route == "sparse").run(
-                    own._replace(grads=grads), inputs
-                )
+                runner = TorchRunner(spec, self.rows, self.kind.route == "sparse")
+                return runner.run(own._replace(grads=grads), inputs)
             grads = list(map(ordinary, own.grads))
-            copies = Tensors(
-                list(map(ordinary, own.params)) if spec.pass_.reads_weights else grads, grads, own.states
-            )
+            params = list(map(ordinary, own.params)) if spec.pass_.reads_weights else grads
+            copies = Tensors(params, grads, own.states)
             results = self._runner(number, copies).run(copies, inputs)
             for param, copy in zip(own.params, copies.params, strict=True):
                 if spec.pass_.writes and copy is not param:
@@ -197,11 +194,8 @@ def make_batches(
         size = params[position].numel()
         alike = batches[kind, turn]
         if not alike or (kind.route in _COPIED and alike[-1].elements + size > STAGED_ELEMENTS):
-            if (
-                capturing
-                and kind.route in _FUSED
-                and not backends.was_selected(kind.backend, kind.specs, kind.device)
-            ):
+            is_fused = kind.route in _FUSED
+            if capturing and is_fused and not backends.was_selected(kind.backend, kind.specs, kind.device):
                 raise capture.unprepared()
             alike.append(Batch(kind))
         alike[-1].add(position, groups[position], size)

@@ -32,12 +32,8 @@ def stepped(
     for group in groups:
         keys = dict(zip(group.source["params"], packed["param_groups"][group.number]["params"], strict=True))
         for param in (param for param in group.params if group.has_state(param, states)):
-            yield (
-                keys[param],
-                group.inspect(param, states[param]),
-                param,
-                group.config.schema(param, states[param]),
-            )
+            state = states[param]
+            yield keys[param], group.inspect(param, state), param, group.config.schema(param, state)
 
 
 def form_for(choice: str, params: Sequence[Tensor]) -> str:
@@ -60,9 +56,7 @@ def finish_saving(packed: StateDict, groups: Sequence[Group], states: States, ki
         layouts = (each.schema(param, states[param]).layout for each, param in with_state)
         saved.update(hyperparams.tags(saved, min(x.config.state_bits for x in own)))
         saved[FORM_KEY] = form.describe(kind, config.rule.name, layouts)
-        used = {
-            key for param in own[0].source["params"] for key in extras.TELLING & states.get(param, {}).keys()
-        }
+        used = extras.TELLING & {key for param in own[0].source["params"] for key in states.get(param, {})}
         if theirs := used - config.keys():
             saved[WRAPPER_KEYS] = sorted({*saved.get(WRAPPER_KEYS, ()), *theirs})
     packed["state"] = own_dicts(packed)

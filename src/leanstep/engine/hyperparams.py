@@ -136,9 +136,8 @@ class HyperparamSpec:
     def configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, tuple[float | Tensor, ...]]:
         """A group's config and hyperparameters. Values that were seen before are not parsed again."""
         try:
-            config, numbers = self._configured[
-                self._all_but_lr(group), group.get(CODE_KEY), defaults["backend"]
-            ]
+            key = self._all_but_lr(group), group.get(CODE_KEY), defaults["backend"]
+            config, numbers = self._configured[key]
             lr = group["lr"]
         except (KeyError, TypeError):  # a list is no key
             return self._configure(group, defaults)
@@ -197,11 +196,8 @@ class HyperparamSpec:
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
-        kept = {
-            name: value
-            for name, value in saved.items()
-            if name not in (*MACHINE_PARSERS, *self.aliases, WRAPPER_KEYS)
-        }
+        dropped = *MACHINE_PARSERS, *self.aliases, WRAPPER_KEYS
+        kept = {name: value for name, value in saved.items() if name not in dropped}
         if str(kept.get(CODE_KEY)) not in registry.FOUR_BIT:  # decoded state loads whatever code it came from
             kept.pop(CODE_KEY, None)
         parsed = self.parse({**present, **kept}, defaults)
@@ -210,11 +206,9 @@ class HyperparamSpec:
 
 
 def _is_immutable(value: Any) -> bool:
-    return (
-        all(map(_is_immutable, value))
-        if type(value) is tuple
-        else isinstance(value, int | float | str | None)
-    )
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return isinstance(value, int | float | str | None)
 
 
 def max_norm(groups: Sequence[Options]) -> float | None:

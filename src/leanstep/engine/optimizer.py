@@ -325,9 +325,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         load.check_outline(saved, self.param_groups)
         self._placement.wait()
         groups, parts = self._read_groups(saved)
-        found, others = checkpoints.read_states(
-            saved, parts, load.Reader(self._bnb_format, self._keeps_saved_width)
-        )
+        reader = load.Reader(self._bnb_format, self._keeps_saved_width)
+        found, others = checkpoints.read_states(saved, parts, reader)
         outlines = {p: x.extras | x.arrays | x.tensors for p, (x, _) in found.items() if x}
         choose_resident_params(parts, outlines, self._placement)
         del outlines

@@ -64,11 +64,8 @@ class _BatchValues(dict[Node, Any]):
         if node.op == "total":
             return self.totals[node.detail[1]].to(self.device)
         if node.op == "count":
-            return upload(
-                [self._count(self.wholes[k], *node.detail) for k in self.batch.positions],
-                torch.float64,
-                self.device,
-            )
+            counts = [self._count(self.wholes[k], *node.detail) for k in self.batch.positions]
+            return upload(counts, torch.float64, self.device)
         args = [self[arg] for arg in node.args]
         if node.op == "call":
             return [x.movedim(0, -1) for x in node.detail(*(self._for_each(x).movedim(-1, 0) for x in args))]
@@ -86,9 +83,8 @@ class _BatchValues(dict[Node, Any]):
         return {*source.axes(param.dim(), rows)} - {*target.axes(param.dim(), rows)}
 
     def _count(self, param: Tensor, source: Extent, target: Extent) -> int:
-        return math.prod(param.shape[axis] for axis in self.axes(param, source, target)) * (
-            1 + param.is_complex()
-        )
+        lengths = [param.shape[axis] for axis in self.axes(param, source, target)]
+        return math.prod(lengths) * (2 if param.is_complex() else 1)
 
     def _read(self, node: Node) -> Tensor:
         if node.extent == Extent.OPTIMIZER:
@@ -137,9 +133,8 @@ def _finish_over_shards(members: list[_BatchValues], results: list[dict[Node, Te
                 found[node] = by_tensor.movedim(0, -1)
                 for position, values in zip(member.batch.positions, by_tensor, strict=True):
                     param = member.wholes[position]
-                    parts.append(
-                        ((position, k), param, member.axes(param, node.args[0].extent, node.extent), values)
-                    )
+                    axes = member.axes(param, node.args[0].extent, node.extent)
+                    parts.append(((position, k), param, axes, values))
         parts.sort(key=lambda part: part[0])
         collectives.reduce_over_shards((part[1:] for part in parts), "max" if is_max else "sum")
 
@@ -174,11 +169,8 @@ def _write_optimizer_state(program: Program, groups: Sequence[Group], totals: li
     names = groups[0].config.rule.optimizer_state
     device = totals[0].device if totals else torch.device("cpu")
     stored = {name: _optimizer_value(groups[0], name).to(device) for name in names}
-    given = [
-        *program.hyperparams,
-        *program.totals,
-        *(leaf("state", Extent.OPTIMIZER, name, False) for name in names),
-    ]
+    leaves = [leaf("state", Extent.OPTIMIZER, name, False) for name in names]
+    given = [*program.hyperparams, *program.totals, *leaves]
     values = [*hyperparam_columns(groups[0].hyperparams, [0], device)[:, 0], *totals, *stored.values()]
     results = Graph(given, list(changes.values())).evaluate(values, operations(values[0]))
     kept = [
@@ -205,9 +197,8 @@ def run_reading_passes(
     for member in sorted(members, key=lambda member: member.batch.positions[0]):
         programs[member.batch.kind.program].append(member)
     # A rank without gradients still takes part in the totals of a partition.
-    first = next(iter(programs), None) or passes.cut(
-        groups[0].config.rule.trace(groups[0].config.flags, True, False)
-    )
+    config = groups[0].config
+    first = next(iter(programs), None) or passes.cut(config.rule.trace(config.flags, True, False))
 
     for number, total in enumerate(first.totals):
         op = total.detail[0]
@@ -225,11 +216,8 @@ def run_reading_passes(
     # Optimizer-wide state is written in place, so every batch reads it first.
     inputs = [member.inputs_of(-1) for member in members]
     for member in members:
-        changes = [
-            pair
-            for pair in member.batch.kind.program.small_state.items()
-            if pair[0].extent != Extent.OPTIMIZER
-        ]
+        small_state = member.batch.kind.program.small_state
+        changes = [(old, new) for old, new in small_state.items() if old.extent != Extent.OPTIMIZER]
         for _, new in changes:  # a new value may depend on any old one
             member[new]
         for old, new in changes:

@@ -12,11 +12,7 @@ from leanstep.backends import Inputs, load_tensor_digest
 from leanstep.engine import capture, interrupts, reduce
 from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.batches import Batch
-from leanstep.engine.groups import (
-    Group,
-    States,
-    choose_resident_params,
-)
+from leanstep.engine.groups import Group, States, choose_resident_params
 from leanstep.engine.plan import Plan, Record, Work, fingerprints, gather
 from leanstep.engine.planning import Planner
 from leanstep.llvm import forks

@@ -37,9 +37,8 @@ def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: Group
     program = passes.cut(config.trace(param, state, grad))
     if program.needs_shape and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
-    return _sharding_problem(param, config, program) or _tensor_problem(
-        sharding.local(param), grad, config.rule
-    )
+    shard = sharding.local(param)
+    return _sharding_problem(param, config, program) or _tensor_problem(shard, grad, config.rule)
 
 
 def check_totals(programs: Iterable[Program]) -> None:

@@ -10,15 +10,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import (
-    Hyperparams,
-    NonNegative,
-    Square,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Hyperparams, NonNegative, Square, State, Value, ops, rule
 from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:

@@ -11,18 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import (
-    Flag,
-    Fraction,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    Square,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops, rule
 from leanstep.rule.kinds import Slot
 from leanstep.rule.parsers import torch_hints
 

@@ -12,18 +12,7 @@ from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.adam import bias_corrections, is_bounded, update_moments
-from leanstep.rule import (
-    Count,
-    Fraction,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    Square,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Count, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops, rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

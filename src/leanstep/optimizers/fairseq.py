@@ -12,12 +12,7 @@ from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.adam import adam, bias_corrections, decay_and_average
-from leanstep.rule import (
-    Hyperparams,
-    State,
-    Value,
-    parsers,
-)
+from leanstep.rule import Hyperparams, State, Value, parsers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

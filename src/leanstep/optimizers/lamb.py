@@ -11,16 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.adam import bias_corrections, is_bounded, moments, update_moments
-from leanstep.rule import (
-    Flag,
-    Fraction,
-    Hyperparams,
-    NonNegative,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Flag, Fraction, Hyperparams, NonNegative, State, Value, ops, rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

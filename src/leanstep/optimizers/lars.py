@@ -10,16 +10,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.sgd import check_nesterov, has_momentum
-from leanstep.rule import (
-    Flag,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Flag, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

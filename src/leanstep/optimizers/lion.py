@@ -11,16 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import (
-    Fraction,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -12,18 +12,7 @@ from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.sgd import has_momentum
-from leanstep.rule import (
-    Flag,
-    Fraction,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    Square,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops, rule
 from leanstep.rule.kinds import OtherForm
 from leanstep.rule.parsers import torch_hints
 

@@ -10,17 +10,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import (
-    Flag,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    Real,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import Flag, Hyperparams, Momentum, NonNegative, Real, State, Value, ops, rule
 from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:

@@ -11,17 +11,7 @@ from leanstep.codecs.base import TINY
 from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.sgd import has_momentum
-from leanstep.rule import (
-    AxisMaxima,
-    Fraction,
-    Hyperparams,
-    Momentum,
-    NonNegative,
-    State,
-    Value,
-    ops,
-    rule,
-)
+from leanstep.rule import AxisMaxima, Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -139,9 +139,8 @@ class Graph:
                 self.instructions.append(Instruction(value.op, args, value.detail))
                 places[value] = len(places)
         self.outputs = [places[value] for value in outputs]
-        self.digest = hashlib.sha256(
-            repr((len(inputs), self.instructions, self.outputs)).encode()
-        ).hexdigest()
+        text = repr((len(inputs), self.instructions, self.outputs))
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
         self._last_uses = {arg: k for k, (_, args, _) in enumerate(self.instructions) for arg in args}
 
     def evaluate(self, inputs: Sequence[Any], operations: Mapping[str, Callable[..., Any]]) -> list[Any]:

@@ -147,12 +147,8 @@ def _reduce(op: str, terms: Node, per: Per) -> Value:
         by_tensor = terms if terms.extent == Extent.TENSOR else _reduce(op, terms, "tensor").node
         totals.get().append(node("total", (by_tensor,), extent, (op, len(totals.get())), terms.non_negative))
         return Value(totals.get()[-1])
-    if (
-        op == "sum"
-        and terms.extent == Extent.ELEMENT
-        and terms.op == "mul"
-        and terms.args[0] is terms.args[1]
-    ):
+    is_square = terms.op == "mul" and terms.args[0] is terms.args[1]
+    if op == "sum" and is_square and terms.extent == Extent.ELEMENT:
         return _sum_squares(terms.args[0], extent)
     return Value(node(op, (terms,), extent, None, terms.non_negative))
 

@@ -130,12 +130,9 @@ class Program:
             for arg in value.args:
                 passes_after[arg] = max(passes_after[arg], passes_after[value] + reduces_elements(value))
         reductions = [x for x in nodes if reduces_elements(x)]
-        self.passes = [
-            _reading_pass(
-                tuple(x for x in reductions if passes_after[x] == k), trace.kinds, trace.hyperparams
-            )
-            for k in sorted({passes_after[x] for x in reductions}, reverse=True)
-        ]
+        depths = sorted({passes_after[x] for x in reductions}, reverse=True)
+        together = [tuple(x for x in reductions if passes_after[x] == depth) for depth in depths]
+        self.passes = [_reading_pass(own, trace.kinds, trace.hyperparams) for own in together]
         self.passes.append(Pass(outputs, (), {name: kinds[name] for name in names}, trace.hyperparams))
         self.pass_of = {reduction: k for k, each in enumerate(self.passes) for reduction in each.reductions}
 

@@ -73,10 +73,10 @@ class StoredSlot(NamedTuple):
     def load(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> tuple[Tensor, Tensor]:
         """The blocks of codes in `span`, and their scales. Without scales, the codes stand in."""
         codes = to_blocks(self.codes(state, span).to(device), self.codec.codes_per_block)
+        if not self.codec.scale_dtype:
+            return codes, codes
         blocks = slice(1) if self.codec.per_tensor else _blocks_of(span)
-        return codes, state[scale_key(self.name)][blocks, None].to(
-            device
-        ) if self.codec.scale_dtype else codes
+        return codes, state[scale_key(self.name)][blocks, None].to(device)
 
 
 class Layout(tuple[StoredSlot, ...]):
@@ -106,9 +106,8 @@ class Layout(tuple[StoredSlot, ...]):
         )
         for slot in self.references_first():
             codes, scales = slot.load(state, span, device)
-            values[slot.name] = slot.codec.decode(
-                codes, scales, values[slot.reference] if slot.reference else codes
-            )
+            reference = values[slot.reference] if slot.reference else codes
+            values[slot.name] = slot.codec.decode(codes, scales, reference)
             if slot.codec.scale_dtype:  # padding need not decode to zero
                 values[slot.name].view(-1)[size:] = 0
         return values

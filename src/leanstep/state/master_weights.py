@@ -50,10 +50,8 @@ def checked(param: Any, values: Any) -> Tensor:
 def write(param: Tensor, rest: Tensor | None, values: Tensor) -> None:
     """Round `values` to nearest, into the weights and their residuals."""
     if rest is not None:
-        flat, rounded = (
-            values.reshape(-1),
-            torch.empty(values.numel(), dtype=param.dtype, device=values.device),
-        )
+        flat = values.reshape(-1)
+        rounded = torch.empty(values.numel(), dtype=param.dtype, device=values.device)
         for span in spans(flat):
             half_way = torch.tensor(1 << 31, device=values.device)
             rounded[span], part = residual.split(flat[span].float(), half_way, param.dtype)

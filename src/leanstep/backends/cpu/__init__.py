@@ -20,9 +20,8 @@ _compiled: dict[tuple[Any, str | None], Any] = {}
 def _compile(emit: Callable[..., None], spec: KernelSpec | None = None) -> Any:
     key = emit, spec.key if spec else None
     if key not in _compiled:
-        _compiled[key] = compile_function(
-            functools.partial(emit, spec) if spec else emit, emit.__name__, key[1]
-        )
+        specialized = functools.partial(emit, spec) if spec else emit
+        _compiled[key] = compile_function(specialized, emit.__name__, key[1])
     return _compiled[key]
 
 
@@ -90,9 +89,8 @@ class NumbaRunner:
             inputs.skipped.add_(count)
         if self.pass_.writes:
             return ()
-        return torch.from_numpy(
-            np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST])
-        ).unbind(1)
+        totals = np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST])
+        return torch.from_numpy(totals).unbind(1)
 
     def _sweep(self, team: int) -> None:
         threads.run(self.kernels["sweep"], self.address, team)
@@ -111,9 +109,8 @@ class FactoredRunner(NumbaRunner):
         self._attach(job.LOCKS, np.zeros(len(matrices), np.int32))
         self._attach(job.SCRATCH, np.zeros(0, np.int32))
         self.job[job.AXIS_COUNT] = len(axes)
-        self.job[job.SCRATCH_LENGTH] = (
-            min(max(row[factors.WIDTH] for row in matrices), factored.PIECE) + LANES
-        )
+        widest = max(row[factors.WIDTH] for row in matrices)
+        self.job[job.SCRATCH_LENGTH] = min(widest, factored.PIECE) + LANES
 
     def _sweep(self, team: int) -> None:
         if len(self.arrays[job.SCRATCH]) < team:

@@ -64,13 +64,9 @@ class Block(NamedTuple):
         """A vector's weights as stored, and its weights, gradients and state as float32."""
         stored = [array.load(i, LANES) for array in self.weights]
         g = widen(self.grads.load(i, LANES), self.order)
-        p = (
-            join(stored[0], stored[1], self.order)
-            if len(stored) == 2
-            else widen(stored[0], self.order)
-            if stored
-            else g
-        )
+        p = widen(stored[0], self.order) if stored else g
+        if self.spec.compensated:
+            p = join(stored[0], stored[1], self.order)
         return stored, [p, g, *(emitter.get(i) for emitter in self.emitters.values())]
 
     def _unpack(self, undecided: list[CodecEmitter]) -> None:
@@ -93,11 +89,8 @@ class Block(NamedTuple):
             for array in (self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())):
                 array.prefetch(i + 2 * BLOCK, LANES)
             _, old = self._read(i)
-            yield (
-                i,
-                old[1],
-                self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES)),
-            )
+            results = self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES))
+            yield i, old[1], results
 
     def add_to(self, totals: Sequence[Variable], length: Value) -> None:
         """Add the first `length` terms of each sum: in float32 where that loses nothing, else float64."""
@@ -112,17 +105,14 @@ class Block(NamedTuple):
             size = abs(sums[k].value)
             is_quick = Variable((length >= BLOCK) & ~(~(size < math.inf)).any())
             with when(~(size > SMALL_SUM).any()):
-                is_quick.value &= ~(
-                    kept[k].load(0, BLOCK).view(I32).fold(lambda a, b: a | b, LANES) << 1 != 0
-                ).any()
+                bits = kept[k].load(0, BLOCK).view(I32).fold(lambda a, b: a | b, LANES)
+                is_quick.value &= ~(bits << 1 != 0).any()
             with either(is_quick.value) as (usually, otherwise):
                 with usually:
                     total.value += sums[k].value.convert("fpext", F64)
                 with otherwise, loop(0, BLOCK, LANES) as i:
-                    is_live = (
-                        Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64)
-                        < length
-                    )
+                    index = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES)
+                    is_live = index.convert("zext", I64) < length
                     term = kept[k].load(i, LANES)
                     wide = where(is_live & (abs(term) < math.inf), term, 0.0).convert("fpext", F64)
                     total.value += wide * wide if squared[k] else wide

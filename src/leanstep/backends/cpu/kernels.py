@@ -61,14 +61,10 @@ def advance(spec: KernelSpec, job: Pointer) -> None:
             counter.store(0, step)
         hyperparams = Pointer(job.load(fields.HYPERPARAMS), F64) + row.load(GROUP) * pass_.num_hyperparams
         scalars = Pointer(job.load(fields.SCALARS), F64) + tensor * len(pass_.scalars)
-        given = [
-            *map(hyperparams.load, range(pass_.num_hyperparams)),
-            *map(scalars.load, range(len(pass_.scalars))),
-        ]
+        given = [step.convert("sitofp", F64), *map(hyperparams.load, range(pass_.num_hyperparams))]
+        given += map(scalars.load, range(len(pass_.scalars)))
         coefficients = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * pass_.num_coefficients
-        for k, x in enumerate(
-            pass_.coefficients.evaluate([step.convert("sitofp", F64), *given], operations(F64, 1))
-        ):
+        for k, x in enumerate(pass_.coefficients.evaluate(given, operations(F64, 1))):
             coefficients.store(k, x.convert("fptrunc", F32))
 
 
@@ -85,9 +81,8 @@ def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
         with repeat_while(lambda: start() >= _row(spec, job, tensor.value).load(SIZE)):
             tensor.value += 1
         row = _row(spec, job, tensor.value)
-        yield _Piece(
-            piece.value, tensor.value, row, start(), minimum(start() + piece_size(spec), row.load(SIZE))
-        )
+        stop = minimum(start() + piece_size(spec), row.load(SIZE))
+        yield _Piece(piece.value, tensor.value, row, start(), stop)
         piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
 
 
@@ -119,9 +114,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     coefficients = [own.load(k).spread(LANES) for k in range(spec.pass_.num_coefficients)]
     arrays = [(Pointer(Pointer(job.load(fields.GRADS), I64).load(tensor), ELEMENTS[spec.grads]), BLOCK)]
     for k, slot in enumerate(spec.layout):
-        arrays.append(
-            (Pointer(row.load(column_of(k)), ELEMENTS[slot.codec.dtype]), slot.codec.codes_per_block)
-        )
+        codes = Pointer(row.load(column_of(k)), ELEMENTS[slot.codec.dtype])
+        arrays.append((codes, slot.codec.codes_per_block))
     if spec.pass_.reads_weights:
         arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
     with loop(start, stop, BLOCK) as first:
@@ -130,9 +124,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
         with _whole_block(parts, stop - first, spec.pass_.writes) as (grads, *rest):
             emitters = {}
             for k, slot in enumerate(spec.slots):
-                scales = Pointer(
-                    row.load(column_of(k) + 1), I64 if slot.codec.scale_dtype == torch.int64 else I32
-                )
+                element = I64 if slot.codec.scale_dtype == torch.int64 else I32
+                scales = Pointer(row.load(column_of(k) + 1), element)
                 noise = Noise(first, count, slot.dither_per_step, order)
                 emitters[slot.name] = EMITTERS[slot.codec.name](rest.pop(0), scales + number, noise, order)
             for slot in spec.slots:
@@ -148,10 +141,9 @@ def sums(spec: KernelSpec, job: Pointer) -> None:
         totals = [Variable(constant(0, F64).spread(LANES)) for _ in spec.pass_.reductions]
         with _blocks(spec, job, piece) as (first, block, _):
             block.add_to(totals, piece.stop - first)
+        results = Pointer(job.load(fields.SUMS), F64) + piece.number * len(totals)
         for k, total in enumerate(totals):
-            Pointer(job.load(fields.SUMS), F64).store(
-                piece.number * len(totals) + k, total.value.reduce(Value.__add__)
-            )
+            results.store(k, total.value.reduce(Value.__add__))
 
 
 def step(spec: KernelSpec, job: Pointer) -> None:

@@ -72,12 +72,10 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner
     with _on(device):
         hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
-        if access == "none":  # with accumulators, strips are not consecutive, and cannot go through a buffer
-            return (
-                TorchRunner(spec, groups)
-                if spec.pass_.accumulator
-                else StreamingRunner(spec, tensors, groups)
-            )
+        if access == "none" and spec.pass_.accumulator:  # strips are not consecutive, so no buffer takes them
+            return TorchRunner(spec, groups)
+        if access == "none":
+            return StreamingRunner(spec, tensors, groups)
         runner = (FactoredRunner if spec.pass_.accumulator else TritonRunner)(spec, tensors, groups)
         if access == "translated":
             streaming.translate(runner.table, hosted)
@@ -126,14 +124,9 @@ class TritonRunner:
             if self.spec.pass_.advances:
                 hyperparams = self.hyperparams.of_mixed(inputs.hyperparams)
                 scalars = inputs.scalars if self.spec.pass_.scalars else hyperparams
-                kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)](
-                    self.table,
-                    hyperparams,
-                    scalars,
-                    self.coefficients,
-                    len(self.rows),
-                    **self.constants.advance,
-                )
+                advance = kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)]
+                tables = self.table, hyperparams, scalars, self.coefficients
+                advance(*tables, len(self.rows), **self.constants.advance)
             if not self.spec.pass_.writes:
                 return self._sums(tensors)
             self._update(tensors, inputs.skipped)
@@ -188,16 +181,8 @@ class FactoredRunner(TritonRunner):
         self.edges = [torch.empty(edges, dtype=torch.int32, device=self.device) for _ in ("old", "new")]
 
     def _update(self, tensors: Tensors, skipped: Tensor) -> None:
-        link, step = factored.link[(len(self.linkers),)], factored.step[(len(self.steppers),)]
+        link = factored.link[(len(self.linkers),)]
+        tables = self.table, self.matrices, self.steppers, self._addresses(tensors.grads), self.coefficients
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
-        step(
-            self.table,
-            self.matrices,
-            self.steppers,
-            self._addresses(tensors.grads),
-            self.coefficients,
-            *self.edges,
-            skipped,
-            **self.constants.sweep,
-        )
+        factored.step[(len(self.steppers),)](*tables, *self.edges, skipped, **self.constants.sweep)
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=False)

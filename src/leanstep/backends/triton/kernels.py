@@ -35,13 +35,8 @@ def advance(
     if KERNEL.writes:
         tl.store(counter, step, mask=live)
     own = hyperparams + tl.load(row + GROUP, mask=live, other=0) * KERNEL.hyperparams
-    RULE(
-        step.to(tl.float64),
-        own,
-        scalars + tensor * KERNEL.scalars,
-        coefficients + tensor * KERNEL.coefficients,
-        live,
-    )
+    results = coefficients + tensor * KERNEL.coefficients
+    RULE(step.to(tl.float64), own, scalars + tensor * KERNEL.scalars, results, live)
 
 
 @triton.jit
@@ -108,9 +103,8 @@ def sums(
             while offset < length:
                 span = first + offset, length - offset, 1
                 part = evaluate(tensor, span, 0, RULE, KERNEL, False)[3][k]
-                wide = tl.where((offsets(span, False) < span[1]) & (tl.abs(part) < INFINITY), part, 0.0).to(
-                    tl.float64
-                )
+                is_counted = (offsets(span, False) < span[1]) & (tl.abs(part) < INFINITY)
+                wide = tl.where(is_counted, part, 0.0).to(tl.float64)
                 total += tl.sum(wide * wide if KERNEL.squared >> k & 1 else wide)
                 offset += PART
             tl.store(results + k * tl.num_programs(0), total)

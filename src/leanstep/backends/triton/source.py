@@ -47,14 +47,10 @@ for _codec, (_read, _write) in codecs.FUNCTIONS.items():
 def _function(arguments: str, *lines: str) -> Any:
     name = f"traced_{hashlib.sha256(repr((arguments, lines)).encode()).hexdigest()[:16]}"
     text = "\n    ".join([f"def {name}({arguments}):", *lines]) + "\n"
-    linecache.cache[f"<{name}>"] = (
-        len(text),
-        None,
-        text.splitlines(True),
-        f"<{name}>",
-    )  # Triton reads it there
+    file = f"<{name}>"
+    linecache.cache[file] = len(text), None, text.splitlines(True), file  # Triton reads the source there
     names = dict(_NAMES)
-    exec(compile(text, f"<{name}>", "exec"), names)
+    exec(compile(text, file, "exec"), names)
     return triton.jit(names[name])
 
 
@@ -73,12 +69,9 @@ def _print(graph: Graph, inputs: Sequence[str], dtype: str, lines: list[str]) ->
 def coefficients(spec: KernelSpec) -> Any:
     """A function that stores the coefficients of some tensors, given pointers to their rows."""
     pass_ = spec.pass_
-    sizes = (
-        {"hyperparams": pass_.num_hyperparams, "scalars": len(pass_.scalars)}
-        if pass_.num_coefficients
-        else {}
-    )
-    given = {f"{name}{k}": f"{name} + {k}" for name, size in sizes.items() for k in range(size)}
+    sizes = {"hyperparams": pass_.num_hyperparams, "scalars": len(pass_.scalars)}
+    used = sizes if pass_.num_coefficients else {}
+    given = {f"{name}{k}": f"{name} + {k}" for name, size in used.items() for k in range(size)}
     lines = [f"{name} = tl.load({pointer}, mask=live, other=0)" for name, pointer in given.items()]
     results = _print(pass_.coefficients, ["step", *given], "tl.float64", lines)
     lines += [f"tl.store(coefficients + {k}, {x}.to(tl.float32), mask=live)" for k, x in enumerate(results)]
@@ -106,8 +99,7 @@ def write_slots(spec: KernelSpec) -> Any:
     for slot in spec.slots.references_first():
         k = spec.slots.index(slot)
         noise = f"noise(span, count, {slot.dither_per_step}, FAST)"
-        arguments = (
-            f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {names.get(slot.reference or '', 'new[0]')}"
-        )
+        reference = names.get(slot.reference or "", "new[0]")
+        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {reference}"
         lines.append(f"{names[slot.name]} = write_{slot.codec.name}({arguments}, FAST)")
     return _function("row, span, new, count, FAST: tl.constexpr", *lines, "return")

@@ -12,19 +12,7 @@ from leanstep.codecs import nibble
 from leanstep.codecs.base import BLOCK, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
 from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import (
-    F32,
-    I8,
-    I16,
-    I32,
-    Pointer,
-    Value,
-    call,
-    loop,
-    maximum,
-    minimum,
-    where,
-)
+from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, loop, maximum, minimum, where
 
 _HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
 

@@ -4,10 +4,7 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.triton.floats import TINY, narrow, widen
-from leanstep.backends.triton.tiles import (
-    load,
-    store,
-)
+from leanstep.backends.triton.tiles import load, store
 
 
 @triton.jit

@@ -4,10 +4,7 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.triton.floats import SIGN, bits_of, real
-from leanstep.backends.triton.tiles import (
-    load_codes,
-    store_codes,
-)
+from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import minifloat
 
 ONE = tl.constexpr(minifloat.ONE)

@@ -7,11 +7,7 @@ from leanstep.backends.triton.codecs.minifloat import ONE
 from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.triton.codecs.window import encode_window
 from leanstep.backends.triton.floats import SIGN, bits_of, real
-from leanstep.backends.triton.tiles import (
-    BLOCK,
-    block_numbers,
-    by_block,
-)
+from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block
 from leanstep.codecs import nibble
 
 QUARTER = tl.constexpr(nibble.QUARTER)

@@ -4,10 +4,7 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.triton.floats import bits_of, opaque, real
-from leanstep.backends.triton.tiles import (
-    load_codes,
-    store_codes,
-)
+from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import relative
 
 MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
