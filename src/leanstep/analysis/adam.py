@@ -14,6 +14,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.analysis import codings, files, folders
 from leanstep.analysis.codings import Code, Coding, NearestEntry
 from leanstep.codecs import books
+from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.optimizers.fairseq import FIXED, FairseqAdam, fairseq_adam
@@ -125,7 +126,7 @@ class AnalysisAdam(FairseqAdam, rule=fairseq_adam.extend(_update, _TABLES), hint
             self._folder.release()
         self._folder = folders.Folder("savedir", self.savedir, folders.TABLES) if self.savedir else None
 
-    def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
+    def _update(self, groups: Groups, bucket: tuple[int, Groups] | None = None) -> None:
         mode = self._mode()
         self._take_folder()
         super()._update(groups, bucket)

@@ -52,7 +52,7 @@ def limit_to_percentile(squares: Tensor, history: Tensor, steps: Tensor, ranks: 
     places = torch.arange(NORM_HISTORY, device=history.device) == steps[:, None] % NORM_HISTORY
     empty = (steps == 1) | (history.amax(1) == 0)
     recorded = squares.to(history.dtype)[:, None]
-    history = torch.where((places | empty[:, None]) & recorded.isfinite(), recorded, history)
+    history = torch.where((places | empty[:, None]) & (recorded < torch.inf), recorded, history)
     limits = history.sort().values.gather(1, ranks.long()[:, None])[:, 0].sqrt()
     norms = squares.sqrt()
     return history, limits, torch.where((norms > limits) & (limits > 0), limits / norms, 1.0)

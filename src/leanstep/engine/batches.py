@@ -17,7 +17,7 @@ from leanstep.backends.reference import TorchRunner
 from leanstep.codecs import residual
 from leanstep.codecs.floats import FLOAT64
 from leanstep.engine import capture
-from leanstep.engine.groups import Group
+from leanstep.engine.group_list import Groups
 from leanstep.rule import denormals, passes
 from leanstep.rule.graph import Extent
 from leanstep.rule.kinds import AxisMaxima, Square
@@ -104,12 +104,14 @@ class Batch:
     """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
 
     def __init__(self, kind: BatchKind) -> None:
-        """This loads the kernels. Where the last pass is left to torch, the others are too."""
+        """This loads the kernels. Where one fails, or torch has the last pass, torch has them all."""
         self.kind = kind
         *reading, writing = kind.specs
         last = backends.select(kind.backend, writing, kind.device) if kind.route in _FUSED else "torch"
         choice = "torch" if last == "torch" else kind.backend
         self.backends = [*(backends.select(choice, spec, kind.device) for spec in reading), last]
+        if kind.backend == "auto" and any((spec, kind.device) in backends.failures for spec in reading):
+            self.backends = ["torch"] * len(kind.specs)
         self.positions: list[int] = []
         self.groups: dict[int, int] = {}
         """For each of the step's groups that has tensors here, its row of hyperparameters."""
@@ -130,11 +132,11 @@ class Batch:
             return tensors
         return Tensors._make([column[k] for k in self.positions] for column in tensors)
 
-    def hyperparams(self, groups: Sequence[Group]) -> list[float | Tensor]:
+    def hyperparams(self, groups: Groups) -> list[float | Tensor]:
         """Those of this batch's groups, end to end."""
         values: list[float | Tensor] = []
         for k in self.groups:
-            values += groups[k].hyperparams
+            values += groups.hyperparams[k]
         return values
 
     def _runner(self, number: int, own: Tensors) -> Runner:

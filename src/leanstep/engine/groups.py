@@ -26,7 +26,7 @@ class Group(NamedTuple):
     number: int
     params: Sequence[Tensor]
     config: GroupConfig
-    hyperparams: Sequence[float | Tensor]
+    hyperparams: list[float | Tensor]
 
     def label(self, position: int) -> str:
         """How a message names the parameter at this position in the source."""

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import itertools
 import math
 import operator
 import os
@@ -130,20 +131,20 @@ class HyperparamSpec:
         return {name: parse(name, values[name]) for name, parse in self.parsers.items()}
 
     @functools.cached_property
-    def _all_but_lr(self) -> Callable[[Options], tuple[Any, ...]]:
+    def all_but_lr(self) -> Callable[[Options], tuple[Any, ...]]:
         return operator.itemgetter(*(name for name in self.parsers if name != "lr"))
 
-    def configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, tuple[float | Tensor, ...]]:
+    def configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, list[float | Tensor]]:
         """A group's config and hyperparameters. Values that were seen before are not parsed again."""
         try:
-            key = self._all_but_lr(group), group.get(CODE_KEY), defaults["backend"]
+            key = self.all_but_lr(group), group.get(CODE_KEY), defaults["backend"]
             config, numbers = self._configured[key]
             lr = group["lr"]
         except (KeyError, TypeError):  # a list is no key
             return self._configure(group, defaults)
-        return config, (lr if type(lr) is float and math.isfinite(lr) else parsers.rate("lr", lr), *numbers)
+        return config, [lr if type(lr) is float and math.isfinite(lr) else parsers.rate("lr", lr), *numbers]
 
-    def _configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, tuple[float | Tensor, ...]]:
+    def _configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, list[float | Tensor]]:
         options = self.translate(self.parse(group, defaults))
         flags, numbers = self.rule.bind(options)
         config = GroupConfig(
@@ -161,9 +162,9 @@ class HyperparamSpec:
         if len(self._configured) > 4096:  # a scheduler may change the betas at every step
             self._configured.clear()
         with contextlib.suppress(KeyError):
-            if _is_immutable(values := self._all_but_lr(group)):
+            if is_immutable(values := self.all_but_lr(group)):
                 self._configured[values, group.get(CODE_KEY), defaults["backend"]] = config, numbers
-        return config, (options["lr"], *numbers)
+        return config, [options["lr"], *numbers]
 
     def renamed(self, group: Options) -> dict[str, Any]:
         """`group` with each option under its own name."""
@@ -205,15 +206,17 @@ class HyperparamSpec:
         return {**kept, **parsed, **tags({**present, **kept}, parsed["state_bits"])}
 
 
-def _is_immutable(value: Any) -> bool:
+def is_immutable(value: Any) -> bool:
     if type(value) is tuple:
-        return all(map(_is_immutable, value))
+        return all(map(is_immutable, value))
     return isinstance(value, int | float | str | None)
 
 
 def max_norm(groups: Sequence[Options]) -> float | None:
     """The limit on the norm of all gradients."""
-    given = [group.get("max_grad_norm") for group in groups]
+    given = list(map(dict.get, groups, itertools.repeat("max_grad_norm")))  # type: ignore[arg-type]
+    if given == [None] * len(given):
+        return None
     distinct = dict(zip(map(id, given), given, strict=True)).values()
     norms = {GROUP_PARSERS["max_grad_norm"]("max_grad_norm", value) for value in distinct}
     if len(norms) > 1:

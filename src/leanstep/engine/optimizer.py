@@ -17,6 +17,7 @@ from leanstep.checkpoint.bnb_formats import BnbFormat
 from leanstep.checkpoint.form import read_form
 from leanstep.codecs import residual
 from leanstep.engine import backward, capture, checkpoints, guards, hyperparams, interrupts, moments
+from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import (
     Group,
     PendingConversions,
@@ -137,10 +138,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         """A parameter group, in parts whose parameters share all their options."""
         return [Group(source, number, source["params"], *self._spec.configure(source, self.defaults))]
 
-    def _groups(self) -> list[Group]:
+    def _groups(self) -> Groups:
         for group in self.param_groups if capture.is_capturing() else ():
             capture.check_options(group, self._spec.parsers)
-        return [part for number, group in enumerate(self.param_groups) for part in self._split(group, number)]
+        return self._split_all()
+
+    def _split_all(self) -> Groups:
+        return self._stepper.reader.read(self.param_groups, self._spec, self.defaults)
 
     @torch.compiler.disable  # the step is fused already, and a compiler cannot see through raw addresses
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -157,7 +161,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._update(self._groups())
         return loss
 
-    def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
+    def _update(self, groups: Groups, bucket: tuple[int, Groups] | None = None) -> None:
         if not bucket:
             hyperparams.max_norm(self.param_groups)
         self._stepper.step(groups, self.state, self._placement, bucket)
@@ -192,8 +196,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             members = defaultdict(list)
             for param in filter(owners.__contains__, params):
                 members[owners[param]].append(param)
+            parts = Groups(groups[k]._replace(params=own) for k, own in members.items())
             with self._stepper.lock:
-                self._update(groups, (number, [groups[k]._replace(params=own) for k, own in members.items()]))
+                self._update(groups, (number, parts))
 
         return update
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leanstep.backends import Tensors
 from leanstep.engine.batches import Batch, BatchKind
-from leanstep.engine.groups import Group
+from leanstep.engine.group_list import Groups
 from leanstep.state import sharding, watch
 from leanstep.state.config import GroupConfig
 from leanstep.state.tensors import has_memory
@@ -34,7 +34,7 @@ _FACTS: list[Callable[[Tensor], Any]] = [
 class Work(NamedTuple):
     """The parameters that have gradients in this step."""
 
-    groups: Sequence[Group]
+    groups: Groups
     params: Sequence[Tensor]
     tensors: Tensors
     """Their weights, gradients and state on this rank."""
@@ -52,17 +52,16 @@ class Work(NamedTuple):
         return numbers if present is None else list(itertools.compress(numbers, present))
 
 
-def gather(groups: Sequence[Group], state: Mapping[Tensor, Any]) -> Work:
+def gather(groups: Groups, state: Mapping[Tensor, Any]) -> Work:
     """With many small tensors or groups this is much of a step, hence `map` in place of loops."""
-    members = list(map(attrgetter("params"), groups))
-    params = list(itertools.chain.from_iterable(members))
+    params = list(itertools.chain.from_iterable(groups.members))
     grads: list[Any] = list(map(attrgetter("grad"), params))
     kinds = set(map(type, grads))
     present = [grad is not None for grad in grads] if type(None) in kinds else None
     if present is not None:
         params = list(itertools.compress(params, present))
         grads = list(itertools.compress(grads, present))
-    outline = list(map(attrgetter("config"), groups)), list(map(len, members)), present
+    outline = groups.configs, list(map(len, groups.members)), present
     states = list(map(state.get, params, itertools.repeat({})))
     if kinds <= {Tensor, type(None)}:
         return Work(groups, params, Tensors(params, grads, states), outline)

@@ -68,14 +68,14 @@ class _BatchValues(dict[Node, Any]):
             return upload(counts, torch.float64, self.device)
         args = [self[arg] for arg in node.args]
         if node.op == "call":
-            return [x.movedim(0, -1) for x in node.detail(*(self._for_each(x).movedim(-1, 0) for x in args))]
+            return [x.movedim(0, -1) for x in node.detail(*(self.for_each(x).movedim(-1, 0) for x in args))]
         if node.op == "item":
             return args[0][node.detail]
         like = torch.empty((), dtype=torch.float64, device=self.device)
         return operations(like)[node.op](*args or [float(node.detail)])
 
-    def _for_each(self, value: Tensor) -> Tensor:
-        return value.expand(*value.shape[:-1], self.size)
+    def for_each(self, value: Tensor) -> Tensor:
+        return value if value.shape[-1:] == (self.size,) else value.expand(*value.shape[:-1], self.size)
 
     def axes(self, param: Tensor, source: Extent, target: Extent) -> set[int]:
         """The axes of `param` that a reduction removes."""
@@ -98,11 +98,13 @@ class _BatchValues(dict[Node, Any]):
 
     def inputs_of(self, number: int) -> Inputs:
         pass_ = self.batch.kind.specs[number].pass_
-        scalars = [self._for_each(self[node]).double() for node in pass_.scalars]
+        scalars = [self.for_each(self[node]) for node in pass_.scalars]
         vectors = [
             self[node].expand(*node.extent.shape(self.inputs.shape), self.size) for node in pass_.vectors
         ]
-        return self.inputs._replace(scalars=torch.stack(scalars, 1) if scalars else None, vectors=vectors)
+        return self.inputs._replace(
+            scalars=torch.stack(scalars, 1).double() if scalars else None, vectors=vectors
+        )
 
     def reduce(self, node: Node) -> dict[Node, Tensor]:
         """This rank's part of a reduction, and of all that share its pass."""
@@ -117,10 +119,13 @@ class _BatchValues(dict[Node, Any]):
 
     def write(self, old: Node, new: Node) -> None:
         """Store small state. What is not finite stays as it was."""
-        own = [state[old.detail].view(-1) for state in self.tensors.states]
+        stored = (state[old.detail] for state in self.tensors.states)
+        own = [x if x.dim() == 1 else x.view(-1) for x in stored]
         values = self[new].to(own[0].dtype)
-        values = torch.where(values.isfinite(), values, self[old].to(values.dtype)).movedim(-1, 0)
-        torch.split_with_sizes_copy(values.reshape(-1).to(own[0].device), list(map(len, own)), out=own)
+        values = torch.where(values.abs() < math.inf, values, self[old].to(values.dtype)).movedim(-1, 0)
+        torch.split_with_sizes_copy(
+            values.reshape(-1).to(own[0].device), list(map(Tensor.numel, own)), out=own
+        )
 
 
 def _finish_over_shards(members: list[_BatchValues], results: list[dict[Node, Tensor]]) -> None:
@@ -206,7 +211,7 @@ def run_reading_passes(
         for program, own in programs.items():
             (term,) = program.totals[number].args
             _reduce_all([term], own, work.is_sharded)
-            terms += [member[term].expand(member.size).to(members[0].device) for member in own]
+            terms += [member.for_each(member[term]).to(members[0].device) for member in own]
         value = _fold(torch.cat(terms) if terms else torch.zeros(0, device="cpu"), op, [0])[0]
         totals.append(collectives.reduce_over_partition(value, partition, op) if partition else value)
 

@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from leanstep.backends import Inputs, load_tensor_digest
 from leanstep.engine import capture, interrupts, reduce
 from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.batches import Batch
-from leanstep.engine.groups import Group, States, choose_resident_params
+from leanstep.engine.group_list import GroupReader, Groups
+from leanstep.engine.groups import States, choose_resident_params
 from leanstep.engine.plan import Plan, Record, Work, fingerprints, gather
 from leanstep.engine.planning import Planner
 from leanstep.llvm import forks
@@ -37,6 +37,7 @@ class Stepper:
         self._captured = False
         self._skipped_before = skipped_before
         self._skipped: dict[torch.device, Tensor] = {}
+        self.reader = GroupReader()
         self.partition = partition
         self.lock = threading.RLock()
         """Held by whatever reads or writes the state as a whole."""
@@ -67,10 +68,10 @@ class Stepper:
 
     def step(
         self,
-        groups: Sequence[Group],
+        groups: Groups,
         states: States,
         placement: Placement,
-        bucket: tuple[int, Sequence[Group]] | None = None,
+        bucket: tuple[int, Groups] | None = None,
     ) -> None:
         """Check every tensor, and only then change anything. A `bucket` is a number and parts of groups."""
         number, parts = bucket or (0, groups)
@@ -105,7 +106,7 @@ class Stepper:
                 self._run(work, planner.batches, groups)
             self._captured |= capturing
 
-    def _run(self, work: Work, planned: list[Batch], groups: Sequence[Group]) -> None:
+    def _run(self, work: Work, planned: list[Batch], groups: Groups) -> None:
         inputs = [
             Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device], x.kind.shape) for x in planned
         ]

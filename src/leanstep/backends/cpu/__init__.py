@@ -1,6 +1,7 @@
 """The CPU back end: vector kernels, compiled by Numba, that walk a table of tensors."""
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,7 +79,9 @@ class NumbaRunner:
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         if self.pass_.advances:
-            self.arrays[job.HYPERPARAMS][:] = list(map(float, inputs.hyperparams))
+            struct.pack_into(
+                f"{len(inputs.hyperparams)}d", self.arrays[job.HYPERPARAMS].data, 0, *inputs.hyperparams
+            )
             if inputs.scalars is not None:
                 self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
             self.kernels["advance"].ctypes(self.address)

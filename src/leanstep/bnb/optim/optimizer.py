@@ -26,6 +26,7 @@ from leanstep.checkpoint import load
 from leanstep.checkpoint.form import read_form
 from leanstep.engine import capture
 from leanstep.engine.backward import BackwardHandle
+from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import Options
 from leanstep.engine.optimizer import FusedOptimizer
@@ -170,10 +171,13 @@ class _Adapter(methods.Methods, FusedOptimizer):
         for name in unused_options(self.optimizer_name, group, self.defaults):
             self._warn(f"has no use for {name} in a parameter group or an override. Remove it.")
 
-    def _groups(self) -> list[Group]:
+    def _groups(self) -> Groups:
         self._apply_changes()
         self._overrides = Overrides()
         return super()._groups()
+
+    def _split_all(self) -> Groups:
+        return Groups(part for number, x in enumerate(self.param_groups) for part in self._split(x, number))
 
     def _split(self, source: dict[str, Any], number: int) -> list[Group]:
         self._warn_of_unused(source)
@@ -209,7 +213,7 @@ class _Adapter(methods.Methods, FusedOptimizer):
                 self._called.add(name)
         return len(self._called) > before
 
-    def _update(self, groups: list[Group], bucket: tuple[int, list[Group]] | None = None) -> None:
+    def _update(self, groups: Groups, bucket: tuple[int, Groups] | None = None) -> None:
         if self._prepare() and not bucket:
             groups = self._groups()
         if prefetch := methods.override_of(self, "prefetch_state", 1, self._warn):

@@ -49,6 +49,6 @@ def write(
     ratio = values * inverse_root(reference)
     peak = bits_of(tl.max(tl.abs(ratio), 1, keep_dims=True))
     exponent = tl.maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT)
-    fixed_point = (ratio * real((FIXED_POINT - exponent) << 23)).to(tl.int32)
+    fixed_point = (ratio * real((-exponent + FIXED_POINT) << 23)).to(tl.int32)
     store_codes(slot, span, ((fixed_point + bits_of(noise >> 16)) >> 16).to(tl.int8), exponent << 23, FAST)
     return values
