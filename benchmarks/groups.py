@@ -36,9 +36,7 @@ def main() -> None:
     cases = {"one group": (False, False), "50 groups": (True, False), "changing gradients": (False, True)}
     for size in (64, 4096):
         steps = {label: prepare(device, size, *case) for label, case in cases.items()}
-        rounds = [
-            {label: [step() for _ in range(9)][-1] for label, step in steps.items()} for _ in range(200)
-        ]
+        rounds = [{label: [x() for _ in range(9)][-1] for label, x in steps.items()} for _ in range(200)]
         for label in cases:
             seconds = statistics.median(times[label] for times in rounds)
             ratio = statistics.median(times[label] / times["one group"] for times in rounds)

@@ -26,7 +26,6 @@ from leanstep.llvm.vectors import (
     constant,
     either,
     loop,
-    when,
     where,
 )
 from leanstep.rule.graph import OPERATORS
@@ -85,8 +84,9 @@ class Block(NamedTuple):
         """Loop over each vector's offset, its gradients, and the results of the pass."""
         self._unpack(list(self.emitters.values()))
         with loop(0, BLOCK, LANES) as i:
-            # Memory is read in bursts, between which the CPU's own prefetching would rest.
-            for array in (self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())):
+            # A step reads memory in bursts, between which the CPU's own prefetching would rest.
+            arrays = self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())
+            for array in arrays if self.spec.pass_.writes else ():
                 array.prefetch(i + 2 * BLOCK, LANES)
             _, old = self._read(i)
             results = self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES))
@@ -95,27 +95,26 @@ class Block(NamedTuple):
     def add_to(self, totals: Sequence[Variable], length: Value) -> None:
         """Add the first `length` terms of each sum: in float32 where that loses nothing, else float64."""
         squared = [reduction.op == "sum_squares" for reduction in self.spec.pass_.reductions]
-        kept = [Pointer.on_stack(F32, BLOCK) for _ in totals]
         sums = [Variable(constant(0, F32).spread(LANES)) for _ in totals]
-        with self._vectors() as (i, _, terms):
+        bits = [Variable(constant(0, I32).spread(LANES)) for _ in totals]
+        with self._vectors() as (_, _, terms):
             for k, term in enumerate(terms):
-                kept[k].store(i, term)
+                bits[k].value |= term.view(I32)
                 sums[k].value += term * term if squared[k] else term
-        for k, total in enumerate(totals):
-            size = abs(sums[k].value)
-            is_quick = Variable((length >= BLOCK) & ~(~(size < math.inf)).any())
-            with when(~(size > SMALL_SUM).any()):
-                bits = kept[k].load(0, BLOCK).view(I32).fold(lambda a, b: a | b, LANES)
-                is_quick.value &= ~(bits << 1 != 0).any()
-            with either(is_quick.value) as (usually, otherwise):
-                with usually:
-                    total.value += sums[k].value.convert("fpext", F64)
-                with otherwise, loop(0, BLOCK, LANES) as i:
-                    index = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES)
-                    is_live = index.convert("zext", I64) < length
-                    term = kept[k].load(i, LANES)
-                    wide = where(is_live & (abs(term) < math.inf), term, 0.0).convert("fpext", F64)
-                    total.value += wide * wide if squared[k] else wide
+        is_quick = length >= BLOCK
+        for total, ored in zip(sums, bits, strict=True):
+            is_zero = ~(ored.value << 1 != 0).any()
+            is_quick &= ~(~(abs(total.value) < math.inf)).any()
+            is_quick &= (abs(total.value) > SMALL_SUM).any() | is_zero
+        with either(is_quick) as (usually, otherwise):
+            with usually:
+                for total, quick in zip(totals, sums, strict=True):
+                    total.value += quick.value.convert("fpext", F64)
+            with otherwise, self._vectors() as (i, _, terms):
+                index = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64)
+                for k, term in enumerate(terms):
+                    wide = where((index < length) & (abs(term) < math.inf), term, 0.0).convert("fpext", F64)
+                    totals[k].value += wide * wide if squared[k] else wide
 
     def step(self, noise: Noise, skipped: Variable) -> None:
         spec = self.spec
