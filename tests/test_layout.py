@@ -13,7 +13,7 @@ LAYERS = [
     {"__main__"},
     {"cli", "bnb"},
     {"__init__"},
-    {"analysis"},
+    {"analysis", "estimation"},
     {"param_groups", "optimizers"},
     {"engine"},
     {"checkpoint", "backends"},

@@ -6,6 +6,7 @@ The names in ``__all__`` are the public interface. So are those of ``leanstep.an
 
 from leanstep import analysis
 from leanstep.analysis.adam import AnalysisAdam
+from leanstep.estimation import estimate
 from leanstep.optimizers.adagrad import Adagrad
 from leanstep.optimizers.adam import Adam, AdamW
 from leanstep.optimizers.ademamix import AdEMAMix
@@ -34,8 +35,9 @@ __all__ = [
     "Lion",
     "RMSprop",
     "analysis",
+    "estimate",
     "parameter_groups",
 ]
 
-for _name in {*__all__} - {"analysis", "parameter_groups"}:
+for _name in {*__all__} - {"analysis", "estimate", "parameter_groups"}:
     globals()[_name].__module__ = __name__  # so that a pickle does not depend on where the class's file is

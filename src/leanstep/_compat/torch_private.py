@@ -97,7 +97,7 @@ def enclosing_partition() -> Partition | None:
 
 
 def current_backward_pass() -> int:
-    """A number that is different for each call of backward()."""
+    """A number that is different for each call of backward(), and negative outside one."""
     return torch._C._current_graph_task_id()
 
 

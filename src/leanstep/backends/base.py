@@ -1,19 +1,20 @@
 """What every back end provides."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from leanstep.codecs import residual
-from leanstep.rule.graph import Extent
+from leanstep.codecs import gradient, residual
+from leanstep.rule.graph import GRAD, PARAM, Extent, apply
 from leanstep.rule.passes import Pass
 from leanstep.state.layout import Layout, scale_key
 
 State = Mapping[str, Tensor]
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, gradient.DTYPE)
 """The weights and gradients that the Triton and Numba kernels take."""
 
 
@@ -37,6 +38,16 @@ class KernelSpec(NamedTuple):
         return residual.KEY in self.layout.codecs
 
     @property
+    def packed(self) -> bool:
+        """Whether the gradients are 8-bit codes."""
+        return self.grads == gradient.DTYPE
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether this is no step, but `accumulation`."""
+        return self.weights == gradient.DTYPE
+
+    @property
     def slots(self) -> Layout:
         return Layout(self.layout[: len(self.pass_.slots)])
 
@@ -55,6 +66,12 @@ class KernelSpec(NamedTuple):
         if is_by_row or pass_.matrices or (pass_.accumulator and not pass_.writes):
             return "a rule that works on rows, columns or whole matrices"
         return "ops.max" if any(x.op == "max" for x in pass_.reductions) else None
+
+
+@functools.cache
+def accumulation(grads: torch.dtype) -> KernelSpec:
+    """The pass that adds a gradient to an 8-bit one, which takes the place of the weights."""
+    return KernelSpec(Pass([apply("add", PARAM, GRAD)], (), {}, ()), Layout(), gradient.DTYPE, grads, True)
 
 
 class Tensors(NamedTuple):
@@ -102,6 +119,9 @@ class Backend(Protocol):
 
     def prepare(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner:
         """A runner for these tensors. `groups` has the row of each one's hyperparameters."""
+
+    def accumulate(self, codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
+        """Add an ordinary `grad` to 8-bit `codes` that have had so many `writes`, or replace them if none."""
 
     def reaches_host(self, device: torch.device) -> bool:
         """Whether it is known to step a GPU's offloaded state in place, with no copies."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import add_to_each
 from leanstep.backends.base import Inputs, KernelSpec, State, Tensors
 from leanstep.backends.upload import hyperparam_columns
-from leanstep.codecs import LIMIT, dither, residual
+from leanstep.codecs import LIMIT, dither, gradient, residual
 from leanstep.codecs.floats import FLOAT64
 from leanstep.rule.graph import OPERATORS, Extent, Graph
 from leanstep.state.layout import Chunks, spans, to_blocks
@@ -46,6 +46,15 @@ def load(spec: KernelSpec, device: torch.device) -> None:
 
 def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> "TorchRunner":
     return TorchRunner(spec, groups)
+
+
+def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
+    offset = writes * gradient.DITHER_PER_WRITE
+    for span in spans(grad):
+        values = grad.view(-1)[span].float()
+        values = values + gradient.read(codes, span) if writes else values
+        noise = dither.noise(values, span.start, step, gradient.DITHER_PER_STEP)
+        gradient.write(codes, span, values, (noise + offset) & 0xFFFFFFFF)
 
 
 def reaches_host(device: torch.device) -> bool:
@@ -142,7 +151,10 @@ class _Sweep:
             slots = {name: x.view(-1)[: len(index)] for name, x in blocks.items()}
             shape = self.param.shape
             places = [index // math.prod(shape[k + 1 :]) % x.numel() for k, x in enumerate(self.accumulators)]
-            grads = local_real_view(self.grad).view(-1)[span]
+            if self.spec.packed:
+                grads = gradient.read(self.grad, span)
+            else:
+                grads = local_real_view(self.grad).view(-1)[span]
             yield _Part(span, index, self.param.view(-1)[span], grads, slots, places)
 
     def place(self, index: Tensor, extent: Extent) -> Tensor:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+import leanstep.backends.reference as reference
 from leanstep.backends.base import Backend, Inputs, KernelSpec, Tensors
 from leanstep.backends.reference import TorchRunner
-from leanstep.codecs import BLOCK, residual
+from leanstep.codecs import BLOCK, gradient, residual
 from leanstep.state.layout import to_blocks
 from leanstep.state.schema import accumulator_key, accumulators, reduced_shape
 
@@ -34,7 +35,10 @@ GUARD_BYTES = 8192
 GUARD = 77
 
 Named = dict[tuple[int, str], Tensor]
-"""A batch's tensors, by the number of their parameter and by "weights", "gradient" or their key in state."""
+"""A batch's tensors, by the number of their parameter and by "weights", "gradient" or their key in state.
+
+The memory of an 8-bit gradient is "packed".
+"""
 
 
 class Mismatch(Exception):
@@ -70,7 +74,10 @@ def _batch(named: Named) -> Tensors:
     for (number, key), tensor in named.items():
         states[number][key] = tensor
     params = [state.pop("weights") for state in states]
-    grads = [state.pop("gradient") for state in states]
+    grads = [
+        gradient.codes_in(state.pop("packed"), shape) if "packed" in state else state.pop("gradient")
+        for state, shape in zip(states, SHAPES, strict=True)
+    ]
     return Tensors(params, grads, states)
 
 
@@ -102,12 +109,17 @@ def _synthesize(spec: KernelSpec) -> Named:
         spec.layout.write(state, [(slice(0, size), blocks)], state["step"], {})
         for axis in range(len(shape)) if (name := spec.pass_.accumulator) else ():
             state[accumulator_key(str(name), axis)] = draw(*reduced_shape(shape, [axis])).exp()
-        state["weights"] = draw(*shape).to(spec.weights)
-        state["gradient"] = draw(*shape).to(spec.grads)
+        state["weights"] = draw(*shape).to(torch.float32 if spec.accumulates else spec.weights)
+        state["gradient"] = draw(*shape).to(torch.float32 if spec.packed else spec.grads)
         state["gradient"].view(-1)[5::97] = 0
         named |= {(number, key): tensor for key, tensor in state.items()}
     named[0, "gradient"][9, 9] = math.nan
     named[1, "gradient"][8, 2, 70] = -math.inf
+    for number, shape in enumerate(SHAPES if spec.packed or spec.accumulates else ()):
+        floats = named.pop((number, "gradient")) if spec.packed else named[number, "weights"]
+        memory = torch.zeros(gradient.count_bytes(floats.numel()), dtype=torch.int8, device=CPU)
+        reference.accumulate(gradient.codes_in(memory, shape), floats, named[number, "step"], 0)
+        named[number, "packed"] = memory
     return named
 
 
@@ -166,6 +178,41 @@ def _waiting_allowed(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
+def _check_step(backend: Backend, spec: KernelSpec, named: Named, buffer: Tensor) -> Tensor:
+    expected = _batch(named)
+    expected_inputs = _inputs(spec, CPU)
+    expected_sums = TorchRunner(spec, GROUPS).run(expected, expected_inputs)
+    actual = _batch(_views(buffer, named))
+    inputs = _inputs(spec, buffer.device)
+    sums = [x.cpu() for x in backend.prepare(spec, actual, GROUPS).run(actual, inputs)]
+    buffer = buffer.cpu()
+    for found, wanted in zip(sums, expected_sums, strict=True):
+        if not torch.allclose(found, wanted, rtol=1e-4, atol=1e-5 * float(wanted.abs().max())):
+            raise Mismatch("the norms differ")
+    _compare(spec, _batch(_views(buffer, named)), expected)
+    if inputs.skipped.cpu() != expected_inputs.skipped:
+        raise Mismatch("the count of skipped elements differs")
+    return buffer
+
+
+def _check_accumulation(backend: Backend, spec: KernelSpec, named: Named, buffer: Tensor) -> Tensor:
+    """The first tensor is added to, and the others are replaced and then added to."""
+    for own, tensors in ((reference, named), (backend, _views(buffer, named))):
+        for number, shape in enumerate(SHAPES):
+            codes = gradient.codes_in(tensors[number, "packed"], shape)
+            for writes in (0, 1) if number else (3,):
+                own.accumulate(codes, tensors[number, "gradient"], tensors[number, "step"], writes)
+    buffer = buffer.cpu()
+    for number, shape in enumerate(SHAPES):
+        both = [gradient.codes_in(x[number, "packed"], shape) for x in (_views(buffer, named), named)]
+        values = [gradient.read(x, slice(0, x.numel())).nan_to_num(9.0, 8.0, 7.0) for x in both]
+        if differs(values[0], values[1], torch.int8):
+            raise Mismatch("the accumulated gradients differ")
+        if not torch.allclose(gradient.headers(both[0]), gradient.headers(both[1]), 0.03, equal_nan=True):
+            raise Mismatch("the norms of the accumulated gradients differ")
+    return buffer
+
+
 def run(backend: Backend, spec: KernelSpec, device: torch.device) -> None:
     """Raise Mismatch unless the kernels of `spec` give the reference's result on `device`."""
     named = _synthesize(spec)
@@ -173,26 +220,10 @@ def run(backend: Backend, spec: KernelSpec, device: torch.device) -> None:
     buffer = torch.full((size,), GUARD, dtype=torch.uint8, device=CPU)
     for key, view in _views(buffer, named).items():
         view.copy_(named[key])
-    expected = _batch(named)
-    expected_inputs = _inputs(spec, CPU)
-    expected_sums = TorchRunner(spec, GROUPS).run(expected, expected_inputs)
-
     with _waiting_allowed(device):
-        buffer = buffer.to(device)
-        actual = _batch(_views(buffer, named))
-        inputs = _inputs(spec, device)
-        sums = [x.cpu() for x in backend.prepare(spec, actual, GROUPS).run(actual, inputs)]
-        buffer = buffer.cpu()
-        skipped = inputs.skipped.cpu()
-
-    for found, wanted in zip(sums, expected_sums, strict=True):
-        if not torch.allclose(found, wanted, rtol=1e-4, atol=1e-5 * float(wanted.abs().max())):
-            raise Mismatch("the norms differ")
-    views = _views(buffer, named)
-    _compare(spec, _batch(views), expected)
-    if skipped != expected_inputs.skipped:
-        raise Mismatch("the count of skipped elements differs")
-    for view in views.values():
+        check = _check_accumulation if spec.accumulates else _check_step
+        buffer = check(backend, spec, named, buffer.to(device))
+    for view in _views(buffer, named).values():
         view.view(-1).view(torch.uint8).fill_(GUARD)
     if (buffer != GUARD).any():
         raise Mismatch("it wrote outside its tensors")

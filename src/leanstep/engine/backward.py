@@ -15,29 +15,38 @@ from torch.utils.hooks import RemovableHandle
 from leanstep._compat import torch_private
 from leanstep.engine import guards
 from leanstep.engine.guards import refusal
+from leanstep.rule.wrappers import CLIP_EPS
 from leanstep.state import sharding
 from leanstep.state.config import GroupConfig
+
+BUCKET_BYTES = 32 << 20
 
 Update = Callable[[Sequence[Tensor], int], None]
 """Steps a bucket (parameters whose gradients have arrived), given its number in the step, counted from 1."""
 
 
+def why_not_alone(config: GroupConfig) -> str | None:
+    """Why such a parameter cannot step before the others have their gradients, and the cure."""
+    if dict(config.flags)["max_grad_norm"]:
+        return "cannot follow max_grad_norm, which needs every gradient at once. Set that to None"
+    if any(config.rule.trace(config.flags, is_matrix, False).totals for is_matrix in (False, True)):
+        return f"cannot run {config.rule.name}, which needs every gradient at once. Use another optimizer"
+    return None
+
+
 def check(params: Sequence[Tensor], configs: Iterable[GroupConfig]) -> None:
-    """Refuse what needs all the gradients, or all the ranks' gradients, before any step."""
-    for config in configs:
-        if dict(config.flags)["max_grad_norm"]:
-            raise refusal("cannot follow max_grad_norm, which needs every gradient at once. Set that to None")
-        if any(config.rule.trace(config.flags, is_matrix, False).totals for is_matrix in (False, True)):
-            raise refusal(
-                f"cannot run {config.rule.name}, which needs every gradient at once. Use another optimizer"
-            )
-    ranks = torch.distributed.get_world_size() if _distributed() else 1
-    if ranks > 1 or any(sharding.is_sharded(param) or sharding.is_flat_shard(param) for param in params):
-        raise refusal("would step before DDP or FSDP has averaged the ranks' gradients. Train in one process")
+    """Refuse what needs all the gradients, or all the ranks' gradients, before any step.
 
-
-def _distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    FSDP2 calls a parameter's hooks after it has averaged the gradient, and DDP before.
+    """
+    for problem in filter(None, map(why_not_alone, configs)):
+        raise refusal(problem)
+    whole = [param for param in params if param.requires_grad and not sharding.is_sharded(param)]
+    if (whole and sharding.count_ranks() > 1) or any(map(sharding.is_flat_shard, whole)):
+        raise refusal(
+            "would step before DDP or FSDP1 has averaged the ranks' gradients. Shard every parameter with "
+            "fully_shard"
+        )
 
 
 def _current_stream(device: torch.device) -> Any:
@@ -47,11 +56,14 @@ def _current_stream(device: torch.device) -> Any:
 class BackwardHandle:
     """What `step_in_backward` returns. As a context manager, it calls `remove` on exit."""
 
-    def __init__(self, params: Sequence[Tensor], bucket_bytes: int, begin: Callable[[], Update]) -> None:
+    def __init__(
+        self, params: Sequence[Tensor], bucket_bytes: int, max_norm: float | None, begin: Callable[[], Update]
+    ) -> None:
         """`begin()` returns the update for the optimizer's current options."""
         if any(map(guards.is_owned, params)):
             raise refusal("is already on for these parameters. Call it once")
         self._bucket_bytes = bucket_bytes
+        self._max_norm = max_norm
         self._begin = begin
         self._pass: int | None = None
         """The backward pass that `_update` was made for."""
@@ -174,10 +186,18 @@ class BackwardHandle:
             self._start_round()
             self._repeated = True
         self._buckets += 1
+        self._clip(params)
         self._update(params, self._buckets)
         self._stepped.update(params)
         for param in params:
             param.grad = None
+
+    @torch.no_grad()
+    def _clip(self, params: Sequence[Tensor]) -> None:
+        """As clip_grad_norm_ does with each one alone."""
+        for grad in (param.grad for param in params if self._max_norm and param.grad is not None):
+            norm = torch.linalg.vector_norm(grad.coalesce().values() if grad.is_sparse else grad)
+            grad.mul_((self._max_norm / (norm + CLIP_EPS)).clamp(max=1.0))
 
     def _end_round(self, params: Sequence[Tensor]) -> None:
         """Handle the training loop's call of step(): update only the parameters that backward has not."""
@@ -191,6 +211,7 @@ class BackwardHandle:
             )
         self._watch(params)
         if rest:
+            self._clip(rest)
             self._begin()(rest, 0)
         for param in rest:
             param.grad = None

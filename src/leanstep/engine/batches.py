@@ -14,7 +14,7 @@ from torch import Tensor
 from leanstep import backends
 from leanstep.backends import Inputs, KernelSpec, Runner, Tensors
 from leanstep.backends.reference import TorchRunner
-from leanstep.codecs import residual
+from leanstep.codecs import gradient, residual
 from leanstep.codecs.floats import FLOAT64
 from leanstep.engine import capture
 from leanstep.engine.group_list import Groups
@@ -69,7 +69,7 @@ def _kernels(
             x for x in layout if x.name in each.slots or (x.name == residual.KEY and each.reads_weights)
         )
         dithered = each.writes and config.weight_rounding != "nearest" and weights in HALVES
-        dtype = weights if each.reads_weights or read else grads
+        dtype = weights if each.reads_weights or read or grads == gradient.DTYPE else grads
         specs.append(KernelSpec(each, read, dtype, grads, dithered))
     return program, tuple(specs)
 
@@ -158,7 +158,7 @@ class Batch:
                 runner = TorchRunner(spec, self.rows, self.kind.route == "sparse")
                 return runner.run(own._replace(grads=grads), inputs)
             grads = list(map(ordinary, own.grads))
-            params = list(map(ordinary, own.params)) if spec.pass_.reads_weights else grads
+            params = list(map(ordinary, own.params)) if spec.pass_.reads_weights or spec.packed else grads
             copies = Tensors(params, grads, own.states)
             results = self._runner(number, copies).run(copies, inputs)
             for param, copy in zip(own.params, copies.params, strict=True):

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import warn_unguarded, wrapped_function_slot
+from leanstep._compat.torch_private import current_backward_pass, warn_unguarded, wrapped_function_slot
 
 
 class Owner(Protocol):
@@ -43,10 +43,12 @@ def is_owned(param: Tensor) -> bool:
 def _unless_freed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """The parameters as a list. If it is empty, the caller may have dropped those with freed gradients."""
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if len(params) == 1 and params[0].grad is not None and current_backward_pass() >= 0:
+        return params  # a hook clips one gradient by its own norm, before the step
     if any(map(is_owned, params)) or (not params and any(owner._has_freed_gradients() for owner in _owners)):
         raise refusal(
             "has used and freed the gradients before clip_grad_norm_ or clip_grad_value_ can see them. "
-            "Do not clip (in Trainer, set max_grad_norm=0)"
+            "Do not clip (in Trainer, set max_grad_norm=0), clip each tensor with max_tensor_norm"
         )
     return params
 

@@ -48,6 +48,7 @@ class CommonOptions(TypedDict, total=False):
     min_quantized_numel: int
     weight_rounding: str
     max_grad_norm: float | None
+    grad_bits: int | None
     checkpoint_form: str
     backend: str
     offload: str | None
@@ -60,6 +61,7 @@ COMMON: CommonOptions = {
     "min_quantized_numel": 4096,
     "weight_rounding": "stochastic",
     "max_grad_norm": None,
+    "grad_bits": None,
     "checkpoint_form": "auto",
     "backend": "auto",
     "offload": None,
@@ -77,6 +79,7 @@ GROUP_PARSERS: dict[str, parsers.Parser] = {
     "max_grad_norm": parsers.optional(parsers.positive),
 }
 MACHINE_PARSERS: dict[str, parsers.Parser] = {
+    "grad_bits": parsers.optional(parsers.one_of(8)),
     "checkpoint_form": parsers.one_of("auto", "packed", "decoded"),
     "backend": parsers.one_of(*backends.NAMES),
     "offload": parsers.optional(parsers.one_of("host", "disk")),

@@ -102,6 +102,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             skipped = sum(map(int, state.pop("_stepper").skipped.values()))
         super().__setstate__(state)
         if "defaults" in state:  # a copy, which takes memory of its own at its next step
+            self.defaults.setdefault("grad_bits", None)
             self._stepper = Stepper(skipped_before=skipped)
             self._placement = Placement(*(self.defaults[name] for name in _PLACE))
             for param, own in self._param_states():
@@ -109,6 +110,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # torch adds this default, and a constructor that is given `defaults` would refuse it.
         if "differentiable" not in self._spec.parsers:
             self.defaults.pop("differentiable", None)
+        self._stepper.packer.watch(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, at any time. Its options are checked first."""
@@ -118,6 +120,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._check_decay(param_group)
         with self._stepper.lock, interrupts.deferred():
             super().add_param_group(group)
+            try:
+                self._stepper.packer.watch(self)
+            except ValueError:
+                self.param_groups.pop()
+                raise
             # As in torch, the caller's own dict becomes the live group.
             param_group.clear()
             param_group.update(
@@ -155,11 +162,33 @@ class FusedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         with self._stepper.lock, torch.no_grad():
             self._stepper.thread = threading.current_thread()
+            self._stepper.packer.watch(self)
             if handle := self._steps_in_backward():
                 handle._end_round(self._params())
             else:
-                self._update(self._groups())
+                groups = self._groups()
+                rest = self._stepper.singles.remaining(groups)
+                self._update(groups, None if rest is None else (0, rest))
         return loss
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def step_parameter(self, p: Tensor, group: Any = None, index: int | None = None) -> None:
+        """Update one parameter now, as from a trainer's own gradient hook. Its gradient is left as it is.
+
+        A later `step()` does not use that gradient again, unless it has changed. `group` and `index` are
+        harmless hints: the parameter's present group gives the options.
+        """
+        with self._stepper.lock:
+            if self._steps_in_backward():
+                raise guards.refusal("already steps each parameter. Remove step_parameter()")
+            groups = self._groups()
+            own = self._stepper.singles.group_of(groups, p)
+            if problem := backward.why_not_alone(own.config):
+                raise RuntimeError(f"step_parameter() {problem}, or call step().")
+            if p.grad is not None:
+                self._update(groups, (id(p), Groups([own._replace(params=[p])])))
+                self._stepper.singles.note(p, p.grad)
 
     def _update(self, groups: Groups, bucket: tuple[int, Groups] | None = None) -> None:
         if not bucket:
@@ -169,15 +198,20 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def step_in_backward(self, bucket_bytes: int = 32 << 20) -> backward.BackwardHandle:
+    def step_in_backward(
+        self, bucket_bytes: int = backward.BUCKET_BYTES, *, max_tensor_norm: float | None = None
+    ) -> backward.BackwardHandle:
         """From now on, step the parameters during backward, and free their gradients.
 
         Gradients wait until they fill `bucket_bytes`, so that launches stay few. Keep the loop's `step()`:
         it updates nothing twice. The handle has `remove()`, and `accumulate()` for gradient accumulation.
+        With `max_tensor_norm`, each gradient is first clipped by its own norm.
         """
         backward.check(self._params(), {group.config for group in self._groups()})
         size = parsers.count("bucket_bytes", bucket_bytes)
-        self._stepper.backward = backward.BackwardHandle(self._params(), size, self._bucket_update)
+        limit = parsers.optional(parsers.positive)("max_tensor_norm", max_tensor_norm)
+        self._stepper.packer.watch(self)
+        self._stepper.backward = backward.BackwardHandle(self._params(), size, limit, self._bucket_update)
         return self._stepper.backward
 
     def _steps_in_backward(self) -> backward.BackwardHandle | None:
@@ -361,11 +395,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         return {**packed, "state": states, "param_groups": groups}
 
     def _group_of(self, param: Tensor) -> Group:
-        for group in self._groups():
-            if any(listed is param for listed in group.params):
-                self._placement.wait()
-                return group
-        raise ValueError("This tensor is not among the optimizer's parameters. Pass the parameter itself.")
+        group = self._stepper.singles.group_of(self._groups(), param)
+        self._placement.wait()
+        return group
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded float32 copies of the state of `param`, by torch's names. Zeros before its first step."""

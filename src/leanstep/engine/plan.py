@@ -15,6 +15,7 @@ from torch import Tensor
 from leanstep.backends import Tensors
 from leanstep.engine.batches import Batch, BatchKind
 from leanstep.engine.group_list import Groups
+from leanstep.engine.packed_gradient import PackedGradient, codes_of
 from leanstep.state import sharding, watch
 from leanstep.state.config import GroupConfig
 from leanstep.state.tensors import has_memory
@@ -65,8 +66,10 @@ def gather(groups: Groups, state: Mapping[Tensor, Any]) -> Work:
     states = list(map(state.get, params, itertools.repeat({})))
     if kinds <= {Tensor, type(None)}:
         return Work(groups, params, Tensors(params, grads, states), outline)
-    shards = list(map(sharding.local, params)), list(map(sharding.local_grad, params, grads))
-    return Work(groups, params, Tensors(*shards, states), outline)
+    if kinds <= {Tensor, type(None), PackedGradient} and not any(map(sharding.is_sharded, params)):
+        return Work(groups, params, Tensors(params, list(map(codes_of, grads)), states), outline)
+    grads = list(map(codes_of, map(sharding.local_grad, params, grads)))
+    return Work(groups, params, Tensors(list(map(sharding.local, params)), grads, states), outline)
 
 
 def fingerprints(ours: Container[str], tensors: Tensors) -> list[Fingerprint]:

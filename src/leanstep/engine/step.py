@@ -13,8 +13,10 @@ from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.batches import Batch
 from leanstep.engine.group_list import GroupReader, Groups
 from leanstep.engine.groups import States, choose_resident_params
+from leanstep.engine.packing import Packer
 from leanstep.engine.plan import Plan, Record, Work, fingerprints, gather
 from leanstep.engine.planning import Planner
+from leanstep.engine.single_steps import SingleSteps
 from leanstep.llvm import forks
 from leanstep.state.placement import Placement
 from leanstep.state.tensors import outside_inference_mode
@@ -31,13 +33,15 @@ class Stepper:
 
     def __init__(self, partition: Partition | None = None, skipped_before: int = 0) -> None:
         self._plans: dict[int, Plan] = {}
-        """By the number of the bucket, which is 0 outside backward."""
+        """By the number of the bucket, which is 0 outside backward, or by the id of a single parameter."""
         self._records: dict[int, Record] = {}
         """By the id of the parameter."""
         self._captured = False
         self._skipped_before = skipped_before
         self._skipped: dict[torch.device, Tensor] = {}
         self.reader = GroupReader()
+        self.packer = Packer()
+        self.singles = SingleSteps()
         self.partition = partition
         self.lock = threading.RLock()
         """Held by whatever reads or writes the state as a whole."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from leanstep._compat.torch_private import is_fake, sparse_values
+from leanstep.codecs import gradient
+from leanstep.engine.packed_gradient import PackedGradient
 from leanstep.rule import Rule, passes
 from leanstep.rule.passes import Program
 from leanstep.state import sharding, tensors
@@ -38,6 +40,8 @@ def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: Group
     if program.needs_shape and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
     shard = sharding.local(param)
+    if grad.dtype == gradient.DTYPE and isinstance(packed := sharding.local(param.grad), PackedGradient):
+        grad = grad.new_empty((), dtype=packed.dtype).expand(grad.shape)
     return _sharding_problem(param, config, program) or _tensor_problem(shard, grad, config.rule)
 
 

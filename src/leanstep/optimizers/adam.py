@@ -146,6 +146,7 @@ class AdamW(Adam, rule=adam, hints=HINTS, fixed={"decoupled_weight_decay": True}
         min_quantized_numel: Tensors with fewer elements keep 32-bit state.
         weight_rounding: "stochastic", "nearest" or "compensated", for bfloat16 and float16 weights.
         max_grad_norm: Clip the norm of all gradients to this, inside the step.
+        grad_bits: 8 keeps gradients in 1.03 bytes per parameter, through accumulation and clipping.
         checkpoint_form: "auto", "packed" or "decoded": what `state_dict()` holds.
         backend: "auto", "triton", "numba" or "torch".
         offload: Keep state in pinned "host" memory for GPU parameters, or on "disk" for CPU parameters.

@@ -44,3 +44,20 @@ def local_grad(param: Any, grad: Any) -> Tensor:
     return local(
         grad if grad.placements == param.placements else grad.redistribute(placements=param.placements)
     )
+
+
+def is_placed_alike(grad: Any, param: Any) -> bool:
+    return grad.placements == param.placements
+
+
+def with_shard(param: Any, shard: Tensor) -> Tensor:
+    """A DTensor like `param`, whose local part is `shard` itself."""
+    from torch.distributed.tensor import DTensor
+
+    layout = dict(shape=param.shape, stride=param.stride())
+    return DTensor.from_local(shard, param.device_mesh, param.placements, **layout)
+
+
+def count_ranks() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from leanstep.backends import factors
-from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, build_table
-from leanstep.backends.cpu import factored, job, kernels
+from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, accumulation, build_table
+from leanstep.backends.cpu import factored, gradient, job, kernels
+from leanstep.codecs.gradient import DITHER_PER_WRITE
 from leanstep.llvm import threads
 from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
 
@@ -36,6 +37,8 @@ def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
 
 @functools.cache
 def load(spec: KernelSpec, device: torch.device) -> dict[str, Any]:
+    if spec.accumulates:
+        return {"sweep": _compile(gradient.accumulate, spec)}
     loaded = {"sweep": _compile(kernels.step if spec.pass_.writes else kernels.sums, spec)}
     if spec.pass_.advances:
         loaded["advance"] = _compile(kernels.advance, spec)
@@ -46,6 +49,13 @@ def load(spec: KernelSpec, device: torch.device) -> dict[str, Any]:
 
 def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> "NumbaRunner":
     return (FactoredRunner if spec.pass_.accumulator else NumbaRunner)(spec, tensors, groups)
+
+
+def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
+    addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
+    own = np.array([*addresses, grad.numel(), writes, writes * DITHER_PER_WRITE, 0], np.int64)
+    team = 1 if grad.numel() <= gradient.PIECE else torch.get_num_threads()
+    threads.run(load(accumulation(grad.dtype), grad.device)["sweep"], own.ctypes.data, team)
 
 
 def reaches_host(device: torch.device) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep.backends.base import KernelSpec
+from leanstep.backends.cpu import gradient
 from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, join, narrow, split, widen
@@ -53,6 +54,8 @@ class Block(NamedTuple):
     spec: KernelSpec
     order: Order
     grads: Pointer
+    peak: Value | None
+    """Of the gradients, if they are 8-bit codes."""
     weights: list[Pointer]
     """The weights if the pass reads them, and their residuals if they are compensated."""
     emitters: dict[str, CodecEmitter]
@@ -62,7 +65,8 @@ class Block(NamedTuple):
     def _read(self, i: Value) -> tuple[list[Value], list[Value]]:
         """A vector's weights as stored, and its weights, gradients and state as float32."""
         stored = [array.load(i, LANES) for array in self.weights]
-        g = widen(self.grads.load(i, LANES), self.order)
+        g = self.grads.load(i, LANES)
+        g = widen(g, self.order) if self.peak is None else gradient.decode(g, self.peak, self.order)
         p = widen(stored[0], self.order) if stored else g
         if self.spec.compensated:
             p = join(stored[0], stored[1], self.order)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from leanstep.backends.base import FIRST, GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
-from leanstep.backends.cpu import factored
+from leanstep.backends.cpu import factored, gradient
 from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
 from leanstep.backends.cpu.order import order_for
-from leanstep.backends.cpu.weights import ELEMENTS, Noise
+from leanstep.backends.cpu.weights import ELEMENTS, Noise, whole_block
 from leanstep.codecs import BLOCK
 from leanstep.codecs.dither import WEIGHT_DITHER_PER_STEP
 from leanstep.llvm.jit import LANES
@@ -29,7 +29,6 @@ from leanstep.llvm.vectors import (
     minimum,
     repeat_while,
     when,
-    where,
 )
 
 
@@ -87,24 +86,6 @@ def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
 
 
 @contextmanager
-def _whole_block(arrays: list[tuple[Pointer, int]], length: Value, writes: bool) -> Iterator[list[Pointer]]:
-    """The arrays themselves, or padded copies if fewer than BLOCK elements remain.
-
-    Each array comes with its length in a block. The first is the gradients. They are padded with NaN, so
-    that under any rule the padding is skipped and its state stays zero.
-    """
-    parts = [(array, Pointer.on_stack(array.element, n), n) for array, n in arrays]
-    with when(short := length < BLOCK):
-        for k, (array, copy, n) in enumerate(parts):
-            copy.fill(0 if k else 0xFF, n)
-            copy.copy_from(array, (length * n + (BLOCK - 1)) / BLOCK)
-    yield [Pointer(where(short, copy.address, array.address), array.element) for array, copy, _ in parts]
-    with when(short):
-        for array, copy, n in parts[1:] if writes else ():
-            array.copy_from(copy, (length * n + (BLOCK - 1)) / BLOCK)
-
-
-@contextmanager
 def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Value, Block, Noise]]:
     """Loop over a piece's blocks: each one's first index, the block, and the dither of its weights."""
     _, tensor, row, start, stop = piece
@@ -121,7 +102,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     with loop(start, stop, BLOCK) as first:
         number = first >> (BLOCK.bit_length() - 1)
         parts = [(array + number * n, n) for array, n in arrays]
-        with _whole_block(parts, stop - first, spec.pass_.writes) as (grads, *rest):
+        nan = 0x80 if spec.packed else 0xFF  # so any rule skips the padding, whose state stays zero
+        with whole_block(parts, stop - first, spec.pass_.writes, nan) as (grads, *rest):
             emitters = {}
             for k, slot in enumerate(spec.slots):
                 element = I64 if slot.codec.scale_dtype == torch.int64 else I32
@@ -131,7 +113,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
             for slot in spec.slots:
                 if slot.reference:
                     emitters[slot.reference].dependents.append(emitters[slot.name])
-            block = Block(spec, order, grads, rest[::-1], emitters, coefficients)
+            peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
+            block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients)
             yield first, block, Noise(first, count, WEIGHT_DITHER_PER_STEP, order)
 
 

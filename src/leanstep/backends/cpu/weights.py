@@ -1,16 +1,19 @@
 """Floats between memory and float32, and the rounding of weights."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from leanstep.backends.cpu.order import Order
-from leanstep.codecs import BLOCK
+from leanstep.codecs import BLOCK, gradient
 from leanstep.codecs.dither import DITHER_PER_ELEMENT, HALF_TINY
 from leanstep.codecs.residual import REBIAS
-from leanstep.llvm.vectors import F16, F32, I8, I16, I32, Pointer, Value, call, maximum, where
+from leanstep.llvm.vectors import F16, F32, I8, I16, I32, Pointer, Value, call, maximum, when, where
 
-ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16, torch.int8: I8, torch.uint8: I8}
+ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16}
+ELEMENTS |= dict.fromkeys((torch.int8, torch.uint8, gradient.DTYPE), I8)
 """How each dtype lies in memory."""
 
 
@@ -66,3 +69,23 @@ def split(values: Value, dtype: torch.dtype, noise: Value, order: Order) -> tupl
         size = (((lifted.view(I32) + noise.unsigned_shift(27)) >> 5) - REBIAS) << 8
         fine = size | (values.view(I32) >> 31 << 31)
     return order.upper(fine + 0x8000).view(ELEMENTS[dtype]), order.upper(fine << 8).convert("trunc", I8)
+
+
+@contextmanager
+def whole_block(
+    arrays: list[tuple[Pointer, int]], length: Value, writes: bool, padding: int
+) -> Iterator[list[Pointer]]:
+    """The arrays themselves, or padded copies if fewer than BLOCK elements remain.
+
+    Each array comes with its length in a block. The first is the gradients, which are padded with the byte
+    `padding` and never written. The others are padded with zeros.
+    """
+    parts = [(array, Pointer.on_stack(array.element, n), n) for array, n in arrays]
+    with when(short := length < BLOCK):
+        for k, (array, copy, n) in enumerate(parts):
+            copy.fill(0 if k else padding, n)
+            copy.copy_from(array, (length * n + (BLOCK - 1)) / BLOCK)
+    yield [Pointer(where(short, copy.address, array.address), array.element) for array, copy, _ in parts]
+    with when(short):
+        for array, copy, n in parts[1:] if writes else ():
+            array.copy_from(copy, (length * n + (BLOCK - 1)) / BLOCK)

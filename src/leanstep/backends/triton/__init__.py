@@ -17,8 +17,8 @@ from torch import Tensor
 from leanstep.backends import factors
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Runner, Tensors, Unusable, build_table
 from leanstep.backends.reference import TorchRunner
-from leanstep.backends.triton import factored, kernels, streaming
-from leanstep.backends.triton.specialize import specialize
+from leanstep.backends.triton import factored, gradient, kernels, streaming
+from leanstep.backends.triton.specialize import ELEMENTS, specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
 from leanstep.codecs import BLOCK
@@ -51,9 +51,12 @@ def _check_capability() -> None:
 def load(spec: KernelSpec, device: torch.device) -> None:
     dtypes = torch.int32, torch.int64, torch.float32, torch.float64
     i32, i64, f32, f64 = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
-    constants = specialize(spec)
     with _on(device):  # a launch of no programs compiles and loads a kernel
         _check_capability()
+        if spec.accumulates:
+            gradient.accumulate[(0,)](0, 0, 0, 0, 0, ELEMENTS[spec.grads])
+            return
+        constants = specialize(spec)
         if spec.pass_.advances:
             kernels.advance[(0,)](i64, f64, f64, f32, 0, **constants.advance)
         if not spec.pass_.writes:
@@ -80,6 +83,13 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner
         if access == "translated":
             streaming.translate(runner.table, hosted)
     return runner
+
+
+def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
+    addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
+    with _on(grad.device):
+        launch = gradient.accumulate[(triton.cdiv(grad.numel(), TILE.value),)]
+        launch(*addresses, grad.numel(), writes, ELEMENTS[grad.dtype])
 
 
 def reaches_host(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from leanstep import codecs
 from leanstep.backends.triton.floats import join, narrow, split, widen
+from leanstep.backends.triton.gradient import read as read_gradient
 from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, noise, offsets, store
 from leanstep.codecs import dither
 
@@ -26,7 +27,7 @@ def evaluate(
     `tensor` is its row, its gradient's address and its coefficients. `bound` is what accumulators read as.
     """
     row, grad, coefficients = tensor
-    g = widen(load(grad, span, KERNEL.grads, FAST))
+    g = read_gradient(grad, span, FAST) if KERNEL.packed else widen(load(grad, span, KERNEL.grads, FAST))
     weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, FAST) if KERNEL.reads_weights else g
     rest = load(tl.load(row + KERNEL.columns - 2), span, tl.int8, FAST) if KERNEL.compensated else 0
     p = join(weights, rest) if KERNEL.compensated else widen(weights)

@@ -25,7 +25,7 @@ from leanstep.bnb.optim.unused import unused_options
 from leanstep.checkpoint import load
 from leanstep.checkpoint.form import read_form
 from leanstep.engine import capture
-from leanstep.engine.backward import BackwardHandle
+from leanstep.engine.backward import BUCKET_BYTES, BackwardHandle
 from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import Options
@@ -223,10 +223,12 @@ class _Adapter(methods.Methods, FusedOptimizer):
                         methods.call("prefetch_state", prefetch, param)
         super()._update(groups, bucket)
 
-    def step_in_backward(self, bucket_bytes: int = 32 << 20) -> BackwardHandle:
+    def step_in_backward(
+        self, bucket_bytes: int = BUCKET_BYTES, *, max_tensor_norm: float | None = None
+    ) -> BackwardHandle:
         """Step the parameters during backward from now on, as `leanstep.AdamW.step_in_backward` does."""
         self._prepare()
-        return super().step_in_backward(bucket_bytes)
+        return super().step_in_backward(bucket_bytes, max_tensor_norm=max_tensor_norm)
 
     def _read(self, saved: StateDict, states: dict[Tensor, Any]) -> list[dict[str, Any]]:
         self._apply_changes()
