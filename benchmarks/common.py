@@ -24,6 +24,8 @@ class CompiledAdamW(torch.optim.AdamW):
 OPTIMIZERS = {
     **CONTENDERS,
     "leanstep-clip": Contender("leanstep.AdamW", {"max_grad_norm": 1.0}),
+    "leanstep-grad8": Contender("leanstep.AdamW", {"grad_bits": 8}),
+    "leanstep-4-grad8": Contender("leanstep.AdamW", {"grad_bits": 8, "state_bits": 4}),
     "leanstep-disk": Contender("leanstep.AdamW", {"offload": "disk", "offload_dir": "."}),
     "leanstep-host": Contender("leanstep.AdamW", {"offload": "host"}),
     "adapter": Contender("leanstep.bnb.optim.AdamW8bit"),

@@ -23,7 +23,7 @@ from leanstep.cli.contenders import state_bytes
 from leanstep.cli.training import timed
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -34,9 +34,9 @@ def peak_extra(optimizer: torch.optim.Optimizer, device: torch.device) -> int:
         optimizer.step()
         return torch.cuda.max_memory_allocated(device) - before
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _status("VmRSS")
+    before = status("VmRSS")
     optimizer.step()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
 def measure(name: str, workload: str, device: torch.device) -> tuple[float, float, float]:

@@ -3,6 +3,7 @@
 Each rank prints, as JSON, every scenario's traceback, or null if it passed.
 """
 
+import contextlib
 import datetime
 import functools
 import json
@@ -249,9 +250,15 @@ def what_cannot_work_is_refused_on_every_rank():
         leanstep.AdamW(bag().parameters(), checkpoint_form="packed").state_dict()
     with pytest.raises(RuntimeError, match="block_wise=False"):
         advance(bnb.optim.Adam8bit(bag().parameters(), block_wise=False), 1)
-    for model in (nn.parallel.DistributedDataParallel(network()), fully_shard(network(), mesh=mesh())):
-        with pytest.raises(RuntimeError, match="before DDP or FSDP"):
-            leanstep.AdamW(model.parameters()).step_in_backward()
+    model = nn.parallel.DistributedDataParallel(network())
+    with pytest.raises(RuntimeError, match="before DDP or FSDP"):
+        leanstep.AdamW(model.parameters()).step_in_backward()
+    with pytest.raises(RuntimeError, match="gradient_as_bucket_view=True"):
+        fit(model := network(), leanstep.AdamW(model.parameters(), grad_bits=8), 1)
+    with pytest.raises(ValueError, match="FSDP1 keeps gradients"):
+        leanstep.AdamW(
+            FullyShardedDataParallel(network(), device_id=torch.device("cpu")).parameters(), grad_bits=8
+        )
     packed = advance(leanstep.AdamW((plain := bag(False)).parameters()), 1)
     optimizer = leanstep.AdamW((model := bag()).parameters())
     with pytest.raises(ValueError, match='checkpoint_form="decoded"'):
@@ -418,6 +425,78 @@ def fsdp1_gathers_and_scatters_its_state():
     for pair in (build(max_grad_norm=1), build(leanstep.SM3), build(leanstep.LAMB)):
         with pytest.raises(RuntimeError, match="FSDP1"):
             fit(*pair, 1)
+
+
+def sharded_network(dtype=torch.float32):
+    model = network(dtype)
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh())
+    return model
+
+
+def accumulate(model, optimizer, steps, first=0, handle=None, scaler=None):
+    for step in range(first, first + steps):
+        for part in range(3):
+            torch.manual_seed(step + 10 * part + 100 * dist.get_rank())
+            loss = model(torch.randn(16, 64, dtype=params_of(optimizer)[0].dtype)).square().mean()
+            with handle.accumulate() if handle and part < 2 else contextlib.nullcontext():
+                (scaler.scale(loss) if scaler else loss).backward()
+        if handle:
+            assert all(param.grad is None for param in model.parameters())
+        if scaler:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        optimizer.zero_grad(set_to_none=step % 2 or handle is not None)
+    return optimizer
+
+
+@scenario("two", "four")
+def shards_of_gradients_are_packed_accumulated_and_clipped():
+    runs = []
+    for bits in (None, 8):
+        optimizer = leanstep.SGD((model := sharded_network()).parameters(), lr=1, grad_bits=bits)
+        runs.append(wholes(accumulate(model, optimizer, 3, scaler=torch.amp.GradScaler("cpu"))))
+    assert 1e-4 < travel_error(runs[1], runs[0], network().parameters()) < 0.03
+    assert optimizer.memory()["backend"] == "numba"
+    model(torch.randn(16, 64)).sum().backward()
+    grad = model[0].weight.grad
+    assert type(grad.to_local()).__name__ == "PackedGradient"
+    torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+    assert grad.full_tensor().abs().max() == 0.01
+    with pytest.raises(RuntimeError, match="8-bit gradient"):
+        dist.all_reduce(grad.to_local())
+
+
+@scenario("two")
+def packed_shards_resume_exactly():
+    def build():
+        return (model := sharded_network(torch.bfloat16)), leanstep.AdamW(model.parameters(), grad_bits=8)
+
+    model, optimizer = build()
+    save(model, accumulate(model, optimizer, 2), "packed gradients")
+    twin, resumed = build()
+    twin.load_state_dict(model.state_dict())
+    load(twin, resumed, "packed gradients")
+    assert_identical(wholes(accumulate(twin, resumed, 2, 2)), wholes(accumulate(model, optimizer, 2, 2)))
+
+
+@scenario("two", "four", each=["AdamW", "LAMB"])
+def shards_step_in_backward(name):
+    for bits in (None, 8):
+        runs = []
+        for bucket in (None, 0, 1 << 20):
+            optimizer = OPTIMIZERS[name]((model := sharded_network()).parameters(), grad_bits=bits)
+            handle = None if bucket is None else optimizer.step_in_backward(bucket)
+            runs.append(wholes(accumulate(model, optimizer, 3, handle=handle)))
+            assert_identical(runs[-1], runs[0])
+    optimizer = leanstep.SGD((model := sharded_network()).parameters(), lr=1)
+    accumulate(model, optimizer, 1, handle=optimizer.step_in_backward(max_tensor_norm=1e-3))
+    for moved, start in zip(wholes(optimizer), network().parameters(), strict=True):
+        assert (moved - start).norm().item() == pytest.approx(1e-3, rel=0.01)
 
 
 def main(suite, size, rank):

@@ -176,7 +176,7 @@ def test_other_widths_are_refused(value):
 
 def test_the_observer_reads_packed_gradients(tmp_path):
     optimizer = leanstep.AdamW((model := Tied()).parameters(), grad_bits=8)
-    leanstep.analysis.observe(optimizer, model)
+    leanstep.analysis.observe(optimizer, model, tmp_path)
     twin = Tied()
     assert_same_run(fit(model, optimizer), fit(twin, leanstep.AdamW(twin.parameters(), grad_bits=8)))
 

@@ -74,8 +74,8 @@ def _gradients_and_state(recipe: _Recipe, params: list[Tensor]) -> tuple[int, in
 def estimate(model: torch.nn.Module) -> Estimate:
     """The bytes of weights, gradients and optimizer state, under torch's AdamW and under leanstep's recipes.
 
-    The model may be on the meta device, and is not changed. A tied parameter counts once. Frozen parameters and
-    buffers count only as weights. Sharded parameters count in full. Activations come on top.
+    The model may be on the meta device, and is not changed. A tied parameter counts once. Frozen parameters
+    and buffers count only as weights. Sharded parameters count in full. Activations come on top.
 
     Example:
         >>> import torch, leanstep

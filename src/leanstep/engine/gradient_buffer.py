@@ -27,8 +27,7 @@ class GradientBuffer:
                 gradient.count_bytes(grad.numel()), dtype=torch.int8, device=grad.device
             )
             self.codes = gradient.codes_in(self.memory, grad.shape)
-        self._source = weakref.ref(grad)
-        self._source_version = write_count(grad)
+        self._source = None if grad.is_inference() else (weakref.ref(grad), write_count(grad))
         self.assign(grad)
 
     @functools.cached_property
@@ -60,5 +59,5 @@ class GradientBuffer:
 
     def has_missed_a_write(self) -> bool:
         """Whether a program still holds the tensor that this replaced, and has written to it since."""
-        source = self._source()
-        return source is not None and write_count(source) != self._source_version
+        source, version = self._source or (lambda: None, 0)
+        return (held := source()) is not None and write_count(held) != version
