@@ -97,7 +97,7 @@ def measure_memory(name: str, device: torch.device, tokens: int) -> list[float]:
 
 def memory(arguments: Any) -> None:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "16384"  # or freed tensors would stay resident
-    title = f"SmolLM2-135M in bf16, {MICRO_BATCHES} micro-batches of {arguments.tokens} tokens, bytes per parameter"
+    title = f"SmolLM2-135M in bf16, micro-batches of {arguments.tokens} tokens, bytes per parameter"
     print_header(
         title, "optimizer", "weights, gradients and state", "peak", "activations", "largest gradient"
     )

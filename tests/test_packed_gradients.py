@@ -261,9 +261,10 @@ def test_a_view_sees_later_gradients():
     assert_identical(row.clone(), torch.full((300,), 2.0))
 
 
-def test_clipping_by_value_is_a_bound():
+@pytest.mark.parametrize("foreach", [None, True])
+def test_clipping_by_value_is_a_bound(foreach):
     param, _optimizer = packed(torch.randn(64, 300))
-    clip_grad_value_(param, 0.7)
+    clip_grad_value_(param, 0.7, foreach)
     assert param.grad.abs().max() == 0.7
 
 

@@ -18,6 +18,9 @@ from leanstep.state.tensors import has_memory, ordinary
 class GradientBuffer:
     """It starts as a copy of `grad`. `step_count(device)` gives its parameter's count, for the dither."""
 
+    floor: float | None = None
+    """The bound of a clamp from below, if that was the last write. Rounding may have crossed it."""
+
     def __init__(self, grad: Tensor, backend: str, step_count: Callable[[torch.device], Tensor]) -> None:
         self.backend = backend
         self.step_count = step_count
@@ -35,6 +38,11 @@ class GradientBuffer:
         with torch.inference_mode(False):
             return gradient.headers(self.codes)
 
+    def to_scale(self) -> Tensor:
+        """The tensor that a caller multiplies in place, to multiply the gradient."""
+        self.floor = None
+        return self.headers
+
     def add(self, grad: Tensor) -> None:
         grad = ordinary(grad)
         if not has_memory(grad):
@@ -42,6 +50,7 @@ class GradientBuffer:
         name = backends.select(self.backend, accumulation(grad.dtype), grad.device)
         backends.get(name).accumulate(self.codes, grad, self.step_count(grad.device), self._writes)
         self._writes += 1
+        self.floor = None
 
     def assign(self, grad: Tensor) -> None:
         self._writes = 0
@@ -49,6 +58,7 @@ class GradientBuffer:
 
     def clear(self) -> None:
         self._writes = 0
+        self.floor = None
         self.memory.zero_()
 
     def decode(self) -> Tensor:

@@ -48,7 +48,7 @@ class PackedGradient(Virtual):
     @classmethod
     def handle(cls, call: Call) -> Any:
         if call.name == UNSCALE and all(_is_whole(x) or not isinstance(x, cls) for x in call.args[0]):
-            return call.replacing(lambda x: x.buffer.headers if isinstance(x, cls) else x).run()
+            return call.replacing(lambda x: x.buffer.to_scale() if isinstance(x, cls) else x).run()
         if call.is_foreach and len(call.args[0]) > 1:
             results = [part.run() for part in call.one_by_one()]
             return None if results[0] is None else [x for result in results for x in result]
@@ -109,7 +109,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _on_codes(name: str, grad: PackedGradient, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """Do an operation without decoding the gradient, or return None."""
+    """Do one of the operations that training loops repeat, or return None."""
     buffer = grad.buffer
     if name in ("linalg_vector_norm", "norm") and args in ([], [2]) and kwargs.keys() <= {"dtype"}:
         norm = torch.linalg.vector_norm(buffer.headers[:, 1])
@@ -119,7 +119,12 @@ def _on_codes(name: str, grad: PackedGradient, args: list[Any], kwargs: dict[str
     if name == "zero_":
         buffer.clear()
     elif name in ("mul_", "div_") and _is_scalar(args[0]):
-        getattr(buffer.headers, name)(args[0])
+        getattr(buffer.to_scale(), name)(args[0])
+    elif name == "clamp_min_" and isinstance(args[0], int | float):
+        buffer.assign(buffer.decode().clamp_(min=args[0]))
+        buffer.floor = args[0]
+    elif name == "clamp_max_" and isinstance(args[0], int | float):  # the second half of clip_grad_value_
+        buffer.assign(buffer.decode().clamp_(buffer.floor, args[0]))
     elif name == "add_" and len(args) == 1 and is_plain(args[0]) and _facts(args[0]) == _facts(grad):
         buffer.add(args[0])
     else:
