@@ -153,5 +153,5 @@ def test_a_rule_without_a_4_bit_code_says_so(name):
 
 
 def test_the_catalog_has_every_element_wise_class():
-    tested_apart = {"Adam", "AnalysisAdam", "FairseqAdam", "SM3", "analysis", "parameter_groups"}
+    tested_apart = {"Adam", "AnalysisAdam", "FairseqAdam", "SM3", "analysis", "estimate", "parameter_groups"}
     assert {entry.cls.__name__ for entry in ENTRIES.values()} == set(leanstep.__all__) - tested_apart
