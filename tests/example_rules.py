@@ -50,7 +50,7 @@ def orthogonalized(x):
     hyperparams=dict(
         lr=Real(1e-3), weight_decay=NonNegative(0.1), momentum=Fraction(0.95), nesterov=Flag(True)
     ),
-    rows="first",
+    flattens=lambda flags: True,
 )
 def muon(p, g, state, hp):
     state.momentum_buffer = ops.ema(state.momentum_buffer, g, hp.momentum)

@@ -19,7 +19,6 @@ from helpers import (
 
 import leanstep
 
-pytestmark = pytest.mark.filterwarnings("ignore:leanstep has no kernel")
 MATRICES = [(96, 64), (40, 130), (96, 64), (33, 33)]
 
 

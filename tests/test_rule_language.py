@@ -145,7 +145,7 @@ def test_a_rule_without_kernels_leaves_other_optimizers_fused(first_use):
     cls = optimizer_of(lambda p, g, state, hp: p - g / ops.max(abs(g), per="row"))
     params = make_params()
     start = clone(params)
-    with pytest.warns(RuntimeWarning, match="has no kernel for a rule that works on rows"):
+    with pytest.warns(RuntimeWarning, match="has no kernel for ops.max"):
         assert train(cls(params, 1), 1).memory()["backend"] == "torch"
     torch.testing.assert_close(
         params, [x - p.grad / p.grad.abs().amax(-1, True) for x, p in zip(start, params, strict=True)]

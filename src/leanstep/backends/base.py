@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from leanstep.codecs import gradient, residual
-from leanstep.rule.graph import GRAD, PARAM, Extent, apply
+from leanstep.codecs import BLOCK, gradient, residual
+from leanstep.rule.graph import GRAD, PARAM, apply
 from leanstep.rule.passes import Pass
 from leanstep.state.layout import Layout, scale_key
 
@@ -62,9 +62,14 @@ class KernelSpec(NamedTuple):
         pass_ = self.pass_
         if any(codec.is_retired for codec in self.layout.codecs.values()):
             return 'the old format quad4 (to convert it, set group["leanstep_code"] = "nibble4")'
-        is_by_row = pass_.vectors or any(x.extent != Extent.TENSOR for x in pass_.reductions)
-        if is_by_row or pass_.matrices or (pass_.accumulator and not pass_.writes):
-            return "a rule that works on rows, columns or whole matrices"
+        has_nibbles = any(codec.codes_per_block != BLOCK for codec in self.layout.codecs.values())
+        if pass_.sweep == "lines" and has_nibbles:
+            return "sums of rows or columns over 4-bit state"
+        if pass_.accumulator and (pass_.uses_shape or not pass_.writes):
+            return "a rule that has AxisMaxima beside rows, columns or sums"
+        matrices = (x for x in (*pass_.matrices, *pass_.reductions) if x.op == "matrix")
+        if any(x.detail[1] not in (torch.float32, torch.bfloat16) for x in matrices):
+            return "on_matrix in another dtype than float32 or bfloat16"
         return "ops.max" if any(x.op == "max" for x in pass_.reductions) else None
 
 
@@ -95,6 +100,8 @@ class Inputs(NamedTuple):
     """The pass's scalars in float64, with a row for each tensor."""
     vectors: Sequence[Tensor] = ()
     """Each has the axes (matrices, rows, columns, tensors), of length 1 where it does not vary."""
+    matrices: Sequence[Tensor] = ()
+    """The results of `on_matrix`, with the axes (tensors, matrices, rows, columns)."""
 
 
 class Runner(Protocol):
@@ -105,7 +112,10 @@ class Runner(Protocol):
     """
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
-        """Return each reduction in float64, with the tensors on the last axis. Or take the step."""
+        """Return each reduction in float64, with the tensors on the last axis. Or take the step.
+
+        A pass that copies returns one new tensor like those in `Inputs.matrices`.
+        """
 
 
 class Backend(Protocol):

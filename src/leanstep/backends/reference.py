@@ -88,6 +88,12 @@ class TorchRunner(NamedTuple):
             kind(self.spec, *own, [x[k] for x in coefficients], inputs, k)
             for k, own in enumerate(zip(*tensors, strict=True))
         )
+        if self.spec.pass_.sweep == "copy":
+            dtype = self.spec.pass_.reductions[0].detail[1]
+            stack = torch.empty(len(counts), *inputs.shape, dtype=dtype, device=tensors.grads[0].device)
+            for sweep, own in zip(sweeps, stack, strict=True):
+                sweep.copy_to(own.view(-1))
+            return [stack]
         if not self.spec.pass_.writes:
             return [torch.stack(results, -1) for results in zip(*map(_Sweep.reduce, sweeps), strict=True)]
         add_to_each(counts, 1)
@@ -133,16 +139,7 @@ class _Sweep:
         ]
         self.accumulators = accumulators(state, spec.pass_.accumulator) if spec.pass_.accumulator else []
         self.old_accumulators = [x.view(-1) for x in self.accumulators]
-        self.matrices: list[Tensor] = []
-        for graph, function, dtype in spec.pass_.matrices if param.numel() else ():
-            given = torch.empty(inputs.shape, dtype=dtype, device=param.device)
-            for part in self.parts():
-                given.view(-1)[part.where] = self.evaluate(graph, part)[0].to(dtype).nan_to_num(0.0, 0.0, 0.0)
-            if (result := function(given)).shape != given.shape:
-                raise ValueError(
-                    f"on_matrix gave {function} the shape {inputs.shape}, and needs the same back."
-                )
-            self.matrices.append(result.reshape(-1))
+        self.matrices = [x[position].view(-1) for x in inputs.matrices]
 
     def parts(self) -> Iterator[_Part]:
         for span in spans(self.param):
@@ -178,10 +175,14 @@ class _Sweep:
             for x, node in zip(self.vectors, pass_.vectors, strict=True)
         ]
         matrices = [x[part.where].to(self.precision) for x in self.matrices]
-        matrices += [g] * (len(pass_.matrices) - len(matrices))  # those still to come are not read
         state = old or self.old_state(part)
         given = [p.to(self.precision), g, *state, *self.coefficients, *vectors, *matrices]
         return graph.evaluate(given, operations(g))
+
+    def copy_to(self, flat: Tensor) -> None:
+        for part in self.parts():
+            (values,) = self.evaluate(self.spec.pass_.elements, part)
+            flat[part.where] = values.to(flat.dtype).nan_to_num(0.0, 0.0, 0.0)
 
     def reduce(self) -> list[Tensor]:
         reductions = self.spec.pass_.reductions

@@ -7,7 +7,7 @@ around each tensor, so that it crosses to the device and back in one copy each w
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ CPU = torch.device("cpu")
 
 SHAPES = (17, 256), (9, 3, 77), (45,)
 """The first has a clean tile, a tile with a NaN and a part of one. The others end in a part of a block."""
+
+MATRICES = 2, 35, 80
+"""The shape of all three, for a pass that uses shapes."""
 
 GROUPS = 0, 1, 0
 
@@ -69,14 +72,18 @@ def differs(actual: Tensor, expected: Tensor, stored_as: torch.dtype) -> bool:
     return bool(spoiled_blocks > 1 or (to_blocks(error) > gap * to_blocks(size).amax(1, keepdim=True)).any())
 
 
+def _shapes(spec: KernelSpec) -> Sequence[tuple[int, ...]]:
+    return [MATRICES] * len(SHAPES) if spec.pass_.uses_shape else SHAPES
+
+
 def _batch(named: Named) -> Tensors:
     states: list[dict[str, Tensor]] = [{} for _ in SHAPES]
     for (number, key), tensor in named.items():
         states[number][key] = tensor
     params = [state.pop("weights") for state in states]
     grads = [
-        gradient.codes_in(state.pop("packed"), shape) if "packed" in state else state.pop("gradient")
-        for state, shape in zip(states, SHAPES, strict=True)
+        gradient.codes_in(state.pop("packed"), param.shape) if "packed" in state else state.pop("gradient")
+        for state, param in zip(states, params, strict=True)
     ]
     return Tensors(params, grads, states)
 
@@ -87,7 +94,14 @@ def _inputs(spec: KernelSpec, device: torch.device) -> Inputs:
     hyperparams = [math.sqrt((k + 1.1) / (count + gap)) for gap in (1.3, 1.9) for k in range(count)]
     shape = len(SHAPES), len(spec.pass_.scalars)
     scalars = torch.arange(math.prod(shape), dtype=torch.float64, device=device).view(shape) * 0.7 + 2
-    return Inputs(hyperparams, torch.tensor(0, device=device), scalars=scalars)
+    generator = torch.Generator(CPU).manual_seed(1)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=torch.float64, device=CPU).add(0.5).to(device)
+
+    vectors = [draw(*x.extent.shape(MATRICES), len(SHAPES)) for x in spec.pass_.vectors]
+    matrices = [draw(len(SHAPES), *MATRICES).sub(1).to(x.detail[1]) for x in spec.pass_.matrices]
+    return Inputs(hyperparams, torch.tensor(0, device=device), MATRICES, scalars, vectors, matrices)
 
 
 def _synthesize(spec: KernelSpec) -> Named:
@@ -98,7 +112,7 @@ def _synthesize(spec: KernelSpec) -> Named:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU)
 
     named: Named = {}
-    for number, shape in enumerate(SHAPES):
+    for number, shape in enumerate(_shapes(spec)):
         size = math.prod(shape)
         wanted = spec.layout.tensors(shape)
         state = {key: torch.zeros(x, dtype=dtype, device=CPU) for key, (x, dtype) in wanted.items()}
@@ -113,9 +127,9 @@ def _synthesize(spec: KernelSpec) -> Named:
         state["gradient"] = draw(*shape).to(torch.float32 if spec.packed else spec.grads)
         state["gradient"].view(-1)[5::97] = 0
         named |= {(number, key): tensor for key, tensor in state.items()}
-    named[0, "gradient"][9, 9] = math.nan
-    named[1, "gradient"][8, 2, 70] = -math.inf
-    for number, shape in enumerate(SHAPES if spec.packed or spec.accumulates else ()):
+    named[0, "gradient"].view(-1)[2313] = math.nan
+    named[1, "gradient"].view(-1)[-7] = -math.inf
+    for number, shape in enumerate(_shapes(spec) if spec.packed or spec.accumulates else ()):
         floats = named.pop((number, "gradient")) if spec.packed else named[number, "weights"]
         memory = torch.zeros(gradient.count_bytes(floats.numel()), dtype=torch.int8, device=CPU)
         reference.accumulate(gradient.codes_in(memory, shape), floats, named[number, "step"], 0)
@@ -187,7 +201,10 @@ def _check_step(backend: Backend, spec: KernelSpec, named: Named, buffer: Tensor
     sums = [x.cpu() for x in backend.prepare(spec, actual, GROUPS).run(actual, inputs)]
     buffer = buffer.cpu()
     for found, wanted in zip(sums, expected_sums, strict=True):
-        if not torch.allclose(found, wanted, rtol=1e-4, atol=1e-5 * float(wanted.abs().max())):
+        if spec.pass_.sweep == "copy":
+            if differs(found, wanted, wanted.dtype):
+                raise Mismatch("the matrices differ")
+        elif not torch.allclose(found, wanted, rtol=1e-4, atol=1e-5 * float(wanted.abs().max())):
             raise Mismatch("the norms differ")
     _compare(spec, _batch(_views(buffer, named)), expected)
     if inputs.skipped.cpu() != expected_inputs.skipped:

@@ -35,7 +35,10 @@ _FUSED = "direct", "staged"
 _COPIED = "staged", "subclass"
 
 STAGED_ELEMENTS = 1 << 24
-"""Strided tensors go through contiguous copies, of about this many elements at a time."""
+"""Strided tensors and `on_matrix` go through contiguous copies, of about this many elements at a time."""
+
+STACKED_ON_CPU = 1 << 21
+"""A CPU is busy with fewer matrices, and is faster while they fit its cache."""
 
 
 class BatchKind(NamedTuple):
@@ -51,6 +54,9 @@ class BatchKind(NamedTuple):
     """The weights were made in inference mode, and can be written only there."""
     shape: tuple[int, int, int]
     """The matrices, rows and columns, if the rule needs them."""
+    flattens: bool
+    whole: tuple[torch.Size, Any] | None
+    """For a rule with `on_matrix`, the shape and sharding of the whole. Ranks must make the same stacks."""
 
 
 @functools.cache
@@ -84,9 +90,9 @@ def _route(config: GroupConfig, param: Tensor, grad: Tensor, state: Mapping[str,
     return "direct" if is_ordinary(param) and is_ordinary(grad) and not param.is_complex() else "staged"
 
 
-def _matrix_shape(shape: Sequence[int], rows: str) -> tuple[int, int, int]:
-    stack = len(Extent.MATRIX.axes(len(shape), rows))
-    first_column = len(Extent.ROW.axes(len(shape), rows))
+def matrix_shape(shape: Sequence[int], flattens: bool) -> tuple[int, int, int]:
+    stack = len(Extent.MATRIX.axes(len(shape), flattens))
+    first_column = len(Extent.ROW.axes(len(shape), flattens))
     return math.prod(shape[:stack]), math.prod(shape[stack:first_column]), math.prod(shape[first_column:])
 
 
@@ -95,9 +101,12 @@ def kind_of(config: GroupConfig, whole: Tensor, grad: Tensor, state: Mapping[str
     param = sharding.local(whole)
     layout = config.schema(whole, state, grad).layout
     program, specs = _kernels(config, config.trace(whole, state, grad), layout, param.dtype, grad.dtype)
-    shape = _matrix_shape(param.shape, config.rule.rows) if program.needs_matrix_shape else (1, 1, 1)
+    flattens = program.needs_matrix_shape and config.flattens
+    shape = matrix_shape(param.shape, flattens) if program.needs_matrix_shape else (1, 1, 1)
     route = _route(config, param, grad, state)
-    return BatchKind(program, specs, config.backend, param.device, route, param.is_inference(), shape)
+    outline = (whole.shape, sharding.layout_of(whole)) if program.calls_on_matrix else None
+    where = param.device, route, param.is_inference()
+    return BatchKind(program, specs, config.backend, *where, shape, flattens, outline)
 
 
 class Batch:
@@ -186,6 +195,12 @@ def _overlap_groups(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
         yield k, turn
 
 
+def _most_elements(kind: BatchKind) -> float:
+    if kind.whole and kind.device.type == "cpu":
+        return STACKED_ON_CPU
+    return STAGED_ELEMENTS if kind.whole or kind.route in _COPIED else math.inf
+
+
 def make_batches(
     params: Sequence[Tensor], kinds: Sequence[BatchKind], groups: Sequence[int], capturing: bool
 ) -> list[Batch]:
@@ -193,9 +208,9 @@ def make_batches(
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_overlap_groups(params), key=lambda pair: pair[::-1]):
         kind = kinds[position]
-        size = params[position].numel()
+        size = (kind.whole[0] if kind.whole else params[position]).numel()
         alike = batches[kind, turn]
-        if not alike or (kind.route in _COPIED and alike[-1].elements + size > STAGED_ELEMENTS):
+        if not alike or alike[-1].elements + size > _most_elements(kind):
             is_fused = kind.route in _FUSED
             if capturing and is_fused and not backends.was_selected(kind.backend, kind.specs, kind.device):
                 raise capture.unprepared()

@@ -6,7 +6,7 @@ Such values are float64, with a batch's tensors on the last axis. They stay on t
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from leanstep._compat.torch_private import Partition
 from leanstep.backends import Inputs
 from leanstep.backends.reference import operations, widened
 from leanstep.backends.upload import hyperparam_columns, upload
-from leanstep.engine import collectives
+from leanstep.engine import collectives, matrices
 from leanstep.engine.batches import Batch
 from leanstep.engine.groups import Group
 from leanstep.engine.plan import Work
@@ -30,6 +30,8 @@ def _fold(values: Tensor, op: str, dims: Sequence[int]) -> Tensor:
     terms = widened(values, op)
     if op == "max" and not terms.numel():
         return terms.sum(list(dims), keepdim=True) - math.inf
+    if op != "max" and terms.is_cpu:  # torch would divide a long sum among its threads
+        return torch.from_numpy(terms.numpy().sum(tuple(dims), keepdims=True))
     return (terms.amax if op == "max" else terms.sum)(list(dims), keepdim=True)
 
 
@@ -79,8 +81,8 @@ class _BatchValues(dict[Node, Any]):
 
     def axes(self, param: Tensor, source: Extent, target: Extent) -> set[int]:
         """The axes of `param` that a reduction removes."""
-        rows = self.first.config.rule.rows
-        return {*source.axes(param.dim(), rows)} - {*target.axes(param.dim(), rows)}
+        flattens = self.batch.kind.flattens
+        return {*source.axes(param.dim(), flattens)} - {*target.axes(param.dim(), flattens)}
 
     def _count(self, param: Tensor, source: Extent, target: Extent) -> int:
         lengths = [param.shape[axis] for axis in self.axes(param, source, target)]
@@ -102,8 +104,9 @@ class _BatchValues(dict[Node, Any]):
         vectors = [
             self[node].expand(*node.extent.shape(self.inputs.shape), self.size) for node in pass_.vectors
         ]
+        table = torch.stack(scalars, 1).double() if scalars else None
         return self.inputs._replace(
-            scalars=torch.stack(scalars, 1).double() if scalars else None, vectors=vectors
+            scalars=table, vectors=vectors, matrices=[self[x] for x in pass_.matrices]
         )
 
     def reduce(self, node: Node) -> dict[Node, Tensor]:
@@ -111,6 +114,9 @@ class _BatchValues(dict[Node, Any]):
         program = self.batch.kind.program
         if (number := program.pass_of.get(node)) is not None:
             results = self.batch.run(number, self.tensors, self.inputs_of(number))
+            if node.op == "matrix":
+                params = [self.wholes[k] for k in self.batch.positions]
+                results = [matrices.apply(node.detail[0], results[0], params, self.batch.kind.flattens)]
             return dict(zip(program.passes[number].reductions, results, strict=True))
         terms = self[node.args[0]].expand(*node.args[0].extent.shape(self.inputs.shape), self.size)
         roles = Extent.MATRIX, Extent.ROW, Extent.COLUMN
@@ -152,9 +158,9 @@ def _reduce_all(roots: Sequence[Node], members: list[_BatchValues], is_sharded: 
             continue
         if node in program.pass_of:
             pass_ = program.passes[program.pass_of[node]]
-            _reduce_all([*pass_.scalars, *pass_.vectors], members, is_sharded)
+            _reduce_all([*pass_.scalars, *pass_.vectors, *pass_.matrices], members, is_sharded)
         results = [member.reduce(node) for member in members]
-        if is_sharded:
+        if is_sharded and node.op != "matrix":
             _finish_over_shards(members, results)
         for member, found in zip(members, results, strict=True):
             member.update(found)
@@ -188,15 +194,35 @@ def _write_optimizer_state(program: Program, groups: Sequence[Group], totals: li
         group.source.update(stored)
 
 
+def _finish(members: list[_BatchValues], is_sharded: bool) -> Iterator[tuple[Batch, Inputs]]:
+    program = members[0].batch.kind.program
+    last = program.passes[-1]
+    _reduce_all(
+        [*last.scalars, *last.vectors, *last.matrices, *program.small_state.values()], members, is_sharded
+    )
+    changes = [(old, new) for old, new in program.small_state.items() if old.extent != Extent.OPTIMIZER]
+    for member in members:
+        inputs = member.inputs_of(-1)
+        for _, new in changes:  # a new value may depend on any old one
+            member[new]
+        for old, new in changes:
+            member.write(old, new)
+        member.clear()
+        yield member.batch, inputs
+
+
 def run_reading_passes(
     work: Work,
     batches: list[Batch],
     inputs: list[Inputs],
     groups: Sequence[Group],
     partition: Partition | None,
-) -> tuple[list[Inputs], list[Tensor]]:
-    """Store the new small state. Return the inputs of each batch's last pass, and the totals."""
-    totals: list[Tensor] = []
+    totals: list[Tensor],
+) -> Iterator[tuple[Batch, Inputs]]:
+    """Fill `totals`, store the new small state, and yield each batch with the inputs of its last pass.
+
+    The caller runs that pass before it asks for the next, so only one stack of matrices exists at a time.
+    """
     members = [_BatchValues(*pair, work, groups[0], totals) for pair in zip(batches, inputs, strict=True)]
     programs: dict[Program, list[_BatchValues]] = defaultdict(list)
     for member in sorted(members, key=lambda member: member.batch.positions[0]):
@@ -215,20 +241,14 @@ def run_reading_passes(
         value = _fold(torch.cat(terms) if terms else torch.zeros(0, device="cpu"), op, [0])[0]
         totals.append(collectives.reduce_over_partition(value, partition, op) if partition else value)
 
+    ready: list[tuple[Batch, Inputs]] = []
     for program, own in programs.items():
-        last = program.passes[-1]
-        _reduce_all([*last.scalars, *last.vectors, *program.small_state.values()], own, work.is_sharded)
-    # Optimizer-wide state is written in place, so every batch reads it first.
-    inputs = [member.inputs_of(-1) for member in members]
-    for member in members:
-        small_state = member.batch.kind.program.small_state
-        changes = [(old, new) for old, new in small_state.items() if old.extent != Extent.OPTIMIZER]
-        for _, new in changes:  # a new value may depend on any old one
-            member[new]
-        for old, new in changes:
-            member.write(old, new)
+        if not program.calls_on_matrix:
+            ready += _finish(own, work.is_sharded)
+    yield from sorted(ready, key=lambda pair: batches.index(pair[0]))  # tensors that overlap step in turn
+    for member in (x for program, own in programs.items() if program.calls_on_matrix for x in own):
+        yield from _finish([member], work.is_sharded)
     _write_optimizer_state(first, groups, totals)
-    return inputs, totals
 
 
 def share_accumulators(work: Work) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -115,10 +116,12 @@ class Stepper:
             Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device], x.kind.shape) for x in planned
         ]
         self.totals = []
+        ready: Iterable[tuple[Batch, Inputs]] = zip(planned, inputs, strict=True)
         if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):
-            inputs, self.totals = reduce.run_reading_passes(work, planned, inputs, groups, self.partition)
-        for batch, own in zip(planned, inputs, strict=True):
+            ready = reduce.run_reading_passes(work, planned, inputs, groups, self.partition, self.totals)
+        for batch, own in ready:
             batch.step(work.tensors, own)
+            del own  # it may hold a stack of matrices
         # Kernels write behind autograd's back, and it must still refuse a graph built on old weights.
         torch.autograd.graph.increment_version(work.params)
         if work.is_sharded:

@@ -39,6 +39,8 @@ def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: Group
     program = passes.cut(config.trace(param, state, grad))
     if program.needs_shape and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
+    if reason := config.rule.refuses(dict(config.flags), param.shape):
+        return reason
     shard = sharding.local(param)
     if grad.dtype == gradient.DTYPE and isinstance(packed := sharding.local(param.grad), PackedGradient):
         grad = grad.new_empty((), dtype=packed.dtype).expand(grad.shape)
@@ -86,10 +88,8 @@ def _sharding_problem(param: Any, config: GroupConfig, program: Program) -> str 
             return "it is a DTensor with a Partial placement. Shard or replicate it"
         if not config.block_wise:
             return "it is sharded, so block_wise=False would give each shard its own scale. Leave it True"
-        if program.calls_on_matrix and any(axis is not None for axis in sharding.split_axes(param)):
-            return "it is sharded, and the rule needs each matrix whole. Replicate it"
     if sharding.is_flat_shard(param):
-        if program.needs_shape:
+        if program.needs_shape or passes.cut(config.rule.trace(config.flags, True, False)).needs_shape:
             return "FSDP1 has flattened it, which hides its rows and columns. Use fully_shard"
         if program.needs_tensor_norms:
             return "FSDP1 has flattened it, which hides the norm of each tensor. Use fully_shard"

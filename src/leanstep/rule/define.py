@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from leanstep.rule import graph, tracing
 from leanstep.rule.hyperparams import Flag, Hyperparam, NonNegative, Real
@@ -17,7 +17,7 @@ from leanstep.rule.tracing import Hyperparams, State, Trace
 
 Options = Mapping[str, Any]
 Update = Callable[[Value, Value, State, Hyperparams], Value]
-Flags = tuple[tuple[str, bool], ...]
+Flags = tuple[tuple[str, Any], ...]
 """All that a trace depends on: the value of each flag, and whether each number is given, and not None."""
 
 
@@ -31,8 +31,8 @@ class Rule:
     """The state by its key, or a function that chooses it by the flags in `hp`."""
     hyperparams: Mapping[str, Hyperparam] = field(default_factory=dict)
     """Every rule has `lr`. Declare that only to give it a default."""
-    flags: Mapping[str, Callable[[Options], bool]] = field(default_factory=dict)
-    """Flags that are derived from a group's options."""
+    flags: Mapping[str, Callable[[Options], Hashable]] = field(default_factory=dict)
+    """Flags that are derived from a group's options. One may also be the function for `on_matrix`."""
     check: Callable[[Options], None] = lambda options: None
     """Raises ValueError for options that do not go together."""
     min_bits: int = 8
@@ -41,8 +41,13 @@ class Rule:
     """It takes sparse gradients. Unless its only state is an `AxisMaxima`, they are made dense."""
     tiny_eps: float = 1e-16
     """Below this, a hyperparameter named eps does not hide a second moment that was flushed to zero."""
-    rows: Literal["last_but_one", "first"] = "last_but_one"
-    """The axis of the rows. Later axes make the columns, and earlier ones a stack of matrices."""
+    flattens: Callable[[Options], bool] = lambda flags: False
+    """Given the flags, whether a tensor is one matrix, with a row for each index of its first axis.
+
+    Otherwise its last two axes are the rows and columns, and earlier ones make a stack of matrices.
+    """
+    refuses: Callable[[Options, Sequence[int]], str | None] = lambda flags, shape: None
+    """Given the flags and a parameter's shape, why it cannot be stepped, and the cure."""
 
     def __post_init__(self) -> None:
         """Trace the rule with all flags off and with all on, so that a mistake shows where it is defined."""
@@ -70,7 +75,7 @@ class Rule:
     def bind(self, options: Options) -> tuple[Flags, tuple[float, ...]]:
         """From a group's parsed options, the flags, and the numbers that follow the learning rate."""
         self.check(options)
-        flags = {name: bool(derive(options)) for name, derive in self.flags.items()}
+        flags = {name: derive(options) for name, derive in self.flags.items()}
         numbers: list[float] = []
         for name, kind in self.hyperparams.items():
             value = options.get(name, kind.default)

@@ -31,9 +31,9 @@ class Extent(enum.IntFlag):
     COLUMN = MATRIX | 8
     ELEMENT = ROW | COLUMN
 
-    def axes(self, dims: int, rows: str) -> tuple[int, ...]:
-        """The axes along which such a value varies, in a tensor with so many. `rows` is the rule's choice."""
-        row_axis = dims - 2 if rows == "last_but_one" or dims < 2 else 0
+    def axes(self, dims: int, flattens: bool) -> tuple[int, ...]:
+        """The axes along which such a value varies, in a tensor with so many."""
+        row_axis = 0 if flattens and dims > 1 else dims - 2
         roles = [Extent.MATRIX] * row_axis + [Extent.ROW] * (dims > 1) + [Extent.COLUMN] * dims
         return tuple(axis for axis in range(dims) if roles[axis] in self)
 

@@ -159,6 +159,8 @@ def _sum_squares(base: Node, extent: Extent) -> Value:
         return _sum_squares(base.args[0], extent)
     if base.op == "mul" and base.args[1].extent <= Extent.TENSOR:
         return _sum_squares(base.args[0], extent) * Value(base.args[1]) ** 2
+    if extent != Extent.TENSOR:  # lines are short, so their kernels square in float32
+        return Value(node("sum", (apply("mul", base, base),), extent, None, True))
     return Value(node("sum_squares", (base,), extent, None, True))
 
 
@@ -179,6 +181,14 @@ def mean(value: Value, per: Per = "tensor") -> Value:
     return sum(value, per) / (sum(count, per) if per == "optimizer" else count)
 
 
+def matrix_shape() -> tuple[Value, Value]:
+    """The rows and the columns of each matrix, over all shards."""
+    rows, columns = (
+        leaf("count", Extent.TENSOR, (x, Extent.MATRIX), True) for x in (Extent.ROW, Extent.COLUMN)
+    )
+    return Value(rows), Value(columns)
+
+
 def norm(value: Value, per: Per = "tensor") -> Value:
     return sqrt(sum(value * value, per))
 
@@ -192,7 +202,8 @@ def on_matrix(
 ) -> Value:
     """Call torch code on a copy of `value`, of the shape (matrices, rows, columns), and take its result.
 
-    The terms that `sum` would leave out are zero. It is the one operation that makes a full-size temporary.
+    The terms that `sum` would leave out are zero. It is the one operation that makes a full-size temporary,
+    for a bounded stack of tensors at a time. Sharded matrices are gathered. The result is kept in `dtype` too.
     """
     return Value(node("matrix", (_number(value),), Extent.ELEMENT, (function, dtype), False))
 

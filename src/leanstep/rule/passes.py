@@ -8,7 +8,7 @@ once, and an element is skipped as a whole.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 from leanstep.rule import graph, ops, tracing
 from leanstep.rule.graph import GRAD, PARAM, REDUCTIONS, STEP, Extent, Graph, Node, walk
@@ -16,16 +16,24 @@ from leanstep.rule.kinds import AxisMaxima, Kind, Slot
 from leanstep.rule.ops import Value
 from leanstep.rule.tracing import Trace
 
+Sweep = Literal["step", "sums", "lines", "copy"]
+"""What a pass does with its results: write them, reduce them by tensor or by line, or copy them out."""
+
 _FROM_THE_ENGINE = {*REDUCTIONS, "total", "item", "state", "count"}
 """The values of a tensor that kernels are given, since they cannot compute them."""
 
 
 def reduces_elements(value: Node) -> bool:
-    return value.op in REDUCTIONS and value.args[0].extent == Extent.ELEMENT
+    """Whether it takes a pass to find `value`. `on_matrix` counts, since it needs all elements at once."""
+    return value.op == "matrix" or (value.op in REDUCTIONS and value.args[0].extent == Extent.ELEMENT)
+
+
+def _sweep_for(value: Node) -> Sweep:
+    return "copy" if value.op == "matrix" else "sums" if value.extent == Extent.TENSOR else "lines"
 
 
 def _is_outside(value: Node) -> bool:
-    return value.extent != Extent.ELEMENT
+    return value.extent != Extent.ELEMENT or value.op == "matrix"
 
 
 def _spreads_nan(value: Node) -> bool:
@@ -52,7 +60,7 @@ class Pass:
 
     `coefficients` runs in float64, once for each tensor. It takes the step count, the hyperparameters and
     `scalars`. `elements` takes the weight, the gradient, `slots`, the accumulator if there is one, the
-    coefficients, `vectors` and the results of `matrices`. It gives the terms of `reductions`, or in the last
+    coefficients, `vectors` and `matrices`. It gives the terms of `reductions`, or in the last
     pass the new weight, slots and accumulator.
     """
 
@@ -64,11 +72,10 @@ class Pass:
         hyperparams: tuple[Node, ...],
     ) -> None:
         nodes = walk(outputs, _is_outside)
-        matrices = [x for x in nodes if x.op == "matrix"]
-        nodes = walk([*outputs, *map(_terms, matrices)], _is_outside)
         names = {x.detail for x in nodes if x.op == "state"} if reductions else set(kinds)
         names |= {getattr(kinds[name], "relative_to", None) for name in names}
         self.reductions = reductions
+        self.sweep: Sweep = _sweep_for(reductions[0]) if reductions else "step"
         self.writes = not reductions
         self.reads_weights = self.writes or PARAM in nodes
         self.slots = {name: x for name, x in kinds.items() if name in names and isinstance(x, Slot)}
@@ -84,15 +91,18 @@ class Pass:
         self.coefficients = Graph([STEP, *hyperparams, *self.scalars], hoisted)
 
         state = [tracing.read(name, kinds[name]) for name in (*self.slots, self.accumulator) if name]
-        inputs = [PARAM, GRAD, *state, *hoisted, *self.vectors, *matrices]
-        self.elements = Graph(inputs, outputs)
-        self.matrices: list[Any] = [(Graph(inputs, [_terms(x)]), *x.detail) for x in matrices]
-        """For each `on_matrix`: the graph of its argument, its function and its dtype."""
+        self.matrices = [x for x in nodes if x.op == "matrix"]
+        self.elements = Graph([PARAM, GRAD, *state, *hoisted, *self.vectors, *self.matrices], outputs)
+        self.uses_shape = bool(self.vectors or self.matrices) or self.sweep in ("lines", "copy")
         self.num_coefficients = len(hoisted)
         self.advances = self.writes or bool(hoisted)
         """Whether there is anything to do for each tensor before the sweep."""
         counts = (len(hyperparams), self.coefficients.digest) if hoisted else ()
-        self.digest = self.elements.digest, *counts, self.accumulator, *(x.op for x in reductions)
+        arrays = [*self.vectors, *self.matrices, *reductions]
+        facts = [
+            (x.op in REDUCTIONS and x.op, int(x.extent), x.op == "matrix" and x.detail[1]) for x in arrays
+        ]
+        self.digest = self.elements.digest, *counts, self.accumulator, len(self.vectors), *facts
 
 
 def _is_given(value: Node) -> bool:
@@ -130,16 +140,17 @@ class Program:
             for arg in value.args:
                 passes_after[arg] = max(passes_after[arg], passes_after[value] + reduces_elements(value))
         reductions = [x for x in nodes if reduces_elements(x)]
-        depths = sorted({passes_after[x] for x in reductions}, reverse=True)
-        together = [tuple(x for x in reductions if passes_after[x] == depth) for depth in depths]
-        self.passes = [_reading_pass(own, trace.kinds, trace.hyperparams) for own in together]
+        together: dict[object, list[Node]] = {}
+        for x in sorted(reductions, key=passes_after.__getitem__, reverse=True):
+            together.setdefault(x if x.op == "matrix" else (passes_after[x], _sweep_for(x)), []).append(x)
+        self.passes = [_reading_pass(tuple(x), trace.kinds, trace.hyperparams) for x in together.values()]
         self.passes.append(Pass(outputs, (), {name: kinds[name] for name in names}, trace.hyperparams))
         self.pass_of = {reduction: k for k, each in enumerate(self.passes) for reduction in each.reductions}
 
         last = self.passes[-1]
         self.is_one_pass = not (reductions or last.scalars or last.vectors or self.small_state or self.totals)
         """Whether the kernel needs nothing but its hyperparameters."""
-        self.calls_on_matrix = any(each.matrices for each in self.passes)
+        self.calls_on_matrix = any(x.op == "matrix" for x in reductions)
         has_rows = any(Extent.TENSOR < x.extent < Extent.ELEMENT for x in nodes)
         self.needs_matrix_shape = has_rows or self.calls_on_matrix
         self.needs_shape = self.needs_matrix_shape or last.accumulator is not None
@@ -149,9 +160,8 @@ class Program:
     @functools.cache
     def reductions_under(roots: tuple[Node, ...]) -> list[Node]:
         """The reductions that `roots` need, in an order that works, as far as the totals and passes."""
-        return [
-            x for x in walk(roots, lambda x: x.op == "total" or reduces_elements(x)) if x.op in REDUCTIONS
-        ]
+        nodes = walk(roots, lambda x: x.op == "total" or reduces_elements(x))
+        return [x for x in nodes if x.op in REDUCTIONS or x.op == "matrix"]
 
 
 cut = functools.cache(Program)

@@ -68,6 +68,10 @@ class GroupConfig(NamedTuple):
             raise StateError(f"has {bits!r:.60} for {WIDTH_KEY!r}, not a tensor that holds 8, 16 or 32")
         return int(bits)
 
+    @property
+    def flattens(self) -> bool:
+        return self.rule.flattens(dict(self.flags))
+
     def compensates(self, param: Tensor) -> bool:
         return self.weight_rounding == "compensated" and param.dtype in HALVES
 
@@ -129,7 +133,7 @@ def _schema(
     if is_compensated:
         slots.append(_RESIDUAL)
         layout.append(_RESIDUAL.stored_in(residual.RESIDUAL))
-    arrays = tuple(_aux_tensors(rule, trace, shape, precision, is_row_only))
+    arrays = tuple(_aux_tensors(config, trace, shape, precision, is_row_only))
     axes = sum(isinstance(array.kind, AxisMaxima) for array in arrays)
     names = *declared, residual.KEY
     keys = frozenset([*names, *map(scale_key, names), *(array.name for array in arrays)])
@@ -139,17 +143,17 @@ def _schema(
 
 
 def _aux_tensors(
-    rule: Rule, trace: Trace, shape: torch.Size, precision: torch.dtype, is_row_only: bool
+    config: GroupConfig, trace: Trace, shape: torch.Size, precision: torch.dtype, is_row_only: bool
 ) -> Iterator[AuxTensor]:
     for name, _ in trace.state:
         kind = dict(trace.kinds)[name]
-        optional = name in rule.optional
+        optional = name in config.rule.optional
         if isinstance(kind, Array):
             yield AuxTensor(name, kind, kind.shape, kind.dtype, optional=True)
         elif isinstance(kind, Statistic) and kind.per == "tensor":
             yield AuxTensor(name, kind, (), precision, optional)
         elif isinstance(kind, Statistic) and kind.per != "optimizer":
-            axes = ops.extent_of(kind.per).axes(len(shape), rule.rows)
+            axes = ops.extent_of(kind.per).axes(len(shape), config.flattens)
             yield AuxTensor(name, kind, reduced_shape(shape, axes), precision, optional, axes)
         elif isinstance(kind, AxisMaxima) and (not shape or (is_row_only and len(shape) > 1)):
             yield AuxTensor(accumulator_key(name, 0), kind, tuple(shape[:1]), precision, optional)

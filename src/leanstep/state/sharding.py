@@ -61,3 +61,24 @@ def with_shard(param: Any, shard: Tensor) -> Tensor:
 def count_ranks() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_world_size() if is_distributed else 1
+
+
+def layout_of(param: Any) -> Any:
+    """What parameters that are sharded alike have in common."""
+    return (param.device_mesh, param.placements) if is_sharded(param) else None
+
+
+def gathered(param: Any, shard: Tensor) -> Tensor:
+    """The whole of a tensor that is sharded like `param`, given this rank's part."""
+    whole: Any = with_shard(param, shard.view(local(param).shape))
+    return wait_for_shard(whole.full_tensor()).to(shard.device)
+
+
+def shard_of(param: Any, whole: Tensor) -> Tensor:
+    """This rank's part of a tensor that every rank has whole."""
+    from torch.distributed.tensor import distribute_tensor
+
+    parts = distribute_tensor(
+        whole.reshape(param.shape), param.device_mesh, param.placements, src_data_rank=None
+    )
+    return local(parts).to(whole.device)

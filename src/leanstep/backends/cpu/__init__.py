@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep.backends import factors
+from leanstep.backends import factors, operands
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, accumulation, build_table
-from leanstep.backends.cpu import factored, gradient, job, kernels
+from leanstep.backends.cpu import factored, gradient, job, kernels, lines
 from leanstep.codecs.gradient import DITHER_PER_WRITE
 from leanstep.llvm import threads
 from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
@@ -39,7 +39,7 @@ def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
 def load(spec: KernelSpec, device: torch.device) -> dict[str, Any]:
     if spec.accumulates:
         return {"sweep": _compile(gradient.accumulate, spec)}
-    loaded = {"sweep": _compile(kernels.step if spec.pass_.writes else kernels.sums, spec)}
+    loaded = {"sweep": _compile(kernels.SWEEPS[spec.pass_.sweep], spec)}
     if spec.pass_.advances:
         loaded["advance"] = _compile(kernels.advance, spec)
     if spec.pass_.accumulator:
@@ -77,7 +77,7 @@ class NumbaRunner:
         self.job[job.PIECES] = pieces
         self.arrays: dict[int, np.ndarray] = {}
         self._attach(job.TABLE, np.array(rows, np.int64))
-        self._attach(job.GRADS, np.zeros(len(rows), np.int64))
+        self._attach(job.OPERANDS, np.zeros(len(rows) * operands.count(self.pass_), np.int64))
         self._attach(job.HYPERPARAMS, np.zeros((max(groups) + 1) * self.pass_.num_hyperparams, np.float64))
         self._attach(job.SCALARS, np.zeros((len(rows), len(self.pass_.scalars)), np.float64))
         self._attach(job.COEFFICIENTS, np.zeros((len(rows), self.pass_.num_coefficients), np.float32))
@@ -95,15 +95,26 @@ class NumbaRunner:
             if inputs.scalars is not None:
                 self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
             self.kernels["advance"].ctypes(self.address)
-        self.arrays[job.GRADS][:] = list(map(Tensor.data_ptr, tensors.grads))
+        arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
+        self.arrays[job.OPERANDS][:] = arrays.table if arrays else list(map(Tensor.data_ptr, tensors.grads))
         self.job[job.CLAIMED : job.SKIPPED + 1] = 0
         self._sweep(1 if self.is_small else torch.get_num_threads())
         if count := int(self.job[job.SKIPPED]):
             inputs.skipped.add_(count)
-        if self.pass_.writes:
-            return ()
+        if self.pass_.sweep != "sums":
+            return arrays.results() if arrays else ()
         totals = np.add.reduceat(self.arrays[job.SUMS], self.arrays[job.TABLE][:, FIRST])
         return torch.from_numpy(totals).unbind(1)
+
+    def _arrays(self, tensors: Tensors, inputs: Inputs) -> operands.Arrays:
+        matrices, rows, columns = inputs.shape
+        height = lines.band_height(rows, columns)
+        bands = -(-rows // height)
+        if self.pass_.sweep == "lines":
+            each = matrices * bands if rows >= height else -(-matrices * rows // height)
+            self.job[job.HEIGHT : job.PIECES_EACH + 1] = height, bands, each
+            self.job[job.PIECES] = each * len(tensors.grads)
+        return operands.Arrays(self.pass_, inputs, tensors.grads, 1, bands)
 
     def _sweep(self, team: int) -> None:
         threads.run(self.kernels["sweep"], self.address, team)

@@ -61,6 +61,8 @@ class Block(NamedTuple):
     emitters: dict[str, CodecEmitter]
     """Of the slots, and then of the accumulators."""
     coefficients: list[Value]
+    arrays: list[Pointer]
+    """The values of the vectors and matrices, for each element."""
 
     def _read(self, i: Value) -> tuple[list[Value], list[Value]]:
         """A vector's weights as stored, and its weights, gradients and state as float32."""
@@ -93,8 +95,17 @@ class Block(NamedTuple):
             for array in arrays if self.spec.pass_.writes else ():
                 array.prefetch(i + 2 * BLOCK, LANES)
             _, old = self._read(i)
-            results = self.spec.pass_.elements.evaluate([*old, *self.coefficients], operations(F32, LANES))
+            given = [*old, *self.coefficients, *(widen(x.load(i, LANES), self.order) for x in self.arrays)]
+            results = self.spec.pass_.elements.evaluate(given, operations(F32, LANES))
             yield i, old[1], results
+
+    def terms(self) -> list[Pointer]:
+        """The results of the pass, with zero for those that are not finite."""
+        buffers = [Pointer.on_stack(F32, BLOCK) for _ in self.spec.pass_.reductions]
+        with self._vectors() as (i, _, terms):
+            for buffer, term in zip(buffers, terms, strict=True):
+                buffer.store(i, where(abs(term) <= torch.finfo(torch.bfloat16).max, term, 0.0))
+        return buffers
 
     def add_to(self, totals: Sequence[Variable], length: Value) -> None:
         """Add the first `length` terms of each sum: in float32 where that loses nothing, else float64."""

@@ -4,10 +4,11 @@ Values that are not negative order like their bits, so all of this is on int32.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from leanstep.backends import factors
 from leanstep.backends.cpu import job as fields
+from leanstep.backends.cpu import lines
 from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.codecs import BLOCK
 from leanstep.llvm.jit import LANES
@@ -75,16 +76,8 @@ class Piece:
         self.scratch, self.start, self.stop = scratch, start, stop
         self.row_maxima = Variable(constant(0, I32).spread(LANES))
 
-    @contextmanager
-    def runs(self, first: Value, length: Value | int) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Loop over the parts of rows in a range: each one's offset in the range, row, column and length."""
-        length = minimum(self.stop - first, length)
-        offset, row = Variable(constant(0, I64)), Variable(first / self.width)
-        column = Variable(first - row.value * self.width)
-        with repeat_while(lambda: offset.value < length):
-            run = minimum(self.width - column.value, length - offset.value)
-            yield offset.value, row.value, column.value, run
-            offset.value, row.value, column.value = offset.value + run, row.value + 1, constant(0, I64)
+    def runs(self, first: Value, length: Value | int) -> AbstractContextManager[tuple[Value, ...]]:
+        return lines.runs(first, minimum(self.stop - first, length), self.width)
 
     def column_maxima(self, element: Value, column: Value) -> Pointer:
         """A piece meets each column of a wider matrix only once, so the scratch need not be that wide."""

@@ -1,8 +1,8 @@
 """The fields of a job: the array of int64 that is every CPU kernel's one argument."""
 
-# Addresses: of the table, the gradients' addresses, each group's hyperparameters, each tensor's scalars and
+# Addresses: of the table, the operands, each group's hyperparameters, each tensor's scalars and
 # coefficients, and each piece's sums.
-TABLE, GRADS, HYPERPARAMS, SCALARS, COEFFICIENTS, SUMS = range(6)
+TABLE, OPERANDS, HYPERPARAMS, SCALARS, COEFFICIENTS, SUMS = range(6)
 
 TENSORS, PIECES = range(6, 8)
 
@@ -13,4 +13,7 @@ CLAIMED, THREADS, SKIPPED = range(8, 11)
 # scratch. Then the number of axes, and the length of one thread's scratch.
 MATRICES, AXES, OLD_EDGES, NEW_EDGES, LOCKS, SCRATCH, AXIS_COUNT, SCRATCH_LENGTH = range(11, 19)
 
-FIELDS = 19
+# For sums of lines: the rows in a piece, the pieces in a matrix, and those in a tensor.
+HEIGHT, BANDS, PIECES_EACH = range(19, 22)
+
+FIELDS = 22

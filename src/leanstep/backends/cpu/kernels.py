@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from leanstep.backends import operands
 from leanstep.backends.base import FIRST, GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
-from leanstep.backends.cpu import factored, gradient
+from leanstep.backends.cpu import factored, gradient, lines
 from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
-from leanstep.backends.cpu.order import order_for
-from leanstep.backends.cpu.weights import ELEMENTS, Noise, whole_block
+from leanstep.backends.cpu.order import PLAIN, order_for
+from leanstep.backends.cpu.weights import ELEMENTS, Noise, narrow, whole_block
 from leanstep.codecs import BLOCK
 from leanstep.codecs.dither import WEIGHT_DITHER_PER_STEP
 from leanstep.llvm.jit import LANES
@@ -26,6 +27,7 @@ from leanstep.llvm.vectors import (
     Variable,
     constant,
     loop,
+    maximum,
     minimum,
     repeat_while,
     when,
@@ -47,6 +49,10 @@ def piece_size(spec: KernelSpec) -> int:
 
 def _row(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
     return Pointer(job.load(fields.TABLE), I64) + tensor * column_of(len(spec.layout))
+
+
+def _operands(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
+    return Pointer(job.load(fields.OPERANDS), I64) + tensor * operands.count(spec.pass_)
 
 
 def advance(spec: KernelSpec, job: Pointer) -> None:
@@ -93,7 +99,10 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     count = Pointer(row.load(STEP), I64).load(0)
     own = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * spec.pass_.num_coefficients
     coefficients = [own.load(k).spread(LANES) for k in range(spec.pass_.num_coefficients)]
-    arrays = [(Pointer(Pointer(job.load(fields.GRADS), I64).load(tensor), ELEMENTS[spec.grads]), BLOCK)]
+    addresses = _operands(spec, job, tensor)
+    arrays = [(Pointer(addresses.load(operands.GRAD), ELEMENTS[spec.grads]), BLOCK)]
+    for k, node in enumerate(spec.pass_.matrices, operands.first_matrix(spec.pass_)):
+        arrays.append((Pointer(addresses.load(k), ELEMENTS[node.detail[1]]), BLOCK))
     for k, slot in enumerate(spec.layout):
         codes = Pointer(row.load(column_of(k)), ELEMENTS[slot.codec.dtype])
         arrays.append((codes, slot.codec.codes_per_block))
@@ -104,6 +113,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
         parts = [(array + number * n, n) for array, n in arrays]
         nan = 0x80 if spec.packed else 0xFF  # so any rule skips the padding, whose state stays zero
         with whole_block(parts, stop - first, spec.pass_.writes, nan) as (grads, *rest):
+            given = lines.spread_vectors(spec.pass_, addresses, first, stop - first)
+            given += [rest.pop(0) for _ in spec.pass_.matrices]
             emitters = {}
             for k, slot in enumerate(spec.slots):
                 element = I64 if slot.codec.scale_dtype == torch.int64 else I32
@@ -114,7 +125,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
                 if slot.reference:
                     emitters[slot.reference].dependents.append(emitters[slot.name])
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
-            block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients)
+            block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients, given)
             yield first, block, Noise(first, count, WEIGHT_DITHER_PER_STEP, order)
 
 
@@ -127,6 +138,41 @@ def sums(spec: KernelSpec, job: Pointer) -> None:
         results = Pointer(job.load(fields.SUMS), F64) + piece.number * len(totals)
         for k, total in enumerate(totals):
             results.store(k, total.value.reduce(Value.__add__))
+
+
+def line_sums(spec: KernelSpec, job: Pointer) -> None:
+    """Find the sums of rows, and of each band's columns. A block on the edge of two bands is read twice."""
+    height, bands, each = map(job.load, (fields.HEIGHT, fields.BANDS, fields.PIECES_EACH))
+    piece = Variable(job.atomic("add", fields.CLAIMED, constant(1, I64)))
+    with repeat_while(lambda: piece.value < job.load(fields.PIECES)):
+        tensor = piece.value / each
+        number = piece.value - tensor * each
+        band = number - number / bands * bands
+        row = _row(spec, job, tensor)
+        own = _operands(spec, job, tensor)
+        # The rows of one matrix, or of as many as fit in a piece.
+        stretch = maximum(own.load(operands.ROWS), height) * own.load(operands.COLUMNS)
+        start = number / bands * stretch + band * height * own.load(operands.COLUMNS)
+        stop = minimum(start + height * own.load(operands.COLUMNS), (number / bands + 1) * stretch)
+        stop = minimum(stop, row.load(SIZE))
+        with _blocks(spec, job, _Piece(piece.value, tensor, row, start & -BLOCK, stop)) as (first, block, _):
+            skipped = maximum(start - first, 0)
+            terms = [buffer + skipped for buffer in block.terms()]
+            length = minimum(stop - first, BLOCK) - skipped
+            lines.add_up(spec.pass_, own, terms, first + skipped, length, band, bands)
+        piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
+
+
+def copy(spec: KernelSpec, job: Pointer) -> None:
+    """Write the argument of `on_matrix`."""
+    dtype = spec.pass_.reductions[0].detail[1]
+    with _claimed_pieces(spec, job) as piece, _blocks(spec, job, piece) as (first, block, _):
+        (terms,) = block.terms()
+        stored = Pointer.on_stack(ELEMENTS[dtype], BLOCK)
+        with loop(0, BLOCK, LANES) as i:
+            stored.store(i, narrow(terms.load(i, LANES), dtype, None, PLAIN))
+        address = _operands(spec, job, piece.tensor).load(operands.first_result(spec.pass_))
+        (Pointer(address, stored.element) + first).copy_from(stored, minimum(piece.stop - first, BLOCK))
 
 
 def step(spec: KernelSpec, job: Pointer) -> None:
@@ -143,3 +189,6 @@ def step(spec: KernelSpec, job: Pointer) -> None:
             edges.merge()
         with when(skipped.value > 0):
             job.atomic("add", fields.SKIPPED, skipped.value)
+
+
+SWEEPS = {"step": step, "sums": sums, "lines": line_sums, "copy": copy}

@@ -14,10 +14,10 @@ import torch
 import triton
 from torch import Tensor
 
-from leanstep.backends import factors
+from leanstep.backends import factors, operands
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Runner, Tensors, Unusable, build_table
 from leanstep.backends.reference import TorchRunner
-from leanstep.backends.triton import factored, gradient, kernels, streaming
+from leanstep.backends.triton import factored, gradient, kernels, lines, streaming
 from leanstep.backends.triton.specialize import ELEMENTS, specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
@@ -59,7 +59,11 @@ def load(spec: KernelSpec, device: torch.device) -> None:
         constants = specialize(spec)
         if spec.pass_.advances:
             kernels.advance[(0,)](i64, f64, f64, f32, 0, **constants.advance)
-        if not spec.pass_.writes:
+        if spec.pass_.sweep == "lines":
+            lines.line_sums[(0,)](i64, i64, f32, **constants.sweep)
+        elif spec.pass_.sweep == "copy":
+            kernels.copy[(0,)](i64, i32, i64, f32, **constants.sweep)
+        elif spec.pass_.sweep == "sums":
             kernels.sums[(0,)](i64, i32, i64, f32, f64, **constants.sweep)
             kernels.add_up[(0,)](i64, f64, f64, 0, 0)
         elif spec.pass_.accumulator:
@@ -75,8 +79,8 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner
     with _on(device):
         hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
-        if access == "none" and spec.pass_.accumulator:  # strips are not consecutive, so no buffer takes them
-            return TorchRunner(spec, groups)
+        if access == "none" and (spec.pass_.accumulator or spec.pass_.uses_shape):
+            return TorchRunner(spec, groups)  # their kernels cannot take a chunk at a time
         if access == "none":
             return StreamingRunner(spec, tensors, groups)
         runner = (FactoredRunner if spec.pass_.accumulator else TritonRunner)(spec, tensors, groups)
@@ -120,10 +124,11 @@ class TritonRunner:
         self.grads = Upload(torch.int64, self.device)
         self.hyperparams = Upload(torch.float64, self.device)
         self.owners = _owners(self.table[:, FIRST], self.tiles)
+        self.arrays: operands.Arrays | None = None
         self._addresses(tensors.grads)
 
     def _addresses(self, grads: Sequence[Tensor]) -> Tensor:
-        return self.grads.of(list(map(Tensor.data_ptr, grads)))
+        return self.grads.of(self.arrays.table if self.arrays else list(map(Tensor.data_ptr, grads)))
 
     def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         """How many tiles each launch covers, and the tables that a kernel takes for them."""
@@ -137,10 +142,29 @@ class TritonRunner:
                 advance = kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)]
                 tables = self.table, hyperparams, scalars, self.coefficients
                 advance(*tables, len(self.rows), **self.constants.advance)
-            if not self.spec.pass_.writes:
-                return self._sums(tensors)
+            try:
+                return self._sweep(tensors, inputs)
+            finally:
+                self.arrays = None
+
+    def _sweep(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
+        pass_ = self.spec.pass_
+        matrices, rows, columns = inputs.shape
+        parts = triton.cdiv(columns, lines.WIDTH.value)
+        bands = triton.cdiv(rows, lines.HEIGHT.value)
+        if pass_.uses_shape:
+            self.arrays = operands.Arrays(pass_, inputs, tensors.grads, parts, bands)
+        if pass_.sweep == "sums":
+            return self._sums(tensors)
+        if pass_.sweep == "lines":
+            launch = lines.line_sums[(len(self.rows) * matrices * bands * parts,)]
+            launch(self.table, self._addresses(tensors.grads), self.coefficients, **self.constants.sweep)
+        elif pass_.sweep == "copy":
+            for tiles, tables in self._launches(tensors):
+                kernels.copy[(tiles,)](*tables, **self.constants.sweep)
+        else:
             self._update(tensors, inputs.skipped)
-        return ()
+        return self.arrays.results() if self.arrays else ()
 
     def _sums(self, tensors: Tensors) -> Sequence[Tensor]:
         parts = []

@@ -81,7 +81,7 @@ def step(
     owner = tl.load(owners + tl.program_id(0))
     row = table + owner * KERNEL.columns
     matrix = matrices + owner * MATRIX_FIELDS
-    tensor = row, tl.load(grads + owner), coefficients + owner * KERNEL.coefficients
+    tensor = row, tl.load(grads + owner), coefficients + owner * KERNEL.coefficients, grads + owner
     size, height, width = tl.load(row + SIZE), tl.load(matrix + HEIGHT), tl.load(matrix + WIDTH)
     old, new = old + tl.load(matrix + EDGE), new + tl.load(matrix + EDGE)
     pitch, strips = tl.load(matrix + PITCH), tl.load(matrix + STRIPS)
@@ -92,7 +92,7 @@ def step(
     across = tl.arange(0, BLOCK)[None, :]
 
     reach = ((TILE // BLOCK - 1) * pitch + 1) * BLOCK
-    fast = aligned(row, tensor[1], KERNEL) & (left + BLOCK <= width) & (first + reach <= stop)
+    fast = aligned(tensor, KERNEL) & (left + BLOCK <= width) & (first + reach <= stop)
     if fast:  # each block lies within one row
         least = tl.load(old + height + left + across)
         peaks = tl.zeros((TILE // BLOCK, BLOCK), tl.int32)

@@ -1,12 +1,26 @@
 """The GPU kernels, for any element-wise rule. Each finds its tensors in a table of addresses."""
 
+import torch
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.floats import narrow
 from leanstep.backends.triton.span import evaluate, step_span
-from leanstep.backends.triton.tiles import FIRST, GROUP, INFINITY, PART, SIZE, STEP, TILE, aligned, offsets
+from leanstep.backends.triton.tiles import (
+    FIRST,
+    GROUP,
+    INFINITY,
+    PART,
+    SIZE,
+    STEP,
+    TILE,
+    aligned,
+    offsets,
+    store,
+)
 from leanstep.codecs import base
 
+LARGEST_TERM = tl.constexpr(torch.finfo(torch.bfloat16).max)
 SMALL_SUM = tl.constexpr(base.SMALL_SUM)
 
 COUNTERS = tl.constexpr(64)
@@ -41,13 +55,14 @@ def advance(
 
 @triton.jit
 def _find_tile(
-    table: tl.tensor, owners: tl.tensor, grads: tl.tensor, coefficients: tl.tensor, KERNEL: tl.constexpr
+    table: tl.tensor, owners: tl.tensor, operands: tl.tensor, coefficients: tl.tensor, KERNEL: tl.constexpr
 ) -> tuple:
     """This program's tensor as `evaluate` takes it, and the index and number of the tile's elements."""
     number = tl.load(owners + tl.program_id(0))
     row = table + number * KERNEL.columns
     first = (tl.program_id(0) - tl.load(row + FIRST)) * TILE
-    tensor = row, tl.load(grads + number), coefficients + number * KERNEL.coefficients
+    own = operands + number * KERNEL.operands
+    tensor = row, tl.load(own), coefficients + number * KERNEL.coefficients, own
     return tensor, first, tl.minimum(tl.load(row + SIZE) - first, TILE).to(tl.int32)
 
 
@@ -55,7 +70,7 @@ def _find_tile(
 def step(
     table: tl.tensor,
     owners: tl.tensor,
-    grads: tl.tensor,
+    operands: tl.tensor,
     coefficients: tl.tensor,
     skipped: tl.tensor,
     RULE: tl.constexpr,
@@ -63,8 +78,8 @@ def step(
     KERNEL: tl.constexpr,
 ) -> None:
     """Update one tile of weights and state."""
-    tensor, first, length = _find_tile(table, owners, grads, coefficients, KERNEL)
-    done = (length == TILE) & aligned(tensor[0], tensor[1], KERNEL)
+    tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
+    done = (length == TILE) & aligned(tensor, KERNEL)
     if done:
         done = step_span(tensor, (first, length, 1), 0, skipped, RULE, WRITE, KERNEL, True)[0]
     if not done:
@@ -78,16 +93,16 @@ def step(
 def sums(
     table: tl.tensor,
     owners: tl.tensor,
-    grads: tl.tensor,
+    operands: tl.tensor,
     coefficients: tl.tensor,
     results: tl.tensor,
     RULE: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
     """Find the sums of one tile. Adding them to totals atomically would differ from run to run."""
-    tensor, first, length = _find_tile(table, owners, grads, coefficients, KERNEL)
+    tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
     results += tl.program_id(0)
-    done = (length == TILE) & aligned(tensor[0], tensor[1], KERNEL)
+    done = (length == TILE) & aligned(tensor, KERNEL)
     if done:
         terms = evaluate(tensor, (first, length, 1), 0, RULE, KERNEL, True)[3]
         for k in tl.static_range(KERNEL.results):
@@ -124,3 +139,32 @@ def add_up(
         sums += ADDED
         left -= ADDED
     tl.store(totals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), total)
+
+
+@triton.jit
+def _copy_span(
+    tensor: tl.tuple, span: tl.tuple, RULE: tl.constexpr, KERNEL: tl.constexpr, FAST: tl.constexpr
+) -> None:
+    terms = evaluate(tensor, span, 0, RULE, KERNEL, FAST)[3][0]
+    stored = narrow(tl.where(tl.abs(terms) <= LARGEST_TERM, terms, 0.0), terms, KERNEL.copies_to, False)
+    store(tl.load(tensor[3] + KERNEL.first_result), span, stored, FAST)
+
+
+@triton.jit
+def copy(
+    table: tl.tensor,
+    owners: tl.tensor,
+    operands: tl.tensor,
+    coefficients: tl.tensor,
+    RULE: tl.constexpr,
+    KERNEL: tl.constexpr,
+) -> None:
+    """Write one tile of the argument of `on_matrix`."""
+    tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
+    if (length == TILE) & aligned(tensor, KERNEL):
+        _copy_span(tensor, (first, length, 1), RULE, KERNEL, True)
+    else:
+        while length > 0:
+            _copy_span(tensor, (first, length, 1), RULE, KERNEL, False)
+            first += PART
+            length -= PART

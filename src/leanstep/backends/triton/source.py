@@ -6,12 +6,14 @@ import linecache
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
+from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
-from leanstep.backends.triton import codecs, floats, tiles
-from leanstep.rule.graph import Graph
+from leanstep.backends.triton import codecs, floats, tiles, vectors
+from leanstep.rule.graph import Extent, Graph
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _EXPRESSIONS = {
@@ -39,6 +41,7 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 _NAMES = {"tl": tl, "TINY": floats.TINY, "power": power, "noise": tiles.noise, "__name__": __name__}
+_NAMES |= {"places": vectors.places, "read_vector": vectors.read, "load": tiles.load, "widen": floats.widen}
 for _codec, (_read, _write) in codecs.FUNCTIONS.items():
     _NAMES |= {f"read_{_codec}": _read, f"write_{_codec}": _write}
 
@@ -78,6 +81,23 @@ def coefficients(spec: KernelSpec) -> Any:
     return _function("step, hyperparams, scalars, coefficients, live", *lines, "return")
 
 
+def _read_arrays(spec: KernelSpec, lines: list[str]) -> list[str]:
+    """Append the loads of the vectors and matrices to `lines`, and return their names."""
+    names = []
+    if spec.pass_.vectors:
+        lines.append("live, each_matrix, each_row, each_column = places(own, span, FAST)")
+    for k, node in enumerate([*spec.pass_.vectors, *spec.pass_.matrices], operands.ARRAYS):
+        names.append(f"array{k}")
+        if node.extent == Extent.ELEMENT:
+            element = "tl.int16" if node.detail[1] == torch.bfloat16 else "tl.float32"
+            lines.append(f"array{k} = widen(load(tl.load(own + {k}), span, {element}, FAST))")
+        else:
+            lines.append(
+                f"array{k} = read_vector(tl.load(own + {k}), each_{str(node.extent.name).lower()}, live)"
+            )
+    return names
+
+
 def elements(spec: KernelSpec) -> Any:
     """A function that reads a tile's state. It returns the old weights and state, and the results."""
     own = [f"coefficient{k}" for k in range(spec.pass_.num_coefficients)]
@@ -87,9 +107,10 @@ def elements(spec: KernelSpec) -> Any:
         arguments = f"row + {column_of(spec.slots.index(slot))}, span, {names.get(slot.reference or '', 'g')}"
         lines.append(f"{names[slot.name]} = read_{slot.codec.name}({arguments}, FAST)")
     state = [*names.values(), *(["bound"] if spec.pass_.accumulator else [])]
-    results = _print(spec.pass_.elements, ["p", "g", *state, *own], "tl.float32", lines)
+    arrays = _read_arrays(spec, lines)
+    results = _print(spec.pass_.elements, ["p", "g", *state, *own, *arrays], "tl.float32", lines)
     lines.append(f"return ({', '.join(['p', *state])},), ({', '.join(results)},)")
-    return _function("row, span, p, g, bound, coefficients, FAST: tl.constexpr", *lines)
+    return _function("row, span, p, g, bound, coefficients, own, FAST: tl.constexpr", *lines)
 
 
 def write_slots(spec: KernelSpec) -> Any:

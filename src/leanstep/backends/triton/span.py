@@ -24,14 +24,15 @@ def evaluate(
 ) -> tuple:
     """The weights and residuals as stored, the gradients, the old weights and state, and the pass's results.
 
-    `tensor` is its row, its gradient's address and its coefficients. `bound` is what accumulators read as.
+    `tensor` is its row, its gradient's address, its coefficients and its operands. `bound` is what
+    accumulators read as.
     """
-    row, grad, coefficients = tensor
+    row, grad, coefficients, own = tensor
     g = read_gradient(grad, span, FAST) if KERNEL.packed else widen(load(grad, span, KERNEL.grads, FAST))
     weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, FAST) if KERNEL.reads_weights else g
     rest = load(tl.load(row + KERNEL.columns - 2), span, tl.int8, FAST) if KERNEL.compensated else 0
     p = join(weights, rest) if KERNEL.compensated else widen(weights)
-    old, results = RULE(row, span, p, g, bound, coefficients, FAST)
+    old, results = RULE(row, span, p, g, bound, coefficients, own, FAST)
     return (weights, rest), g, old, results
 
 

@@ -8,9 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
 from leanstep.backends.triton import source
 from leanstep.codecs.base import FLOAT16_PROBE_SCALE
+from leanstep.rule.graph import Extent
 
 ELEMENTS = {
     torch.float32: tl.float32,
@@ -51,6 +53,12 @@ def specialize(spec: KernelSpec) -> Constants:
         **sizes,
         results=len(pass_.elements.outputs),
         squared=sum(1 << k for k, x in enumerate(pass_.reductions) if x.op == "sum_squares"),
+        by_column=sum(1 << k for k, x in enumerate(pass_.reductions) if x.extent == Extent.COLUMN),
+        copies_to=ELEMENTS[pass_.reductions[0].detail[1] if pass_.sweep == "copy" else torch.float32],
+        operands=operands.count(pass_),
+        first_matrix=operands.first_matrix(pass_),
+        last_matrix=operands.first_result(pass_) + (pass_.sweep == "copy"),
+        first_result=operands.first_result(pass_),
         reads_weights=pass_.reads_weights,
         weights=ELEMENTS[spec.weights],
         grads=ELEMENTS.get(spec.grads, tl.int8),

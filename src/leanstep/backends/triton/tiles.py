@@ -2,6 +2,9 @@
 
 A `span` is a tile's first index, how many elements follow it, and the blocks from one row to the next.
 FAST means a whole tile of aligned tensors. Without it, a tile is smaller and every access is masked.
+
+The sums of lines read a rectangle of a matrix instead. Their span is each element's index, whether it exists,
+and its matrix, row and column. FAST then means that every row is aligned.
 """
 
 import triton
@@ -37,11 +40,13 @@ def offsets(span: tl.tuple, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    start = address.to(tl.pointer_type(ELEMENT)) + span[0]
-    if FAST:
-        values = tl.load(tl.multiple_of(start, 16) + offsets(span, FAST))
+    start = address.to(tl.pointer_type(ELEMENT))
+    if len(span) > 3:
+        values = tl.load((tl.multiple_of(start, 16) if FAST else start) + span[0], mask=span[1], other=0)
+    elif FAST:
+        values = tl.load(tl.multiple_of(start + span[0], 16) + offsets(span, FAST))
     else:
-        values = tl.load(start + offsets(span, FAST), mask=offsets(span, FAST) < span[1], other=0)
+        values = tl.load(start + span[0] + offsets(span, FAST), mask=offsets(span, FAST) < span[1], other=0)
     return values
 
 
@@ -60,10 +65,14 @@ def by_block(
 ) -> tuple:
     """Pointers to the first of each block's PITCH elements, and which blocks exist."""
     start = address.to(tl.pointer_type(ELEMENT)) + span[0] // BLOCK * PITCH
-    if FAST and PITCH >= 16:  # codes, which are aligned, and not scales
-        start = tl.multiple_of(start, 16)
-    blocks = block_numbers(FAST) * span[2]
-    return start + blocks * PITCH, (blocks * BLOCK < span[1]) | FAST
+    if len(span) > 3:
+        pointers, live = start, span[1]
+    else:
+        if FAST and PITCH >= 16:  # codes, which are aligned, and not scales
+            start = tl.multiple_of(start, 16)
+        blocks = block_numbers(FAST) * span[2]
+        pointers, live = start + blocks * PITCH, (blocks * BLOCK < span[1]) | FAST
+    return pointers, live
 
 
 @triton.jit
@@ -90,9 +99,12 @@ def store_codes(
 
 
 @triton.jit
-def aligned(row: tl.tensor, grad: tl.tensor, KERNEL: tl.constexpr) -> tl.tensor:
-    """Whether a tensor's weights, gradient and codes all allow 16-byte loads."""
-    addresses = grad | tl.load(row + WEIGHTS)
+def aligned(tensor: tl.tuple, KERNEL: tl.constexpr) -> tl.tensor:
+    """Whether a tensor's weights, gradient, codes and matrices all allow 16-byte loads."""
+    row = tensor[0]
+    addresses = tensor[1] | tl.load(row + WEIGHTS)
+    for column in tl.static_range(KERNEL.first_matrix, KERNEL.last_matrix):
+        addresses |= tl.load(tensor[3] + column)
     for column in tl.static_range(SLOTS, KERNEL.columns, 2):
         addresses |= tl.load(row + column)
     return addresses & 15 == 0
