@@ -11,7 +11,10 @@ FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*
 
 LAYERS = [
     {"__main__"},
-    {"cli", "bnb"},
+    {"cli"},
+    {"launcher"},
+    {"integrations"},
+    {"bnb"},
     {"__init__"},
     {"analysis"},
     {"param_groups", "optimizers"},

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from leanstep import __version__
-from leanstep.cli import check, compare, report
+from leanstep.cli import check, compare, report, run
 from leanstep.cli.errors import UsageError
 
-_COMMANDS = {"check": check, "compare": compare, "report": report}
+_COMMANDS = {"check": check, "compare": compare, "report": report, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,0 +1,1 @@
+"""leanstep in other libraries' trainers. The public modules are `transformers` and `axolotl`."""

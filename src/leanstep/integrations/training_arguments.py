@@ -1,0 +1,115 @@
+"""Turn transformers' TrainingArguments into one of our classes and its keyword arguments."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import leanstep
+from leanstep import bnb
+from leanstep.integrations.choice import OptimizerClass, check_options, parse_options
+from leanstep.rule import parsers
+
+
+class Recipe(NamedTuple):
+    """The two things that Trainer builds an optimizer from."""
+
+    cls: OptimizerClass
+    keywords: dict[str, Any]
+
+
+MEMORY_SAVING = {
+    "adamw_8bit": Recipe(bnb.optim.AdamW, {"optim_bits": 8}),
+    "adamw_bnb_8bit": Recipe(bnb.optim.AdamW, {"optim_bits": 8}),
+    "paged_adamw_8bit": Recipe(bnb.optim.AdamW, {"optim_bits": 8, "is_paged": True}),
+    "paged_adamw_32bit": Recipe(bnb.optim.AdamW, {"is_paged": True}),
+    "ademamix": Recipe(bnb.optim.AdEMAMix, {}),
+    "ademamix_8bit": Recipe(bnb.optim.AdEMAMix, {"optim_bits": 8}),
+    "paged_ademamix_8bit": Recipe(bnb.optim.AdEMAMix, {"optim_bits": 8, "is_paged": True}),
+    "paged_ademamix_32bit": Recipe(bnb.optim.AdEMAMix, {"is_paged": True}),
+    "lion_8bit": Recipe(bnb.optim.Lion, {"optim_bits": 8}),
+    "lion_32bit": Recipe(bnb.optim.Lion, {}),
+    "paged_lion_8bit": Recipe(bnb.optim.Lion, {"optim_bits": 8, "is_paged": True}),
+    "paged_lion_32bit": Recipe(bnb.optim.Lion, {"is_paged": True}),
+    "rmsprop_bnb": Recipe(bnb.optim.RMSprop, {}),
+    "rmsprop_bnb_8bit": Recipe(bnb.optim.RMSprop, {"optim_bits": 8}),
+    "rmsprop_bnb_32bit": Recipe(bnb.optim.RMSprop, {}),
+    "adamw_torch_8bit": Recipe(leanstep.AdamW, {"state_bits": 8, "weight_rounding": "nearest"}),
+    "adamw_torch_4bit": Recipe(leanstep.AdamW, {"state_bits": 4, "weight_rounding": "nearest"}),
+}
+"""Our equivalents of the values of `optim` that name bitsandbytes' and torchao's optimizers."""
+
+_EQUIVALENTS = {
+    **MEMORY_SAVING,
+    "adamw_torch": Recipe(leanstep.AdamW, {}),
+    "adamw_torch_fused": Recipe(leanstep.AdamW, {}),
+    "sgd": Recipe(leanstep.SGD, {}),
+    "adagrad": Recipe(leanstep.Adagrad, {}),
+    "rmsprop": Recipe(leanstep.RMSprop, {}),
+}
+
+_SUPERSEDES = {"state_bits": "optim_bits", "offload": "is_paged"}
+"""A class of `leanstep.bnb` warns if it gets both names of a pair."""
+
+_ADAM_KEYWORDS = {"betas": "eps", "adam_betas": "adam_eps"}
+"""What a class may call Adam's betas, and what it then calls eps."""
+
+
+def optim_name(args: Any) -> str:
+    """`args.optim` as text. TrainingArguments makes it an enum, but it can be assigned a string later."""
+    return str(getattr(args.optim, "value", args.optim))
+
+
+def recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]) -> Recipe:
+    """The checked recipe for `cls` or, if that is None, for our equivalent of `args.optim`.
+
+    `options` beat `args.optim_args`, which beat the other arguments. Weight decay is left to the groups.
+    """
+    base = Recipe(cls, {}) if cls else _equivalent(optim_name(args))
+    keywords = {"lr": args.learning_rate, **_adam_keywords(args, base.cls), **base.keywords}
+    try:
+        given = {**_optim_args(args.optim_args or "", keywords), **options}
+        for name in given.keys() & _SUPERSEDES.keys():
+            keywords.pop(_SUPERSEDES[name], None)
+        keywords.update(given)
+        check_options(base.cls, keywords)
+    except (TypeError, ValueError) as error:
+        if not args.optim_args:
+            raise
+        raise type(error)(f"With optim_args={args.optim_args!r}: {error}") from None
+    return Recipe(base.cls, keywords)
+
+
+def _equivalent(name: str) -> Recipe:
+    if name not in _EQUIVALENTS:
+        raise ValueError(f'leanstep has no equivalent of optim="{name}". Name one of its classes, such as AdamW.')
+    return _EQUIVALENTS[name]
+
+
+def _adam_keywords(args: Any, cls: OptimizerClass) -> dict[str, Any]:
+    """Trainer's betas and eps. As in Trainer, a class without betas keeps its own eps."""
+    defaults = {name: parameter.default for name, parameter in inspect.signature(cls).parameters.items()}
+    keywords: dict[str, Any] = {}
+    for betas, eps in _ADAM_KEYWORDS.items():
+        if isinstance(defaults.get(betas), tuple):
+            keywords[betas] = (args.adam_beta1, args.adam_beta2, *defaults[betas][2:])
+            if isinstance(defaults.get(eps), float):
+                keywords[eps] = args.adam_epsilon
+    return keywords
+
+
+def _optim_args(text: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`optim_args` as our options, with Trainer's names for AdEMAMix's and torchao's options translated."""
+    settings = re.split(r",(?![^(\[]*[)\]])", text)  # a comma in brackets is part of a value
+    options = parse_options(setting for setting in settings if setting.strip())
+    betas = {f"beta{number}": beta for number, beta in enumerate(keywords.get("betas", ()), start=1)}
+    if betas.keys() & options.keys():
+        if "betas" in options:
+            raise ValueError("betas and beta1, beta2 or beta3 set the same option. Keep one form.")
+        options["betas"] = tuple(options.pop(name, beta) for name, beta in betas.items())
+    if "bf16_stochastic_round" in options:
+        is_stochastic = parsers.flag("bf16_stochastic_round", options.pop("bf16_stochastic_round"))
+        options.setdefault("weight_rounding", "stochastic" if is_stochastic else "nearest")
+    if options.pop("block_size", "256") != "256":
+        raise ValueError("leanstep's blocks have 256 elements. Remove block_size.")
+    return options

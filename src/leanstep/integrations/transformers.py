@@ -1,0 +1,67 @@
+"""leanstep in transformers' Trainer, and in the trainers that are built on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from leanstep.integrations.choice import OptimizerClass, clean_options, find_class
+from leanstep.integrations.training_arguments import Recipe, recipe_for
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+__all__ = ["optimizer_for"]
+
+
+class _CurrentKeywords(Mapping[str, Any]):
+    """Keyword arguments that follow `args`, which a hyperparameter search rewrites before each trial."""
+
+    def __init__(self, args: TrainingArguments, cls: OptimizerClass | None, options: dict[str, Any]) -> None:
+        self._args = args
+        self._cls = cls
+        self._options = options
+
+    def recipe(self) -> Recipe:
+        return recipe_for(self._args, self._cls, self._options)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.recipe().keywords[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.recipe().keywords)
+
+    def __len__(self) -> int:
+        return len(self.recipe().keywords)
+
+    def __repr__(self) -> str:
+        return repr(self.recipe().keywords)
+
+
+def optimizer_for(
+    args: TrainingArguments, optimizer: str | OptimizerClass | None = None, **options: Any
+) -> tuple[OptimizerClass, Any]:
+    """The value for Trainer's `optimizer_cls_and_kwargs`.
+
+    Trainer then builds the optimizer when training starts: from the final model, with any PEFT adapters, in
+    its own weight decay groups, and with the learning rate, betas, eps and `optim_args` that `args` has then.
+
+    Args:
+        args: The arguments that Trainer gets.
+        optimizer: A class of leanstep, or its name. The default is our equivalent of `args.optim`, which for
+            Trainer's own default is `leanstep.AdamW`.
+        options: Further keyword arguments of the class, such as `state_bits=4`. They beat those from `args`.
+
+    Example:
+        >>> from transformers import TrainingArguments
+        >>> from leanstep.integrations.transformers import optimizer_for
+        >>> args = TrainingArguments(learning_rate=2e-5, adam_beta2=0.95)
+        >>> cls, keywords = optimizer_for(args, state_bits=4)
+        >>> cls.__name__, keywords
+        ('AdamW', {'lr': 2e-05, 'betas': (0.9, 0.95), 'eps': 1e-08, 'state_bits': 4})
+    """
+    if not hasattr(args, "learning_rate"):
+        raise TypeError(f"optimizer_for takes the TrainingArguments first, not {args!r:.80}.")
+    cls = None if optimizer is None else find_class(optimizer)
+    keywords = _CurrentKeywords(args, cls, clean_options(options.items()))
+    return keywords.recipe().cls, keywords
