@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,13 +13,12 @@ from leanstep import bnb
 
 OptimizerClass = type[torch.optim.Optimizer]
 
-_SET_BY_TRAINER = {"lr": "learning rate", "weight_decay": "weight decay"}
-"""Trainers write these into their parameter groups, where they beat the constructor's."""
+_BASE_CLASSES = {"Optimizer", "Optimizer1State", "Optimizer2State"}
 
 
 def optimizer_classes(module: ModuleType) -> dict[str, OptimizerClass]:
-    """The optimizers among a module's public names."""
-    values = {name: getattr(module, name) for name in module.__all__}
+    """The optimizers among a module's public names, without the bases that have no algorithm."""
+    values = {name: getattr(module, name) for name in module.__all__ if name not in _BASE_CLASSES}
     return {name: value for name, value in values.items() if _is_optimizer_class(value)}
 
 
@@ -31,7 +30,9 @@ def find_class(optimizer: str | OptimizerClass) -> OptimizerClass:
     """The class itself, or the class of leanstep with this name in any letter case."""
     if not isinstance(optimizer, str):
         if not _is_optimizer_class(optimizer):
-            raise TypeError(f'Give the optimizer as a class or a name, such as "AdamW", not {optimizer!r:.80}.')
+            raise TypeError(
+                f'Give the optimizer as a class or a name, such as "AdamW", not {optimizer!r:.80}.'
+            )
         return optimizer
     classes = optimizer_classes(leanstep)
     names = {name.lower(): name for name in classes}
@@ -39,40 +40,19 @@ def find_class(optimizer: str | OptimizerClass) -> OptimizerClass:
     if wanted not in names:
         close = difflib.get_close_matches(wanted, names, 1)
         hint = f" Did you mean {names[close[0]]}?" if close else ""
-        raise ValueError(f"leanstep has no optimizer {optimizer!r}.{hint} It has {', '.join(sorted(classes))}.")
+        raise ValueError(
+            f"leanstep has no optimizer {optimizer!r}.{hint} It has {', '.join(sorted(classes))}."
+        )
     return classes[names[wanted]]
-
-
-def clean_options(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """The options under their keywords: "State-Bits" becomes "state_bits"."""
-    options = {}
-    for key, value in pairs:
-        name = key.strip().lower().replace("-", "_")
-        if name in _SET_BY_TRAINER:
-            raise ValueError(f"{name} comes from the trainer. Set the trainer's own {_SET_BY_TRAINER[name]}.")
-        if name in options:
-            raise ValueError(f"{name} is given twice. Keep one.")
-        options[name] = value
-    return options
-
-
-def parse_options(settings: Iterable[str]) -> dict[str, Any]:
-    """Options from texts of the form key=value. The values stay text, which every optimizer accepts."""
-    pairs = []
-    for setting in settings:
-        key, _, value = setting.partition("=")
-        if not (key.strip() and value.strip()):
-            raise ValueError(f"{setting!r} is not of the form key=value. Write it as in state_bits=4.")
-        pairs.append((key, value.strip()))
-    return clean_options(pairs)
 
 
 def check_options(cls: OptimizerClass, options: Mapping[str, Any]) -> None:
     """Raise the TypeError or ValueError that the class has for these options, if any."""
     weight = torch.nn.Parameter(torch.zeros(2, 2, device="cpu"))
+    keywords: dict[str, Any] = {"lr": 1e-3, **options}  # bitsandbytes' SGD has no default
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real optimizer will give them
-        cls([weight], **options)
+        cls([weight], **keywords)
 
 
 def check_choice(optimizer: str | None, options: Mapping[str, Any]) -> None:
@@ -83,7 +63,8 @@ def check_choice(optimizer: str | None, options: Mapping[str, Any]) -> None:
     if not options:
         return
     errors: list[Exception] = []
-    for cls in (leanstep.AdamW, *optimizer_classes(bnb.optim).values()):
+    candidates: list[OptimizerClass] = [leanstep.AdamW, *optimizer_classes(bnb.optim).values()]
+    for cls in candidates:
         try:
             check_options(cls, options)
         except (TypeError, ValueError) as error:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import leanstep
 from leanstep import bnb
-from leanstep.integrations.choice import OptimizerClass, check_options, parse_options
-from leanstep.rule import parsers
+from leanstep.integrations.choice import OptimizerClass, check_options
+from leanstep.integrations.options import parse_options, refuse_trainers_own
 
 
 class Recipe(NamedTuple):
@@ -54,6 +54,12 @@ _SUPERSEDES = {"state_bits": "optim_bits", "offload": "is_paged"}
 _ADAM_KEYWORDS = {"betas": "eps", "adam_betas": "adam_eps"}
 """What a class may call Adam's betas, and what it then calls eps."""
 
+_ROUNDINGS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], "stochastic"),
+    **dict.fromkeys(["false", "f", "no", "n", "off", "0"], "nearest"),
+}
+"""Our `weight_rounding` for each value that Trainer takes for torchao's `bf16_stochastic_round`."""
+
 
 def optim_name(args: Any) -> str:
     """`args.optim` as text. TrainingArguments makes it an enum, but it can be assigned a string later."""
@@ -61,28 +67,36 @@ def optim_name(args: Any) -> str:
 
 
 def recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]) -> Recipe:
-    """The checked recipe for `cls` or, if that is None, for our equivalent of `args.optim`.
+    """The recipe for `cls` or, if that is None, for our equivalent of `args.optim`.
 
     `options` beat `args.optim_args`, which beat the other arguments. Weight decay is left to the groups.
     """
     base = Recipe(cls, {}) if cls else _equivalent(optim_name(args))
     keywords = {"lr": args.learning_rate, **_adam_keywords(args, base.cls), **base.keywords}
+    given = {**_optim_args(args.optim_args or "", keywords), **options}
+    for name in given.keys() & _SUPERSEDES.keys():
+        keywords.pop(_SUPERSEDES[name], None)
+    return Recipe(base.cls, {**keywords, **given})
+
+
+def checked_recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]) -> Recipe:
+    """As `recipe_for`, but raise the TypeError or ValueError that the class has for the keywords."""
     try:
-        given = {**_optim_args(args.optim_args or "", keywords), **options}
-        for name in given.keys() & _SUPERSEDES.keys():
-            keywords.pop(_SUPERSEDES[name], None)
-        keywords.update(given)
-        check_options(base.cls, keywords)
+        recipe = recipe_for(args, cls, options)
+        check_options(*recipe)
     except (TypeError, ValueError) as error:
         if not args.optim_args:
             raise
-        raise type(error)(f"With optim_args={args.optim_args!r}: {error}") from None
-    return Recipe(base.cls, keywords)
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"With optim_args={args.optim_args!r}: {error}") from None
+    return recipe
 
 
 def _equivalent(name: str) -> Recipe:
     if name not in _EQUIVALENTS:
-        raise ValueError(f'leanstep has no equivalent of optim="{name}". Name one of its classes, such as AdamW.')
+        raise ValueError(
+            f'leanstep has no equivalent of optim="{name}". Name one of its classes, such as AdamW.'
+        )
     return _EQUIVALENTS[name]
 
 
@@ -100,16 +114,19 @@ def _adam_keywords(args: Any, cls: OptimizerClass) -> dict[str, Any]:
 
 def _optim_args(text: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """`optim_args` as our options, with Trainer's names for AdEMAMix's and torchao's options translated."""
-    settings = re.split(r",(?![^(\[]*[)\]])", text)  # a comma in brackets is part of a value
-    options = parse_options(setting for setting in settings if setting.strip())
+    assignments = re.split(r",(?![^(\[]*[)\]])", text)  # a comma in brackets is part of a value
+    options = parse_options(filter(str.strip, assignments))
+    refuse_trainers_own(options)
     betas = {f"beta{number}": beta for number, beta in enumerate(keywords.get("betas", ()), start=1)}
     if betas.keys() & options.keys():
         if "betas" in options:
             raise ValueError("betas and beta1, beta2 or beta3 set the same option. Keep one form.")
         options["betas"] = tuple(options.pop(name, beta) for name, beta in betas.items())
     if "bf16_stochastic_round" in options:
-        is_stochastic = parsers.flag("bf16_stochastic_round", options.pop("bf16_stochastic_round"))
-        options.setdefault("weight_rounding", "stochastic" if is_stochastic else "nearest")
-    if options.pop("block_size", "256") != "256":
+        word = str(options.pop("bf16_stochastic_round")).lower()
+        if word not in _ROUNDINGS:
+            raise ValueError(f"bf16_stochastic_round must be True or False, not {word!r}.")
+        options.setdefault("weight_rounding", _ROUNDINGS[word])
+    if options.pop("block_size", 256) != 256:
         raise ValueError("leanstep's blocks have 256 elements. Remove block_size.")
     return options

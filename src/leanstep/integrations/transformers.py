@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from leanstep.integrations.choice import OptimizerClass, clean_options, find_class
-from leanstep.integrations.training_arguments import Recipe, recipe_for
+from leanstep.integrations.choice import OptimizerClass, find_class
+from leanstep.integrations.options import clean_options, refuse_trainers_own
+from leanstep.integrations.training_arguments import checked_recipe_for, recipe_for
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -22,20 +23,20 @@ class _CurrentKeywords(Mapping[str, Any]):
         self._cls = cls
         self._options = options
 
-    def recipe(self) -> Recipe:
-        return recipe_for(self._args, self._cls, self._options)
+    def _now(self) -> dict[str, Any]:
+        return recipe_for(self._args, self._cls, self._options).keywords
 
     def __getitem__(self, name: str) -> Any:
-        return self.recipe().keywords[name]
+        return self._now()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.recipe().keywords)
+        return iter(self._now())
 
     def __len__(self) -> int:
-        return len(self.recipe().keywords)
+        return len(self._now())
 
     def __repr__(self) -> str:
-        return repr(self.recipe().keywords)
+        return repr(self._now())
 
 
 def optimizer_for(
@@ -63,5 +64,6 @@ def optimizer_for(
     if not hasattr(args, "learning_rate"):
         raise TypeError(f"optimizer_for takes the TrainingArguments first, not {args!r:.80}.")
     cls = None if optimizer is None else find_class(optimizer)
-    keywords = _CurrentKeywords(args, cls, clean_options(options.items()))
-    return keywords.recipe().cls, keywords
+    options = clean_options(options.items())
+    refuse_trainers_own(options)
+    return checked_recipe_for(args, cls, options).cls, _CurrentKeywords(args, cls, options)

@@ -6,13 +6,13 @@ from types import ModuleType
 from typing import NoReturn
 
 from leanstep import bnb
-from leanstep.integrations.choice import optimizer_classes
+from leanstep.integrations.choice import OptimizerClass, optimizer_classes
 from leanstep.launcher import replacements
 
 _ALGORITHM_MODULES = "adagrad", "adam", "adamw", "ademamix", "lamb", "lars", "lion", "rmsprop", "sgd"
 
 
-def _stand_for_theirs() -> dict[str, type]:
+def _stand_for_theirs() -> dict[str, OptimizerClass]:
     classes = optimizer_classes(bnb.optim)
     for name, cls in classes.items():
         replacements.stand_for(cls, f"bitsandbytes.optim.{name}")
@@ -29,7 +29,7 @@ def replace_classes(package: ModuleType) -> None:
     modules = [package, *filter(None, submodules)]
     for name, cls in _stand_for_theirs().items():
         for module in modules:
-            if hasattr(package, name) and hasattr(module, name):
+            if hasattr(module, name):
                 setattr(module, name, cls)
 
 
@@ -38,11 +38,13 @@ def fill_stand_in(module: ModuleType) -> None:
 
     def refuse(name: str) -> NoReturn:
         raise AttributeError(
-            f"bitsandbytes is not installed, and `leanstep run` provides only bitsandbytes.optim. For {name}, "
-            "run: pip install bitsandbytes"
+            f"bitsandbytes is not installed, and `leanstep run` provides only bitsandbytes.optim. "
+            f"For {name}, run: pip install bitsandbytes"
         )
 
     _stand_for_theirs()
+    for base in (bnb.optim.Optimizer1State, bnb.optim.Optimizer2State):
+        replacements.stand_for(base, f"bitsandbytes.optim.optimizer.{base.__name__}")
     vars(module).update(optim=bnb.optim, __getattr__=refuse)
     sys.modules["bitsandbytes.optim"] = bnb.optim
     for name in (*_ALGORITHM_MODULES, "optimizer"):

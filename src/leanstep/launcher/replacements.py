@@ -1,4 +1,4 @@
-"""Notice when one of our classes is built in place of another optimizer, and give it the options of --set.
+"""Notice when one of our classes is built in place of another optimizer.
 
 The constructors are wrapped in place. A subclass would not be the class that a pickle or a trainer names.
 """
@@ -6,10 +6,11 @@ The constructors are wrapped in place. A subclass would not be the class that a 
 import contextlib
 import functools
 import weakref
-from pathlib import Path
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
-from leanstep.launcher import report
+from leanstep.launcher import precedence, report
 from leanstep.launcher.settings import Settings
 
 _wrapped: set[type] = set()
@@ -18,6 +19,7 @@ _standing_for: dict[type, str] = {}
 _expected: dict[type, str] = {}
 """What the next instance of each class replaces."""
 _replacements: weakref.WeakSet[Any] = weakref.WeakSet()
+_is_watching = ContextVar("is_watching", default=True)
 
 
 def stand_for(cls: type, original: str) -> None:
@@ -32,6 +34,16 @@ def expect(cls: type, original: str) -> None:
     _expected[cls] = original
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """An optimizer that is built in this context replaces nothing."""
+    token = _is_watching.set(False)
+    try:
+        yield
+    finally:
+        _is_watching.reset(token)
+
+
 def is_replacement(optimizer: Any) -> bool:
     """Whether this optimizer replaces another. Accelerate and others wrap it, and keep it as `optimizer`."""
     if optimizer is None:
@@ -41,9 +53,18 @@ def is_replacement(optimizer: Any) -> bool:
 
 def chosen_by_command(name: str) -> SystemExit:
     return SystemExit(
-        f"leanstep run: --optimizer replaces the choice of transformers' Trainer, but this command builds {name} "
-        "itself. Leave --optimizer out, or let Trainer choose."
+        f"leanstep run: --optimizer replaces the choice of transformers' Trainer, but this command chooses "
+        f"{name} itself. Leave --optimizer out, or let Trainer choose."
     )
+
+
+def _original_of(cls: type, settings: Settings) -> str | None:
+    """What the instance of `cls` that is being built replaces, if anything."""
+    if cls in _expected:
+        return _expected.pop(cls)
+    if cls in _standing_for and settings.optimizer is not None:
+        raise chosen_by_command(_standing_for[cls])
+    return _standing_for.get(cls)
 
 
 def _wrap_constructor(cls: Any) -> None:
@@ -56,28 +77,15 @@ def _wrap_constructor(cls: Any) -> None:
     @functools.wraps(construct)
     def __init__(self: Any, *values: Any, **keywords: Any) -> None:
         is_outermost = next(base for base in type(self).__mro__ if base in _wrapped) is cls
-        if not (is_outermost and (cls in _expected or cls in _standing_for)):
+        original = _original_of(cls, settings) if is_outermost and _is_watching.get() else None
+        if original is None:
             construct(self, *values, **keywords)
             return
-        if cls not in _expected and settings.optimizer is not None:
-            raise chosen_by_command(_standing_for[cls])
-        original = _expected.pop(cls, None) or _standing_for[cls]
-        construct(self, *values, **{**keywords, **settings.options})
+        options = settings.options
+        precedence.call_with_options(construct, (self, *values), keywords, options)
+        precedence.warn_if_groups_override(self, options)
+        precedence.keep_through_loads(self, options)
         _replacements.add(self)
-        _keep_through_loads(self, settings.options)
-        report.after_first_step(self, original)
-        with contextlib.suppress(FileNotFoundError):  # a process in the background may outlive the launcher
-            Path(settings.marker).touch()
+        report.replaced(self, original)
 
     cls.__init__ = __init__
-
-
-def _keep_through_loads(optimizer: Any, options: dict[str, str]) -> None:
-    """Let --set beat a checkpoint, whose groups would otherwise bring back the earlier run's options."""
-    chosen = {name: optimizer.defaults[name] for name in options if name in optimizer.defaults}
-
-    def restore(loaded: Any) -> None:
-        for group in loaded.param_groups:
-            group.update({name: value for name, value in chosen.items() if name in group})
-
-    optimizer.register_load_state_dict_post_hook(restore)

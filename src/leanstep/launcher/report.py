@@ -1,11 +1,15 @@
-"""The lines that the command's processes print about their optimizers."""
+"""Tell the user and the supervisor what the command's processes have replaced."""
 
+import contextlib
 import os
 import sys
 import weakref
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+
+from leanstep.launcher.supervisor import MARKER_VARIABLE
 
 
 def say(message: str) -> None:
@@ -48,8 +52,10 @@ def _public_name(cls: type) -> str:
     return f"{package}.{ours.__name__}"
 
 
-def after_first_step(optimizer: Any, original: str) -> None:
-    """Say that `optimizer` replaces `original`, once its state exists."""
+def replaced(optimizer: Any, original: str) -> None:
+    """Report that `optimizer` replaces `original`. The line waits for a step, which creates the state."""
+    with contextlib.suppress(KeyError, OSError):  # the supervisor has ended, or is on another machine
+        Path(os.environ[MARKER_VARIABLE]).touch()
     line = _unprinted.setdefault(original, _Line(original))
     line.waiting.add(optimizer)
     optimizer.register_step_post_hook(line.after_step)

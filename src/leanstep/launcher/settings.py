@@ -5,6 +5,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+
+from leanstep.integrations.options import parse_options
 
 _VARIABLE = "LEANSTEP_RUN"
 _STARTUP = Path(__file__).with_name("startup")
@@ -13,9 +16,13 @@ _STARTUP = Path(__file__).with_name("startup")
 @dataclass(frozen=True)
 class Settings:
     optimizer: str | None
-    options: dict[str, str]
-    marker: str
-    """The path of a file that a process creates when it replaces an optimizer."""
+    """The value of --optimizer."""
+    assignments: list[str]
+    """The values of --set."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return parse_options(self.assignments)
 
     def added_to(self, environment: Mapping[str, str]) -> dict[str, str]:
         """The environment, with these settings and the start-up hook."""

@@ -59,6 +59,13 @@ class StandInLoader:
         call_hook(STAND_IN_HOOK, module)
 
 
+def stand_in_spec() -> ModuleSpec | None:
+    """A Python without leanstep gets the ImportError that it would get anyway."""
+    loader: Any = StandInLoader()
+    has_leanstep = "leanstep" in sys.modules or importlib.util.find_spec("leanstep")
+    return ModuleSpec("bitsandbytes", loader, is_package=True) if has_leanstep else None
+
+
 class Finder:
     """Stands first among the import system's finders, and asks the others."""
 
@@ -76,8 +83,7 @@ class Finder:
         finally:
             self.searching.remove(name)
         if name == "bitsandbytes":
-            loader: Any = StandInLoader()
-            return spec or ModuleSpec(name, loader, is_package=True)
+            return spec or stand_in_spec()
         if spec:
             spec.loader = HookLoader(spec.loader)
         return spec
