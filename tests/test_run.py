@@ -182,17 +182,26 @@ def test_a_signal_reaches_the_command_without_sigwaitinfo():
     assert count_received(WITHOUT_SIGWAITINFO, signal.SIGTERM, terminate) == 1
 
 
-@pytest.mark.parametrize("sender", ["keyboard", "process"])
-def test_in_a_terminal_an_interrupt_arrives_once(sender):
+@pytest.mark.parametrize(
+    ("sender", "prefix"),
+    [("keyboard", []), ("process", []), ("keyboard", ["setsid"])],
+    ids=["keyboard", "process", "command-has-left-the-terminal"],
+)
+def test_in_a_terminal_an_interrupt_arrives_once(sender, prefix):
     def interrupt(launcher):
         if sender == "keyboard":
+            # The launcher waits, since two signals that are pending together count as one.
+            launcher.send_signal(signal.SIGSTOP)
             os.write(keyboard, b"\x03")
+            time.sleep(0.2)
+            launcher.send_signal(signal.SIGCONT)
         else:
             launcher.send_signal(signal.SIGINT)
 
     keyboard, terminal = pty.openpty()
+    start = ["setsid", "--ctty", *SUPERVISOR, *prefix]
     try:
-        count = count_received(["setsid", "--ctty", *SUPERVISOR], signal.SIGINT, interrupt, stdin=terminal)
+        count = count_received(start, signal.SIGINT, interrupt, stdin=terminal)
     finally:
         os.close(keyboard)
         os.close(terminal)

@@ -73,9 +73,9 @@ def _run_knowing_senders(command: Sequence[str], environment: Mapping[str, str])
     )
     while child.poll() is None:
         received = signal.sigwaitinfo(awaited)
-        is_from_kernel = received.si_code > 0
-        is_from_terminal = is_from_kernel and received.si_signo in _KEYBOARD
-        if received.si_signo in _FORWARDED and not is_from_terminal:
+        is_from_keyboard = received.si_code > 0 and received.si_signo in _KEYBOARD  # the kernel sent it
+        has_it_already = is_from_keyboard and os.getpgid(child.pid) == os.getpgrp()
+        if received.si_signo in _FORWARDED and not has_it_already:
             child.send_signal(received.si_signo)
     return child.returncode
 
