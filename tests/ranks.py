@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import example_rules
 import pytest
 import torch
 import torch.distributed as dist
@@ -31,7 +32,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.engine import collectives
 
 SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
 OPTIMIZERS = {
@@ -356,6 +356,28 @@ def sharded_moments_are_set_assigned_and_kept_while_idle():
 
 
 @scenario("two")
+def a_partition_can_be_named():
+    params, copies = (make_params([(50, 100)] * 2) for _ in range(2))
+    give_grads(params, 0), give_grads(copies, 0)
+    optimizer = leanstep.SGD([params[dist.get_rank()]], lr=1, max_grad_norm=1)
+    optimizer.set_partition_group(dist.group.WORLD)
+    optimizer.step(), leanstep.SGD(copies, lr=1, max_grad_norm=1).step()
+    assert_identical(params[dist.get_rank()], copies[dist.get_rank()])
+
+
+@scenario("two", "three", "four")
+def rows_columns_and_totals_are_of_whole_tensors():
+    for cls in (example_rules.Adafactor, functools.partial(example_rules.Prodigy, d0=1e-2)):
+        runs = [advance(cls(bag(sharded).parameters(), state_bits=32), 4) for sharded in (True, False)]
+        torch.testing.assert_close(*map(wholes, runs))
+        resumed = cls(bag().parameters(), state_bits=32)
+        resumed.load_state_dict(runs[0].state_dict())
+        assert_identical(*(list(run.state.values()) for run in (resumed, runs[0])))
+    with pytest.raises(RuntimeError, match="needs each matrix whole"):
+        advance(example_rules.Muon(bag().parameters()), 1)
+
+
+@scenario("two")
 def zero_clips_when_one_rank_has_no_gradients():
     params, copies = (make_params([(50, 100)] * 2) for _ in range(2))
     zero = ZeroRedundancyOptimizer(params, leanstep.SGD, lr=1, max_grad_norm=1)
@@ -375,9 +397,9 @@ def the_norms_of_shards_are_gathered_without_a_copy_that_a_capture_forbids():
     params = [nn.Parameter(distribute_tensor(x.detach(), mesh(), [Shard(0)])) for x in make_params()]
     for param in params:
         param.grad = torch.ones_like(param)
-    with mock.patch.object(collectives, "upload", wraps=collectives.upload) as upload:
+    with mock.patch.object(torch, "tensor", wraps=torch.tensor) as from_host:
         leanstep.SGD(params, max_grad_norm=1).step()
-    upload.assert_called_once_with([0, 1, 2], torch.int64, torch.device("cpu"))
+    from_host.assert_not_called()
 
 
 @scenario("two")

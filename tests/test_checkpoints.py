@@ -48,7 +48,7 @@ def test_the_decoded_form_resumes_exactly_too(bits, dtype):
     resumed = leanstep.AdamW(clone(params))
     resumed.load_state_dict(saved)
     assert_same_run(train(resumed, 5, 5), train(unbroken, 5, 5))
-    assert resumed.state_dict()["param_groups"][0]["leanstep_form"] == "packed"
+    assert resumed.state_dict()["param_groups"][0]["leanstep_form"].split()[0] == "packed"
 
 
 def test_loading_copies_and_leaves_machine_options_alone():
@@ -64,7 +64,7 @@ def test_a_file_opens_without_leanstep(tmp_path):
     code = """import sys, torch
 print(torch.load(sys.argv[1], weights_only=True)["param_groups"][0]["leanstep_format"])
 print("leanstep" in sys.modules)"""
-    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["3", "False"]
+    assert run_python("-c", code, tmp_path / "state.pt").stdout.split() == ["4", "False"]
 
 
 def test_the_saved_sample_of_format_1_opens_whole(target):
@@ -76,7 +76,7 @@ def test_the_saved_sample_of_format_1_opens_whole(target):
     for ours, saved in zip(
         optimizer.state_dict()["param_groups"], sample["state_dict"]["param_groups"], strict=True
     ):
-        assert {**saved, "leanstep_format": 3}.items() <= ours.items()
+        assert {**saved, "leanstep_format": 4}.items() <= ours.items()
     for param, grad in zip(params, sample["grads"], strict=True):
         param.grad = grad.to(target.device)
     optimizer.step()
@@ -97,7 +97,7 @@ def test_the_other_saved_samples_of_format_1_open_whole(name):
     torch.testing.assert_close(params, sample["next_weights"])
 
 
-SAMPLES = {(file, name): x for file in ("format_2", "format_3") for name, x in oracle(file).items()}
+SAMPLES = {(f"format_{n}", name): x for n in (2, 3, 4) for name, x in oracle(f"format_{n}").items()}
 
 
 @pytest.mark.parametrize(("file", "name"), SAMPLES)
@@ -111,6 +111,27 @@ def test_the_saved_samples_of_later_formats_open_whole(file, name):
     torch.testing.assert_close(optimizer.full_weights(param), sample["next"], rtol=1e-4, atol=1e-6)
     code = sample["state_dict"]["param_groups"][0].get("leanstep_code")
     assert optimizer.state_dict()["param_groups"][0].get("leanstep_code") == code
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ("packed adam exp_avg=relative9 exp_avg_sq=window8", r"codec 'relative9'.*Upgrade"),
+        (
+            "packed other exp_avg=window8 exp_avg_sq=window8",
+            "'exp_avg' in window8, as the rule 'other' keeps",
+        ),
+        ("packed adam exp_avg", "unknown form"),
+        (4, "unknown form"),
+    ],
+)
+def test_a_checkpoint_that_names_other_codecs_is_refused(form, message):
+    optimizer = train(leanstep.AdamW(make_params([(4096,)])), 1)
+    saved = optimizer.state_dict()
+    assert saved["param_groups"][0]["leanstep_form"] == "packed adam exp_avg=relative8 exp_avg_sq=window8"
+    saved["param_groups"][0]["leanstep_form"] = form
+    with unchanged(optimizer), pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
 
 
 def test_a_dummy_step_changes_no_weight_and_a_load_replaces_its_state():
@@ -202,7 +223,7 @@ DAMAGE = {
     "its group says bfloat16": edit_group(state_bits=16),
     "saved decoded": edit_group(leanstep_form="decoded"),
     "unknown form": edit_group(leanstep_form="zipped"),
-    "format version 4": edit_group(leanstep_format=4),
+    "format version 5": edit_group(leanstep_format=5),
     "no 'leanstep_format'": lambda saved: saved["param_groups"][0].pop("leanstep_format"),
     "group 0 of the checkpoint, eps": edit_group(eps=-1),
     "2 parameters in the checkpoint and 3 here": edit_group(params=[0, 1]),

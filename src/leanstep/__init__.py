@@ -36,3 +36,6 @@ __all__ = [
     "analysis",
     "parameter_groups",
 ]
+
+for _name in {*__all__} - {"analysis", "parameter_groups"}:
+    globals()[_name].__module__ = __name__  # so that a pickle does not depend on where the class's file is
