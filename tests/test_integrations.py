@@ -11,10 +11,13 @@ from helpers import assert_same_run, make_params, params_of
 
 import leanstep
 from leanstep import bnb
+from leanstep.engine.hyperparams import COMMON
+from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.integrations.choice import check_choice, optimizer_classes
 from leanstep.integrations.options import parse_options
 from leanstep.integrations.training_arguments import MEMORY_SAVING
 from leanstep.integrations.transformers import optimizer_for
+from leanstep.rule import NonNegative, rule
 
 transformers = pytest.importorskip("transformers")
 
@@ -76,7 +79,43 @@ def test_every_class_takes_trainers_arguments(name, tmp_path):
         (RATE, 0.05),
         (RATE, 0),
     ]
-    assert optimizer.defaults.get("betas", (0.8, 0.95))[:2] == (0.8, 0.95)
+    expected = (0.9, 0.99) if name == "Lion" else (0.8, 0.95)
+    assert optimizer.defaults.get("betas", expected)[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("defaults", "expected"),
+    [
+        ({"betas": (0.9, 0.999), "eps": 1e-8}, {"betas": (0.8, 0.95), "eps": 1e-6}),
+        ({"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16)}, {"betas": (0.8, 0.95, 0.9999)}),
+        ({"momentum": 0.95, "eps": 1e-7, "betas": (0.9, 0.95)}, {"betas": (0.8, 0.95)}),
+        ({"momentum": 0.95, "eps": 1e-7}, {}),
+        ({"eps": (1e-30, 1e-3)}, {}),
+        ({"betas": (0.9, 0.99)}, {}),
+    ],
+    ids=["prodigy", "came", "muon-with-adamw", "muon", "adafactor", "lion"],
+)
+def test_a_new_class_is_found_and_gets_only_what_means_the_same(defaults, expected, tmp_path, monkeypatch):
+    @rule(hyperparams={name: NonNegative(value) for name, value in {"lr": 1.0, **defaults}.items()})
+    def descent(p, g, state, hp):
+        return p - hp.lr * g
+
+    class Newcomer(FusedOptimizer, rule=descent):
+        pass
+
+    monkeypatch.setattr(leanstep, "Newcomer", Newcomer, raising=False)
+    monkeypatch.setattr(leanstep, "__all__", [*leanstep.__all__, "Newcomer"])
+    cls, keywords = optimizer_for(tiny_arguments(tmp_path), "newcomer")
+    assert (cls, dict(keywords)) == (Newcomer, {"lr": RATE, **expected})
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_every_common_option_can_be_set(name, tmp_path):
+    options = parse_options([f"{name}={COMMON[name]}"])
+    check_choice(None, options)
+    for optim in MEMORY_SAVING:
+        cls, keywords = optimizer_for(tiny_arguments(tmp_path, optim=optim), **options)
+        assert cls(make_params([(2, 2)]), **keywords).defaults[name] == COMMON[name]
 
 
 @pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: f"{cls.__module__}.{cls.__name__}")

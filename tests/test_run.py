@@ -144,7 +144,9 @@ def test_open_files_are_passed_on_and_a_closed_pipe_keeps_the_status(tmp_path):
 def test_the_signal_that_ends_the_command_ends_the_launcher(name, tmp_path):
     number = int(signal.Signals[name])
     done = supervised(
-        "sh", "-c", f"ulimit -c 0; kill -{number} $$", env={**os.environ, "TMPDIR": str(tmp_path)}
+        *("sh", "-c", f"ulimit -c 0; kill -{number} $$"),
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
     assert done.returncode == -number
     assert not list(tmp_path.iterdir())

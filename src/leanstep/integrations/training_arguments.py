@@ -101,15 +101,26 @@ def _equivalent(name: str) -> Recipe:
 
 
 def _adam_keywords(args: Any, cls: OptimizerClass) -> dict[str, Any]:
-    """Trainer's betas and eps. As in Trainer, a class without betas keeps its own eps."""
-    defaults = {name: parameter.default for name, parameter in inspect.signature(cls).parameters.items()}
+    """Trainer's betas and eps, where the class means by them what Adam does.
+
+    Betas without an eps, as in Lion, do not average a second moment. Trainer gives them to bitsandbytes' Lion
+    all the same. An eps that is a pair, or stands beside a `momentum`, guards another division than Adam's.
+    """
+    defaults = _defaults(cls)
     keywords: dict[str, Any] = {}
     for betas, eps in _ADAM_KEYWORDS.items():
-        if isinstance(defaults.get(betas), tuple):
+        if isinstance(defaults.get(betas), tuple) and (eps in defaults or cls is bnb.optim.Lion):
             keywords[betas] = (args.adam_beta1, args.adam_beta2, *defaults[betas][2:])
-            if isinstance(defaults.get(eps), float):
+            if isinstance(defaults.get(eps), float) and "momentum" not in defaults:
                 keywords[eps] = args.adam_epsilon
     return keywords
+
+
+def _defaults(cls: OptimizerClass) -> dict[str, Any]:
+    """A class with no constructor of its own takes the hyperparameters of its rule."""
+    rule = getattr(getattr(cls, "_spec", None), "rule", None)
+    declared = {**(rule.hyperparams if rule else {}), **inspect.signature(cls).parameters}
+    return {name: declaration.default for name, declaration in declared.items()}
 
 
 def _optim_args(text: str, keywords: Mapping[str, Any]) -> dict[str, Any]:

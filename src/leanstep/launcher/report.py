@@ -47,7 +47,7 @@ _unprinted: dict[str, _Line] = {}
 
 
 def _public_name(cls: type) -> str:
-    ours = next(base for base in cls.__mro__ if base.__module__.startswith("leanstep."))
+    ours = next(base for base in cls.__mro__ if base.__module__.partition(".")[0] == "leanstep")
     package = "leanstep.bnb.optim" if ours.__module__.startswith("leanstep.bnb.") else "leanstep"
     return f"{package}.{ours.__name__}"
 
