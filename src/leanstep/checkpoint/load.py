@@ -1,12 +1,21 @@
 """Check a whole checkpoint, without changing the optimizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.checkpoint import FORMAT, FORMAT_KEY, WRAPPER_KEYS, bitsandbytes, sharded
+from leanstep.checkpoint import (
+    FORMAT,
+    FORMAT_KEY,
+    WRAPPER_KEYS,
+    bitsandbytes,
+    flashoptim,
+    lookup,
+    sharded,
+    torchao,
+)
 from leanstep.checkpoint.bnb_formats import BnbFormat
 from leanstep.checkpoint.form import Form, read_form
 from leanstep.state import cast_codes, extras, stored, values
@@ -120,15 +129,29 @@ def _read_bitsandbytes(
     return found, schema
 
 
+def _refuse_other_moments(found: stored.StoredState, keys: Iterable[str]) -> None:
+    if foreign := sorted(found.extras.keys() & {*extras.MOMENTS, *keys}):
+        raise stored.StateError(
+            f"has {foreign[0]!r}, which this optimizer, with these options, does not keep"
+        )
+
+
+def _read_lookups(
+    saved: Mapping[str, Any], slots: Mapping[str, lookup.LookupSlot], param: Tensor, config: GroupConfig
+) -> tuple[stored.StoredState, Schema]:
+    """The state of torchao or flashoptim, under torch's keys."""
+    schema = config.schema(param, saved)
+    found = lookup.parse_state(sharded.split(saved, param, schema), slots, param, schema)
+    _refuse_other_moments(found, slots)
+    return found, schema
+
+
 def _read_moments(saved: Mapping[str, Any], param: Tensor, schema: Schema, form: Form) -> stored.StoredState:
     """State under torch's keys: ours, or another library's, which may stand under our own groups."""
     _check_codecs(form, schema)
     is_ours = form.kind is not None and getattr(saved.get("step"), "dtype", None) == torch.int64
     found = stored.parse_state(sharded.split(saved, param, schema), param, schema, lenient=not is_ours)
-    if foreign := sorted(found.extras.keys() & {*extras.MOMENTS, *form.codecs}):
-        raise stored.StateError(
-            f"has {foreign[0]!r}, which this optimizer, with these options, does not keep"
-        )
+    _refuse_other_moments(found, form.codecs)
     _check_form(found, schema.layout, form.kind)
     return found
 
@@ -139,6 +162,31 @@ def _without_placeholders(saved: Mapping[str, Any], config: GroupConfig) -> dict
     return {key: x for key, x in saved.items() if not (key in ours and isinstance(x, dict) and not x)}
 
 
+def parse_saved(
+    saved: Any, group: Mapping[str, Any], param: Tensor, config: GroupConfig, reader: Reader
+) -> tuple[stored.StoredState, Schema] | None:
+    """As `read_state`, but without a look at the numbers. It raises StateError."""
+    form = read_form(group)
+    if not isinstance(saved, Mapping):
+        raise stored.StateError(f"is a {type(saved).__name__}, not a dict")
+    saved = _without_placeholders(saved, config)
+    theirs = {
+        key: saved.pop(key) for key in (saved.keys() & set(group.get(WRAPPER_KEYS, ()))) - config.keys()
+    }
+    schema = config.schema(param, saved)
+    if bitsandbytes.recognizes(saved):
+        found, schema = _read_bitsandbytes(saved, param, config, reader)
+    elif flashoptim.recognizes(saved, group):
+        found, schema = _read_lookups(*flashoptim.read(saved, param), param, config)
+    elif slots := torchao.read_slots(saved, param):
+        found, schema = _read_lookups(saved, slots, param, config)
+    elif form.kind and stored.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
+        return None
+    else:
+        found = _read_moments(saved, param, schema, form)
+    return found._replace(extras=found.extras | theirs), schema
+
+
 def read_state(
     saved: Any, group: Mapping[str, Any], param: Tensor, label: str, config: GroupConfig, reader: Reader
 ) -> tuple[stored.StoredState, Schema] | None:
@@ -146,22 +194,11 @@ def read_state(
 
     `group` is the saved one, and `config` is what the optimizer will have after the load.
     """
-    form = read_form(group)
     try:
-        if not isinstance(saved, Mapping):
-            raise stored.StateError(f"is a {type(saved).__name__}, not a dict")
-        saved = _without_placeholders(saved, config)
-        theirs = {
-            key: saved.pop(key) for key in (saved.keys() & set(group.get(WRAPPER_KEYS, ()))) - config.keys()
-        }
-        schema = config.schema(param, saved)
-        if bitsandbytes.recognizes(saved):
-            found, schema = _read_bitsandbytes(saved, param, config, reader)
-        elif form.kind and stored.is_blank(saved, schema) and extras.MOMENTS.isdisjoint(saved):
-            return None
-        else:
-            found = _read_moments(saved, param, schema, form)
-        values.check(found, param, schema)
+        parsed = parse_saved(saved, group, param, config, reader)
+        if parsed:
+            values.check(parsed[0], param, parsed[1])
     except stored.StateError as error:
         raise _refuse(f"The saved state of {label} {error}") from None
-    return found._replace(extras=found.extras | theirs), schema
+    flashoptim.warn_if_residual(saved)
+    return parsed

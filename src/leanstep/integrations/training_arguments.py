@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import leanstep
 from leanstep import bnb
+from leanstep.checkpoint import torchao
 from leanstep.integrations.choice import OptimizerClass, check_options
 from leanstep.integrations.options import parse_options, refuse_trainers_own
 
@@ -80,7 +81,11 @@ def recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]
 
 
 def checked_recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]) -> Recipe:
-    """As `recipe_for`, but raise the TypeError or ValueError that the class has for the keywords."""
+    """As `recipe_for`, but raise the TypeError or ValueError that the class has for the keywords.
+
+    Every way into Trainer comes here, so this also readies it to resume from torchao's checkpoints.
+    """
+    torchao.allow_loading()
     try:
         recipe = recipe_for(args, cls, options)
         check_options(*recipe)
