@@ -201,3 +201,11 @@ def test_another_algorithm_or_model_is_refused():
     assert_refused(leanstep.AdamW(make_params([(128, 33), (5,)])), four_bit, r"has shape \(33, 128\)")
     assert_refused(for_flashoptim(FLASH["Lion"]), FLASH["AdamW"]["state_dict"], "has 'exp_avg_sq', which")
     assert_refused(for_flashoptim(FLASH["AdamW"]), FLASH["Lion"]["state_dict"], "lacks 'exp_avg_sq'")
+
+
+def test_a_stand_in_for_torchao_refuses_arithmetic():
+    stand_in = next(cls for cls, name in torchao.STAND_INS if name.endswith("8bit"))
+    moment = torch.Tensor._make_wrapper_subclass(stand_in, (2, 3))
+    assert repr(moment) == "OptimState8bit(shape=(2, 3))"
+    with pytest.raises(NotImplementedError, match="needs the library that defines OptimState8bit"):
+        moment + 1

@@ -53,7 +53,12 @@ def test_the_rest_of_bitsandbytes_stays_itself(tmp_path):
 
 
 def test_without_bitsandbytes_only_its_optimizers_are_there(tmp_path):
+    """torchao is absent too, and a run that it began resumes."""
     pytest.importorskip("peft")
+    pytest.importorskip("torchao")
+    from tiny_training import deviation, train
+
+    train(tmp_path / "theirs", "adamw_torch_4bit")
     source = """
         import importlib.util, pytest
         import bitsandbytes as bnb
@@ -76,8 +81,9 @@ def test_without_bitsandbytes_only_its_optimizers_are_there(tmp_path):
         assert not accelerate.utils.is_bnb_available()
         assert not peft.import_utils.is_bnb_available()
         model = peft.get_peft_model(tiny_training.tiny_model(), peft.LoraConfig(task_type="CAUSAL_LM"))
-        for optim in ("paged_adamw_8bit", "adamw_torch_4bit"):
-            optimizer = tiny_training.train(optim, optim, model=model)
+        adapted = tiny_training.train("adapted", "paged_adamw_8bit", model=model)
+        resumed = tiny_training.train("resumed", "adamw_torch_4bit", f"theirs/{tiny_training.MIDDLE}")
+        for optimizer in (adapted, resumed):
             assert {int(state["step"]) for state in optimizer.state.values()} == {tiny_training.STEPS}
     """
     python = python_without(("bitsandbytes", "torchao"), tmp_path / "environment")
@@ -87,3 +93,4 @@ def test_without_bitsandbytes_only_its_optimizers_are_there(tmp_path):
         "replaced optim=paged_adamw_8bit with leanstep.bnb.optim.AdamW",
         "replaced optim=adamw_torch_4bit with leanstep.AdamW",
     ]
+    assert deviation(tmp_path / "resumed", tmp_path / "theirs") < 0.3

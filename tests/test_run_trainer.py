@@ -1,15 +1,13 @@
 """Under `leanstep run`, transformers' Trainer builds our optimizers, and resumes from other libraries'."""
 
 import pytest
-import torch
 from helpers import assert_identical
 from launching import launch_script
 
 pytest.importorskip("transformers")
 pytest.importorskip("bitsandbytes")
 
-from safetensors.torch import load_file
-from tiny_training import END, MIDDLE, RATE, STEPS, saved_optimizer, train
+from tiny_training import END, RATE, STEPS, deviation, saved_optimizer, train, weights
 
 
 @pytest.fixture
@@ -20,17 +18,6 @@ def folder(tmp_path):
     return tmp_path
 
 
-def weights(checkpoint):
-    tensors = load_file(checkpoint / "model.safetensors")
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
-
-
-def deviation(resumed, original):
-    """The distance between two runs at their ends, as a part of the original's way since the middle."""
-    end = weights(original / END)
-    return float((weights(resumed / END) - end).norm() / (end - weights(original / MIDDLE)).norm())
-
-
 def saved_groups(run):
     saved = saved_optimizer(run / END)
     assert {int(state["step"]) for state in saved["state"].values()} == {STEPS}
@@ -39,6 +26,8 @@ def saved_groups(run):
 
 
 def test_trainers_names(folder):
+    pytest.importorskip("torchao")
+    assert type(train(folder / "torchao", "adamw_torch_8bit")).__module__.startswith("torchao.")
     source = """
         import pytest, torch, transformers
         from tiny_training import MIDDLE, tiny_arguments, tiny_trainer, train
@@ -47,6 +36,7 @@ def test_trainers_names(folder):
         train("resumed", "adamw_8bit", f"unbroken/{MIDDLE}")
         train("from-bitsandbytes", "adamw_8bit", f"bitsandbytes/{MIDDLE}")
         train("from-torch", "adamw_8bit", f"torch/{MIDDLE}")
+        train("from-torchao", "adamw_8bit", f"torchao/{MIDDLE}")
 
         assert type(tiny_trainer(tiny_arguments("x", optim="sgd")).create_optimizer()) is torch.optim.SGD
         trainer = tiny_trainer(tiny_arguments("x", optim="lion_8bit", optim_args="rank=4"))
@@ -54,14 +44,14 @@ def test_trainers_names(folder):
             trainer.create_optimizer()
     """
     *replaced, kept = launch_script(folder, source)
-    assert len(replaced) == 4
+    assert len(replaced) == 5
     assert all(
         line.startswith("replaced optim=adamw_8bit with leanstep.bnb.optim.AdamW: ") for line in replaced
     )
     assert kept.startswith("optim=sgd stays as it is")
 
     options = ("initial_lr", "betas", "eps", "weight_decay", "state_bits")
-    for run in ("unbroken", "resumed", "from-bitsandbytes", "from-torch"):
+    for run in ("unbroken", "resumed", "from-bitsandbytes", "from-torch", "from-torchao"):
         assert [[group[name] for name in options] for group in saved_groups(folder / run)] == [
             [RATE, (0.8, 0.95), 1e-6, 0.05, 8],
             [RATE, (0.8, 0.95), 1e-6, 0.0, 8],
@@ -69,8 +59,8 @@ def test_trainers_names(folder):
     embedding, attention, *_ = saved_optimizer(folder / "unbroken" / END)["state"].values()
     assert {embedding["exp_avg"].element_size(), attention["exp_avg"].element_size()} == {4, 1}
     assert_identical(weights(folder / "resumed" / END), weights(folder / "unbroken" / END))
-    assert deviation(folder / "from-bitsandbytes", folder / "bitsandbytes") < 0.05
-    assert deviation(folder / "from-torch", folder / "torch") < 0.05
+    for original in ("bitsandbytes", "torch", "torchao"):
+        assert deviation(folder / f"from-{original}", folder / original) < 0.05
 
 
 def test_a_chosen_class_with_options(folder):

@@ -4,6 +4,7 @@ import sys
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 STEPS = 4
 MIDDLE = "checkpoint-2"
@@ -44,12 +45,24 @@ def tiny_trainer(arguments, model=None, **choice):
 
 def train(folder, optim, resume=None, model=None):
     trainer = tiny_trainer(tiny_arguments(folder, optim=optim), model)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
+    with torch.compiler.set_stance("force_eager"):  # torchao would compile its step for each shape
+        trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer.optimizer.optimizer
 
 
 def saved_optimizer(checkpoint):
     return torch.load(checkpoint / "optimizer.pt", weights_only=True)
+
+
+def weights(checkpoint):
+    tensors = load_file(checkpoint / "model.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def deviation(resumed, original):
+    """The distance between two runs at their ends, as a part of the original's way since the middle."""
+    end = weights(original / END)
+    return float((weights(resumed / END) - end).norm() / (end - weights(original / MIDDLE)).norm())
 
 
 if __name__ == "__main__":

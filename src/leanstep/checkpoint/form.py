@@ -4,7 +4,7 @@ Formats 1 to 3 have at most the first word. It is all one value, since a distrib
 every key that the optimizer's state dict has: with a new key, no older one would load.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT_KEY
@@ -24,6 +24,18 @@ def describe(kind: str, rule: str, layouts: Iterable[Layout]) -> str:
     codecs: dict[str, set[str]] = {}
     for slot in (slot for layout in set(layouts) for slot in layout):
         codecs.setdefault(slot.name, set()).add(slot.codec.name)
+    return _spell(kind, rule, codecs)
+
+
+def merge(forms: Sequence[Form]) -> str:
+    """The description of a group whose parameters were saved in several parts."""
+    codecs: dict[str, set[str]] = {}
+    for name, used in (item for form in forms for item in form.codecs.items()):
+        codecs.setdefault(name, set()).update(used)
+    return _spell(str(forms[0].kind), forms[0].rule, codecs)
+
+
+def _spell(kind: str, rule: str, codecs: Mapping[str, set[str]]) -> str:
     return " ".join([kind, rule, *(f"{name}={','.join(sorted(codecs[name]))}" for name in sorted(codecs))])
 
 

@@ -4,10 +4,17 @@ import argparse
 from collections.abc import Sequence
 
 from leanstep import __version__
-from leanstep.cli import check, compare, report, run
+from leanstep.cli import check, compare, convert, inspect, report, run
 from leanstep.cli.errors import UsageError
 
-_COMMANDS = {"check": check, "compare": compare, "report": report, "run": run}
+_COMMANDS = {
+    "check": check,
+    "compare": compare,
+    "convert": convert,
+    "inspect": inspect,
+    "report": report,
+    "run": run,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

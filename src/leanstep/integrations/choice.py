@@ -26,6 +26,13 @@ def _is_optimizer_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
 
 
+def public_name(cls: type) -> str:
+    """The dotted name of one of our classes, or of ours among its bases."""
+    ours = next(base for base in cls.__mro__ if base.__module__.partition(".")[0] == "leanstep")
+    package = "leanstep.bnb.optim" if ours.__module__.startswith("leanstep.bnb.") else "leanstep"
+    return f"{package}.{ours.__name__}"
+
+
 def find_class(optimizer: str | OptimizerClass) -> OptimizerClass:
     """The class itself, or the class of leanstep with this name in any letter case."""
     if not isinstance(optimizer, str):

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from leanstep.integrations.choice import public_name
 from leanstep.launcher.supervisor import MARKER_VARIABLE
 
 
@@ -34,7 +35,7 @@ class _Line:
         self.stepped.add(optimizer)
         if is_second_step or not self.waiting:
             del _unprinted[self.original]
-            say(f"replaced {self.original} with {_public_name(type(optimizer))}: {self._size()}")
+            say(f"replaced {self.original} with {public_name(type(optimizer))}: {self._size()}")
 
     def _size(self) -> str:
         total = sum(optimizer.memory()["total"] for optimizer in self.stepped)
@@ -44,12 +45,6 @@ class _Line:
 
 
 _unprinted: dict[str, _Line] = {}
-
-
-def _public_name(cls: type) -> str:
-    ours = next(base for base in cls.__mro__ if base.__module__.partition(".")[0] == "leanstep")
-    package = "leanstep.bnb.optim" if ours.__module__.startswith("leanstep.bnb.") else "leanstep"
-    return f"{package}.{ours.__name__}"
 
 
 def replaced(optimizer: Any, original: str) -> None:
