@@ -127,6 +127,15 @@ def test_state_that_cannot_be_read_is_named(inspect):
     assert facts["Unreadable"].startswith("1 of the tensors. The state of parameter 1 lacks 'exp_avg_scale'")
 
 
+def test_a_file_without_checksums(inspect):
+    torch.serialization.set_crc32_options(False)
+    try:
+        facts, _ = inspect(train(torch.optim.AdamW(make_params()), 1).state_dict())
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert facts["Step"] == "1"
+
+
 def test_optimizers_beside_a_model(tmp_path, capsys):
     optimizers = [train(cls(make_params()), 1).state_dict() for cls in (leanstep.Lion, torch.optim.Adam)]
     torch.save({"state_dict": {"weight": torch.ones(2)}, "optimizer_states": optimizers}, tmp_path / "a.ckpt")
@@ -161,6 +170,8 @@ GROUP = GOOD["param_groups"][0]
 BAD_FILES = {
     "is empty": b"",
     "is truncated: after its 5,000 bytes": saved_bytes(GOOD)[:5000],
+    "is truncated: after its 2 bytes": saved_bytes(GOOD)[:2],
+    "is damaged: the checksum of": saved_bytes(GOOD).replace(bytes(9000), bytes(8999) + b"\x01", 1),
     "is damaged or truncated": saved_bytes(GOOD, _use_new_zipfile_serialization=False)[:5000],
     "is compressed": gzip.compress(saved_bytes(GOOD)),
     "is a ZIP archive that torch.save did not write": zipped(saved_bytes(GOOD)),

@@ -15,6 +15,8 @@ from leanstep.checkpoint import torchao
 _NAMES = "optimizer.pt", "optimizer.bin"
 """What Trainer and Accelerate call the optimizer's file."""
 
+_CURE = "Copy it again, or use an earlier checkpoint."
+
 _ZIP = b"PK\x03\x04"
 _PICKLED_MAGIC_NUMBER = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 """Near the start of a file in the format that torch.save had before it used ZIP."""
@@ -52,15 +54,18 @@ def load(file: Path) -> Any:
         raise ValueError(f"{file} is not a regular file. Save the checkpoint to one first.")
     with file.open("rb") as stream:
         head = stream.read(32)
-    is_zip = head.startswith(_ZIP)
+    is_zip = bool(head) and _ZIP.startswith(head[:4])
     if not (is_zip or _PICKLED_MAGIC_NUMBER in head):
         raise ValueError(f"{file} {_what_else(head)}")
     try:
-        with torch.serialization.safe_globals(torchao.STAND_INS), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the pickle protocol of a file that then fails anyway
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
+        problem = _problem_in_archive(file) if is_zip else None
+        if problem is None:
+            with torch.serialization.safe_globals(torchao.STAND_INS), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about the pickle protocol of a file that then fails anyway
+                return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
     except Exception as error:  # a damaged file fails with any type of exception
-        raise ValueError(f"{file} {_why_not_loaded(file, is_zip, error)}") from None
+        problem = _why_not_loaded(error)
+    raise ValueError(f"{file} {problem}")
 
 
 def _what_else(head: bytes) -> str:
@@ -72,23 +77,25 @@ def _what_else(head: bytes) -> str:
     return f"was not written by torch.save: it begins with {head[:12]!r}. Give the optimizer's file."
 
 
-def _why_not_loaded(file: Path, is_zip: bool, error: Exception) -> str:
+def _problem_in_archive(file: Path) -> str | None:
+    """torch.load skips the checksums, and a conversion would give damaged data new ones."""
+    if not zipfile.is_zipfile(file):
+        return f"is truncated: after its {file.stat().st_size:,} bytes the index is missing. {_CURE}"
+    with zipfile.ZipFile(file) as archive:
+        if not any(name.endswith("data.pkl") for name in archive.namelist()):
+            return "is a ZIP archive that torch.save did not write. Unpack it first."
+        has_checksums = any(entry.CRC for entry in archive.infolist())  # torch.save can leave them out
+        damaged = archive.testzip() if has_checksums else None
+    return damaged and f"is damaged: the checksum of {damaged} is wrong. {_CURE}"
+
+
+def _why_not_loaded(error: Exception) -> str:
     if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
         return (
             f"holds {refused[1]}, which weights_only=True refuses because loading it could run code. Give a "
             "file with an optimizer's state_dict(), not with the optimizer or other objects."
         )
-    try:
-        if is_zip:
-            with zipfile.ZipFile(file) as archive:
-                if not any(name.endswith("data.pkl") for name in archive.namelist()):
-                    return "is a ZIP archive that torch.save did not write. Unpack it first."
-    except zipfile.BadZipFile:
-        return (
-            f"is truncated: after its {file.stat().st_size:,} bytes the index is missing. Copy it again, or "
-            "use an earlier checkpoint."
-        )
-    return f"is damaged or truncated ({type(error).__name__}). Copy it again, or use an earlier checkpoint."
+    return f"is damaged or truncated ({type(error).__name__}). {_CURE}"
 
 
 def _search(value: Any, place: str, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -104,7 +105,8 @@ def _count(state: survey.State) -> Iterator[tuple[str, int, int, int]]:
     for name, tensor in survey.tensors(state):
         if name != "step" and tensors.is_plain(tensor) and tensors.has_memory(tensor):
             flat = tensor.reshape(-1)
-            bad = sum(int((~flat[span].isfinite()).sum()) for span in spans(flat))
+            wide = torch.float32 if flat.itemsize == 1 else flat.dtype  # float8 has no isfinite
+            bad = sum(int((~flat[span].to(wide).isfinite()).sum()) for span in spans(flat))
             yield name, 8 * tensor.itemsize, len(flat), bad
 
 

@@ -108,7 +108,7 @@ def _bitsandbytes_algorithm(saved: Saved) -> str:
         return "AdEMAMix" if is_stacked else "AdamW"
     group = saved.groups[number]
     betas = group["betas"] if isinstance(group.get("betas"), list | tuple) else ()
-    if group.get("eps"):
+    if isinstance(eps := group.get("eps"), float) and eps > 0:
         return "RMSprop" if any(betas) else "Adagrad"
     return "Lion" if any(betas[1:]) else "SGD"
 
@@ -120,7 +120,7 @@ def _has_options_of(saved: Saved, spec: HyperparamSpec) -> bool:
     return (
         saved.forms[0].rule in ("", spec.rule.name)
         and numbers & spec.parsers.keys() <= group.keys() | _MAY_LACK
-        and all(group.get(name, value) == value for name, value in spec.fixed.items())
+        and all(repr(group.get(name, value)) == repr(value) for name, value in spec.fixed.items())
     )
 
 
