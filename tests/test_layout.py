@@ -16,7 +16,7 @@ LAYERS = [
     {"integrations"},
     {"bnb"},
     {"__init__"},
-    {"analysis"},
+    {"analysis", "estimation"},
     {"param_groups", "optimizers"},
     {"engine"},
     {"checkpoint", "backends"},

@@ -4,13 +4,14 @@ import argparse
 from collections.abc import Sequence
 
 from leanstep import __version__
-from leanstep.cli import check, compare, convert, inspect, report, run
+from leanstep.cli import check, compare, convert, estimate, inspect, report, run
 from leanstep.cli.errors import UsageError
 
 _COMMANDS = {
     "check": check,
     "compare": compare,
     "convert": convert,
+    "estimate": estimate,
     "inspect": inspect,
     "report": report,
     "run": run,
