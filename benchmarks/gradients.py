@@ -103,7 +103,7 @@ def memory(arguments: Any) -> None:
     )
     for name in arguments.optimizers:
         sizes = in_new_process(measure_memory, name, arguments.device, arguments.tokens)
-        print_row([name, *(f"{size:.2f}" for size in sizes)])
+        print_row([name, *(f"{size:.3f}" for size in sizes)])
 
 
 def _iteration(device: torch.device, bits: int | None) -> Callable[[], None]:
