@@ -4,10 +4,18 @@ import argparse
 from collections.abc import Sequence
 
 from leanstep import __version__
-from leanstep.cli import check, compare, estimate, report
+from leanstep.cli import check, compare, convert, estimate, inspect, report, run
 from leanstep.cli.errors import UsageError
 
-_COMMANDS = {"check": check, "compare": compare, "estimate": estimate, "report": report}
+_COMMANDS = {
+    "check": check,
+    "compare": compare,
+    "convert": convert,
+    "estimate": estimate,
+    "inspect": inspect,
+    "report": report,
+    "run": run,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
