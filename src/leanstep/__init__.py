@@ -7,13 +7,18 @@ The names in ``__all__`` are the public interface. So are those of ``leanstep.an
 from leanstep import analysis
 from leanstep.analysis.adam import AnalysisAdam
 from leanstep.estimation import estimate
+from leanstep.optimizers.adafactor import Adafactor
 from leanstep.optimizers.adagrad import Adagrad
 from leanstep.optimizers.adam import Adam, AdamW
 from leanstep.optimizers.ademamix import AdEMAMix
+from leanstep.optimizers.came import CAME
 from leanstep.optimizers.fairseq import FairseqAdam
+from leanstep.optimizers.fairseq_adafactor import FairseqAdafactor
 from leanstep.optimizers.lamb import LAMB
 from leanstep.optimizers.lars import LARS
 from leanstep.optimizers.lion import Lion
+from leanstep.optimizers.muon import Muon
+from leanstep.optimizers.normuon import NorMuon
 from leanstep.optimizers.rmsprop import RMSprop
 from leanstep.optimizers.sgd import SGD
 from leanstep.optimizers.sm3 import SM3
@@ -22,17 +27,22 @@ from leanstep.param_groups import parameter_groups
 __version__ = "0.1.0"
 
 __all__ = [
+    "CAME",
     "LAMB",
     "LARS",
     "SGD",
     "SM3",
     "AdEMAMix",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "AnalysisAdam",
+    "FairseqAdafactor",
     "FairseqAdam",
     "Lion",
+    "Muon",
+    "NorMuon",
     "RMSprop",
     "analysis",
     "estimate",

@@ -8,7 +8,11 @@ from torch import Tensor
 from leanstep.codecs import gradient
 from leanstep.engine import packing
 from leanstep.engine.backward import BUCKET_BYTES
+from leanstep.optimizers.adafactor import Adafactor
 from leanstep.optimizers.adam import AdamW
+from leanstep.optimizers.came import CAME
+from leanstep.optimizers.muon import Muon
+from leanstep.param_groups import parameter_groups
 
 
 class Bytes(TypedDict):
@@ -31,6 +35,10 @@ _RECIPES = {
     "AdamW, grad_bits=8": _Recipe(AdamW, {"grad_bits": 8}),
     "AdamW, grad_bits=8, state_bits=4": _Recipe(AdamW, {"grad_bits": 8, "state_bits": 4}),
     "AdamW, step_in_backward": _Recipe(AdamW, {}, in_backward=True),
+    "Muon, grad_bits=8": _Recipe(Muon, {"grad_bits": 8}),
+    "CAME, grad_bits=8": _Recipe(CAME, {"lr": 0, "grad_bits": 8}),
+    "Adafactor, grad_bits=8": _Recipe(Adafactor, {"grad_bits": 8}),
+    "Adafactor, step_in_backward": _Recipe(Adafactor, {}, in_backward=True),
 }
 
 
@@ -61,8 +69,14 @@ def _gradient_bytes(param: Tensor, defaults: dict[str, Any]) -> int:
     return gradient.count_bytes(param.numel()) if is_packed else param.nbytes
 
 
-def _gradients_and_state(recipe: _Recipe, params: list[Tensor]) -> tuple[int, int]:
-    optimizer = recipe.optimizer([{"params": params}], **recipe.options)
+def _gradients_and_state(recipe: _Recipe, model: torch.nn.Module) -> tuple[int, int]:
+    groups = parameter_groups(model, 0, use_muon=recipe.optimizer is Muon)
+    for group in groups:  # an optimizer would put hooks on the real ones
+        group["params"] = [
+            torch.empty(p.shape, dtype=p.dtype, device="meta", requires_grad=True) for p in group["params"]
+        ]
+    optimizer = recipe.optimizer(groups or [{"params": []}], **recipe.options)
+    params = optimizer._params()
     schemas = (pair for group in optimizer._groups() for pair in group.schemas({}))
     tensors = (description for schema, param in schemas for description in schema.tensors(param).values())
     state = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in tensors)
@@ -91,14 +105,10 @@ def estimate(model: torch.nn.Module) -> Estimate:
             "The model has lazy layers, whose sizes are not yet known. Run one forward pass first."
         )
     weights = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-    trained = [
-        torch.empty(param.shape, dtype=param.dtype, device="meta", requires_grad=True)
-        for param in model.parameters()
-        if param.requires_grad
-    ]
-    whole = sum(param.nbytes for param in trained)
+    trained = [param for param in model.parameters() if param.requires_grad]
+    whole = sum(param.numel() * param.itemsize for param in trained)
     parts = {TORCH: (whole, 2 * whole + 4 * len(trained))}  # two moments like the weights, and a step count
-    parts |= {name: _gradients_and_state(recipe, trained) for name, recipe in _RECIPES.items()}
+    parts |= {name: _gradients_and_state(recipe, model) for name, recipe in _RECIPES.items()}
     rows = {
         name: Bytes(weights=weights, gradients=gradients, state=state, total=weights + gradients + state)
         for name, (gradients, state) in parts.items()

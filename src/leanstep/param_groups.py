@@ -1,6 +1,7 @@
 """The usual parameter groups of a model."""
 
 import fnmatch
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,8 +26,36 @@ def owners_by_parameter(model: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Mo
     return owners
 
 
+_HEAD = re.compile(r"(^|\.)(lm_head|head|heads|classifier|score)\.|^fc\.")
+_EMBEDDING = re.compile(r"(^|\.)(pos|cls_token|[^.]*(embed|_token))[^.]*$|lora_embedding")
+"""A parameter's own name, and not its module's: a patch embedding is a convolution like any other."""
+
+
+def _muon_options(
+    param: nn.Parameter, owners: list[tuple[nn.Module, str]], heads: set[nn.Parameter]
+) -> dict[str, bool]:
+    """Muon is for hidden matrices. Any one owner of a tied parameter can rule it out."""
+    for module, name in owners:
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag) or _EMBEDDING.search(name)
+        if is_embedding or param in heads or _HEAD.search(name):
+            return {"use_muon": False}
+    is_convolution = any("Conv" in type(module).__name__ for module, _ in owners)
+    return {"use_muon": True, **({"flatten": is_convolution} if param.dim() > 2 else {})}
+
+
+def _output_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those of the head that a transformers model names, also inside a wrapper."""
+    modules: Any = model.modules()
+    heads = (x.get_output_embeddings() for x in modules if hasattr(type(x), "get_output_embeddings"))
+    return {param for head in heads if isinstance(head, nn.Module) for param in head.parameters()}
+
+
 def parameter_groups(
-    model: nn.Module, weight_decay: float = DEFAULT_GROUP_DECAY, state_bits: Mapping[Any, int] | None = None
+    model: nn.Module,
+    weight_decay: float = DEFAULT_GROUP_DECAY,
+    state_bits: Mapping[Any, int] | None = None,
+    *,
+    use_muon: bool = False,
 ) -> list[dict[str, Any]]:
     """Group the trainable parameters: no weight decay on norms and biases, and a chosen `state_bits`.
 
@@ -37,6 +66,9 @@ def parameter_groups(
         state_bits: Maps selectors to bits. A module class or its name selects the parameters that such a
             module holds itself, and a pattern such as "*.lm_head.*" matches a parameter's whole name. The
             first matching selector wins, and each must match. Other parameters get the optimizer's bits.
+        use_muon: Set `use_muon` and `flatten` for `Muon` and `NorMuon`. AdamW gets what has no decay, embeddings,
+            the model's `get_output_embeddings()`, modules named head, heads, lm_head, classifier or score, an
+            outermost fc, and whatever is tied to those.
 
     Example:
         >>> import torch, leanstep
@@ -54,19 +86,22 @@ def parameter_groups(
         raise TypeError(f"state_bits maps module classes or name patterns to widths, as in {example}.")
     bits_of = {key: GROUP_PARSERS["state_bits"]("state_bits", bits) for key, bits in selectors.items()}
     all_owners = owners_by_parameter(model)
-    groups: dict[tuple[float, int | None], list[nn.Parameter]] = {}
+    use_muon = parsers.flag("use_muon", use_muon)
+    heads = _output_parameters(model) if use_muon else set()
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     unused = list(bits_of)
     for param, owners in all_owners.items():
         matching = [selector for selector in bits_of if any(_matches(selector, *owner) for owner in owners)]
         unused = [selector for selector in unused if selector not in matching]
         no_decay = param.dim() < 2 or any("Norm" in type(m).__name__ or n.endswith("bias") for m, n in owners)
-        bits = bits_of[matching[0]] if matching else None
+        options: dict[str, Any] = {"weight_decay": 0.0 if no_decay else decay}
+        if matching:
+            options["state_bits"] = bits_of[matching[0]]
+        if use_muon:
+            options |= {"use_muon": False} if no_decay else _muon_options(param, owners, heads)
         if param.requires_grad:
-            groups.setdefault((0.0 if no_decay else decay, bits), []).append(param)
+            groups.setdefault(tuple(options.items()), {"params": [], **options})["params"].append(param)
     if unused:
         examples = ", ".join(owners[0][1] for owners in list(all_owners.values())[:3])
         raise ValueError(f"{unused[0]!r} in state_bits matches no parameter. Their names begin: {examples}.")
-    return [
-        {"params": params, "weight_decay": group_decay, **({"state_bits": bits} if bits else {})}
-        for (group_decay, bits), params in groups.items()
-    ]
+    return list(groups.values())

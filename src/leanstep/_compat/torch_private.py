@@ -1,6 +1,7 @@
 """One name for each thing that we use in torch and that torch does not promise to keep."""
 
 import contextlib
+import functools
 import operator
 import sys
 import warnings
@@ -149,3 +150,9 @@ def pin_pages(address: int, size: int) -> str | None:
 def unpin_pages(address: int) -> str | None:
     """Undo `pin_pages`, or say why that failed."""
     return _describe_failure(torch.cuda.cudart().cudaHostUnregister(address))
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether the CPU has instructions for products in bfloat16. Without them, float32 is far faster."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

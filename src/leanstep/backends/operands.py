@@ -1,7 +1,7 @@
 """The addresses that a kernel gets anew at each run: gradients, and the arrays of a rule that uses shapes.
 
-Each tensor has a row of int64. It starts with the gradient. Where the pass uses shapes, the numbers of rows and
-columns follow, and then the tensor's part of each vector, matrix and result, in that order.
+Each tensor has a row of int64. It starts with the gradient. Where the pass uses shapes, the numbers of rows
+and columns follow, and then the tensor's part of each vector, matrix and result, in that order.
 """
 
 from collections.abc import Sequence

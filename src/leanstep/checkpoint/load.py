@@ -17,6 +17,7 @@ from leanstep.checkpoint import (
     torchao,
 )
 from leanstep.checkpoint.bnb_formats import BnbFormat
+from leanstep.checkpoint.dialect import Dialect
 from leanstep.checkpoint.form import Form, read_form
 from leanstep.state import cast_codes, extras, stored, values
 from leanstep.state.config import GroupConfig
@@ -32,6 +33,7 @@ class Reader(NamedTuple):
     bnb_format: BnbFormat | None
     keeps_width: bool
     """State from bitsandbytes stays as wide as it was saved, as it would there."""
+    dialect: Dialect
 
 
 def _refuse(problem: str) -> ValueError:
@@ -169,7 +171,7 @@ def parse_saved(
     form = read_form(group)
     if not isinstance(saved, Mapping):
         raise stored.StateError(f"is a {type(saved).__name__}, not a dict")
-    saved = _without_placeholders(saved, config)
+    saved = _without_placeholders(saved if form.kind else reader.dialect.read_state(saved, group), config)
     theirs = {
         key: saved.pop(key) for key in (saved.keys() & set(group.get(WRAPPER_KEYS, ()))) - config.keys()
     }

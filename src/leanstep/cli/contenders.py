@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep.param_groups import parameter_groups
+
 
 class Contender(NamedTuple):
     path: str
@@ -23,6 +25,11 @@ class Contender(NamedTuple):
     def installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
 
+    def parameters_of(self, model: torch.nn.Module) -> Iterable[Any]:
+        """Muon needs to be told which matrices are hidden ones."""
+        is_muon = self.package == "leanstep" and self.path.endswith("Muon")
+        return parameter_groups(model, 0.01, use_muon=True) if is_muon else model.parameters()
+
     def build(self, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
         module, _, name = self.path.rpartition(".")
         return getattr(importlib.import_module(module), name)(params, **{**self.options, **options})
@@ -36,6 +43,10 @@ CONTENDERS = {
     "leanstep-32": Contender("leanstep.AdamW", {"state_bits": 32}),
     "sm3": Contender("leanstep.SM3", lr=0.03),
     "sm3-momentum": Contender("leanstep.SM3", {"momentum": 0.9, "state_bits": 8}, lr=0.03),
+    "adafactor": Contender("leanstep.Adafactor", lr=0.03),
+    "came": Contender("leanstep.CAME", lr=1e-3),
+    "muon": Contender("leanstep.Muon", {"adjust_lr_fn": "match_rms_adamw"}),
+    "normuon": Contender("leanstep.NorMuon", {"adjust_lr": "rms_norm"}),
     "bitsandbytes": Contender("bitsandbytes.optim.AdamW8bit"),
     "torchao": Contender("torchao.optim.AdamW8bit"),
     "torchao-4": Contender("torchao.optim.AdamW4bit"),

@@ -74,7 +74,7 @@ class Saved:
     def parse(self, optimizer: Any, states: list[tuple[int, Any, survey.State]]) -> Iterator[Any]:
         """For each of these states, a StoredState, or the StateError that says why it is none."""
         _, parts = optimizer._read_groups(self.state_dict)
-        reader = load.Reader(optimizer._bnb_format, keeps_width=False)
+        reader = load.Reader(optimizer._bnb_format, keeps_width=False, dialect=optimizer._dialect)
         configs = {part.number: part.config for part in parts}
         for number, key, state in states:
             try:

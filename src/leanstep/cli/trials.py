@@ -30,6 +30,9 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "SGD": {**LARGE_STEPS, "momentum": 0.9},
     **dict.fromkeys(("RMSprop", "Adagrad", "LAMB"), LARGE_STEPS),
     "LARS": {"lr": 200.0},
+    "Adafactor": LARGE_STEPS,
+    "FairseqAdafactor": {**LARGE_STEPS, "relative_step": False, "beta1": 0.5},
+    "CAME": {**LARGE_STEPS, "lr": 0.025},
     "SM3": {**LARGE_STEPS, "momentum": 0.9},
 }
 """The hyperparameters of each class."""
@@ -108,6 +111,33 @@ def _against_reference(name: str, device: torch.device, dtype: torch.dtype, **op
     return backend
 
 
+def _against_muon(name: str, device: torch.device) -> str:
+    """The iteration runs in bfloat16, so two devices agree only to a few percent of the distance moved."""
+    start = _params(CPU)
+    ours = getattr(leanstep, name)(_params(device), lr=0.25, flatten=False, state_bits=32)
+    reference = getattr(leanstep, name)(_params(CPU), lr=0.25, flatten=False, state_bits=32, backend="torch")
+    _train(STEPS, ours, reference)
+    for param, twin, before in zip(_params_of(ours), _params_of(reference), start, strict=True):
+        if not (param.cpu() - twin).norm() <= 0.05 * (twin - before).norm():
+            raise Mismatch("the weights differ")
+    return str(ours.memory()["backend"])
+
+
+def _packed_gradients(device: torch.device) -> str:
+    runs = [leanstep.SGD(_params(device), 1, grad_bits=8, min_quantized_numel=0)]
+    runs.append(leanstep.SGD(_params(CPU), 1, grad_bits=8, min_quantized_numel=0, backend="torch"))
+    for optimizer in runs:
+        params = _params_of(optimizer)
+        for _ in range(2):
+            torch.autograd.backward(params, [param.detach() / 4 for param in params])
+        torch.nn.utils.clip_grad_norm_(params, 20)
+        optimizer.step()
+    for param, twin in zip(*map(_params_of, runs), strict=True):
+        if not (param.cpu() - twin).norm() <= 1e-3 * twin.norm():
+            raise Mismatch("the weights differ")
+    return str(runs[0].memory()["backend"])
+
+
 def _against_torch(device: torch.device) -> str:
     ours = leanstep.AdamW(_params(device), 0.01, state_bits=32)
     theirs = torch.optim.AdamW(_params(CPU), 0.01)
@@ -145,6 +175,9 @@ def trials(device: torch.device) -> Iterator[Trial]:
         for bits in (32, 16, 8, 4) if name in WITH_FOUR_BITS else (32, 16, 8):
             run = partial(_against_reference, name, device, torch.float32, state_bits=bits)
             yield Trial(f"{name}, {bits} bits", run)
+    for name in ("Muon", "NorMuon"):
+        yield Trial(f"{name}, 32 bits", partial(_against_muon, name, device))
+    yield Trial("SGD, 8-bit gradients", partial(_packed_gradients, device))
     adamw = partial(_against_reference, "AdamW", device)
     yield Trial("AdamW, 8 bits, bfloat16 weights", partial(adamw, torch.bfloat16))
     yield Trial("AdamW, 8 bits, float16 weights", partial(adamw, torch.float16))

@@ -9,6 +9,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import StateDict
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, WRAPPER_KEYS, export, form, load
 from leanstep.checkpoint.bnb_formats import BnbFormat
+from leanstep.checkpoint.dialect import Dialect
 from leanstep.engine import hyperparams
 from leanstep.engine.groups import Group, PendingConversions, States
 from leanstep.state import extras, sharding, stored
@@ -93,3 +94,13 @@ def read_states(
             else:
                 others[param] = extras.copied(dict(state), param.device)
     return found, others
+
+
+def in_dialect(exported: StateDict, dialect: Dialect) -> StateDict:
+    states = dict(exported["state"])
+    groups = []
+    for group in exported["param_groups"]:
+        own = {key: states[key] for key in group["params"] if "step" in states.get(key, {})}
+        groups.append(dialect.write_group(group, max((int(x["step"]) for x in own.values()), default=0)))
+        states |= {key: dialect.write_state(state, group) for key, state in own.items()}
+    return {**exported, "state": states, "param_groups": groups}

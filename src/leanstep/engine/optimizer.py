@@ -14,6 +14,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT, Partition, StateDict, enclosing_partition
 from leanstep.checkpoint import export, load
 from leanstep.checkpoint.bnb_formats import BnbFormat
+from leanstep.checkpoint.dialect import Dialect
 from leanstep.checkpoint.form import read_form
 from leanstep.codecs import residual
 from leanstep.engine import backward, capture, checkpoints, guards, hyperparams, interrupts, moments
@@ -49,6 +50,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _bnb_format: BnbFormat | None = None
     """How bitsandbytes saves this algorithm, if it has it."""
     _keeps_saved_width = False
+    _dialect = Dialect()
 
     def __init_subclass__(
         cls,
@@ -349,7 +351,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         for number, (theirs, ours) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
             try:
                 translated = bnb_format.read_group(theirs, ours, from_bitsandbytes) if bnb_format else theirs
-                groups.append(self._spec.loaded_group(translated, ours, self.defaults))
+                groups.append(
+                    self._spec.loaded_group(self._dialect.read_group(translated), ours, self.defaults)
+                )
                 hyperparams.max_norm(groups)
                 parts += self._split({**ours, **groups[-1], "params": ours["params"]}, number)
             except ValueError as error:
@@ -364,7 +368,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         load.check_outline(saved, self.param_groups)
         self._placement.wait()
         groups, parts = self._read_groups(saved)
-        reader = load.Reader(self._bnb_format, self._keeps_saved_width)
+        reader = load.Reader(self._bnb_format, self._keeps_saved_width, self._dialect)
         found, others = checkpoints.read_states(saved, parts, reader)
         outlines = {p: x.extras | x.arrays | x.tensors for p, (x, _) in found.items() if x}
         choose_resident_params(parts, outlines, self._placement)
@@ -392,7 +396,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             states = checkpoints.own_dicts(packed)
             for key, found, param, schema in checkpoints.stepped(packed, self._groups(), self.state):
                 states[key] = self._to_torch(export.foreign(found, param, schema, bnb_format))
-        return {**packed, "state": states, "param_groups": groups}
+        return checkpoints.in_dialect({**packed, "state": states, "param_groups": groups}, self._dialect)
 
     def _group_of(self, param: Tensor) -> Group:
         group = self._stepper.singles.group_of(self._groups(), param)

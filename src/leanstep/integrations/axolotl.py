@@ -51,7 +51,7 @@ class LeanstepPlugin(BasePlugin):
         options = clean_options((cfg.leanstep_options or {}).items())
 
         def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> Recipe:
-            return checked_recipe_for(args, cls, options)
+            return checked_recipe_for(args, cls, options, model)
 
         # Given optimizer_cls_and_kwargs, axolotl would form other groups: embeddings would lose their weight
         # decay, and checkpoints from before the plugin would not load.

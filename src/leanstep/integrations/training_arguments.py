@@ -44,6 +44,7 @@ _EQUIVALENTS = {
     **MEMORY_SAVING,
     "adamw_torch": Recipe(leanstep.AdamW, {}),
     "adamw_torch_fused": Recipe(leanstep.AdamW, {}),
+    "adafactor": Recipe(leanstep.FairseqAdafactor, {}),
     "sgd": Recipe(leanstep.SGD, {}),
     "adagrad": Recipe(leanstep.Adagrad, {}),
     "rmsprop": Recipe(leanstep.RMSprop, {}),
@@ -74,13 +75,17 @@ def recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]
     """
     base = Recipe(cls, {}) if cls else _equivalent(optim_name(args))
     keywords = {"lr": args.learning_rate, **_adam_keywords(args, base.cls), **base.keywords}
+    if issubclass(base.cls, leanstep.FairseqAdafactor):  # as Trainer builds its own
+        keywords |= {"scale_parameter": False, "relative_step": False}
     given = {**_optim_args(args.optim_args or "", keywords), **options}
     for name in given.keys() & _SUPERSEDES.keys():
         keywords.pop(_SUPERSEDES[name], None)
     return Recipe(base.cls, {**keywords, **given})
 
 
-def checked_recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]) -> Recipe:
+def checked_recipe_for(
+    args: Any, cls: OptimizerClass | None, options: Mapping[str, Any], model: Any = None
+) -> Recipe:
     """As `recipe_for`, but raise the TypeError or ValueError that the class has for the keywords.
 
     Every way into Trainer comes here, so this also readies it to resume from torchao's checkpoints.
@@ -94,7 +99,20 @@ def checked_recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[s
             raise
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"With optim_args={args.optim_args!r}: {error}") from None
+    if "use_muon" in _defaults(recipe.cls) and "use_muon" not in recipe.keywords:
+        return Recipe(recipe.cls, {**recipe.keywords, "params": _muon_groups(args, model)})
     return recipe
+
+
+def _muon_groups(args: Any, model: Any) -> list[dict[str, Any]]:
+    """Trainer takes these in place of its own groups, which mix embeddings and heads with hidden matrices."""
+    if model is None:
+        raise ValueError(
+            "Muon cannot see the model here, to keep embeddings and heads on AdamW. Give Trainer optimizers=("
+            "leanstep.Muon(leanstep.parameter_groups(model, use_muon=True)), None). If only hidden matrices are "
+            "trained, as with LoRA, set use_muon=True."
+        )
+    return leanstep.parameter_groups(model, args.weight_decay, use_muon=True)
 
 
 def _equivalent(name: str) -> Recipe:

@@ -51,7 +51,7 @@ def _choosing_ours(choose: Any, settings: Settings) -> Any:
         cls = None if settings.optimizer is None else find_class(settings.optimizer)
         try:
             with replacements.unwatched():
-                recipe = checked_recipe_for(args, cls, settings.options)
+                recipe = checked_recipe_for(args, cls, settings.options, keywords.get("model", *others[:1]))
         except (TypeError, ValueError) as error:
             raise SystemExit(f"leanstep run: cannot replace {original}. {error}") from None
         replacements.expect(recipe.cls, original)

@@ -51,6 +51,13 @@ def bias_corrections(state: State, hp: Hyperparams) -> tuple[Value, Value]:
     return 1 - hp.betas[0] ** state.step, ops.sqrt(1 - hp.betas[1] ** state.step)
 
 
+def clamp_momentum(state: State, hp: Hyperparams, root: Value) -> None:
+    """No gradients can take exact moments further than this, by the Cauchy–Schwarz inequality."""
+    beta1, beta2 = hp.betas
+    most = root * ((1 - beta1) / ops.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
+    state.exp_avg = ops.maximum(ops.minimum(state.exp_avg, most), -most)
+
+
 def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tuple[Value, Value, Value]:
     """What all variants of Adam share. It returns the decayed weights, m and √v."""
     if hp.decoupled_weight_decay:
@@ -61,10 +68,8 @@ def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tupl
     if hp.amsgrad:
         state.max_exp_avg_sq = ops.maximum(state.max_exp_avg_sq, state.exp_avg_sq)
     root = ops.sqrt(state.max_exp_avg_sq if hp.amsgrad else state.exp_avg_sq)
-    if hp.clamp_momentum:  # no gradients can take exact moments further, by the Cauchy–Schwarz inequality
-        beta1, beta2 = hp.betas
-        most = root * ((1 - beta1) / ops.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
-        state.exp_avg = ops.maximum(ops.minimum(state.exp_avg, most), -most)
+    if hp.clamp_momentum:
+        clamp_momentum(state, hp, root)
     return p, state.exp_avg, root
 
 

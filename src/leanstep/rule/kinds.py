@@ -67,6 +67,7 @@ class Statistic:
     """One float for each row, column, matrix or tensor, or one in the groups for the whole optimizer."""
 
     per: Per
+    signed: bool = True
     init: Callable[[Mapping[str, Any]], float] = lambda options: 0.0
     """For the whole optimizer: from the first group's options to the first value. Others start at zero."""
 

@@ -203,7 +203,7 @@ def on_matrix(
     """Call torch code on a copy of `value`, of the shape (matrices, rows, columns), and take its result.
 
     The terms that `sum` would leave out are zero. It is the one operation that makes a full-size temporary,
-    for a bounded stack of tensors at a time. Sharded matrices are gathered. The result is kept in `dtype` too.
+    for a bounded stack of tensors at a time. Sharded matrices are gathered. The result is in `dtype` too.
     """
     return Value(node("matrix", (_number(value),), Extent.ELEMENT, (function, dtype), False))
 

@@ -11,6 +11,7 @@ MOMENTS = frozenset(
     [
         *("exp_avg", "exp_avg_sq", "exp_avg_slow", "momentum_buffer", "velocity"),
         *("square_avg", "variance", "sum", "accumulator_0"),
+        *("row_var", "exp_avg_sq_row", "exp_avg_res_row", "variance_neuron"),
     ]
 )
 """In the checkpoint of an optimizer that has no such key, it shows that the state is another algorithm's."""

@@ -18,7 +18,9 @@ def check(found: StoredState, param: Tensor, schema: Schema) -> None:
     if not (0 <= step < 2**53 and step.is_integer()):
         raise StateError(f"has the step count {step}, which is not a whole number from 0 up")
     for array in (array for array in schema.arrays if array.name in found.arrays):
-        _check_range(array.name, found.arrays[array.name], signed=isinstance(array.kind, Statistic))
+        _check_range(
+            array.name, found.arrays[array.name], isinstance(array.kind, Statistic) and array.kind.signed
+        )
     for span, values in found.read(param):
         for slot in (slot for slot in schema.slots if slot.name in found.tensors):
             blocks = values[slot.name]

@@ -67,7 +67,7 @@ def spread_vectors(pass_: Pass, own: Pointer, first: Value, length: Value) -> li
 def add_up(
     pass_: Pass, own: Pointer, terms: list[Pointer], first: Value, length: Value, band: Value, bands: Value
 ) -> None:
-    """Add the terms of `length` elements, from the index `first`, to their rows and to their band's columns."""
+    """Add the terms of `length` elements, from the index `first`, to their rows and their band's columns."""
     columns = own.load(operands.COLUMNS)
     with runs(first, length, columns) as (offset, row, column, run):
         whole = run & -LANES

@@ -30,7 +30,7 @@ def _rectangle(
     bands = tl.cdiv(rows, HEIGHT)
     matrix = number // (parts * bands)
     column = number % parts * WIDTH + tl.arange(0, WIDTH)[None, :]
-    totals = ()
+    totals = ()  # type: tuple
     for _ in tl.static_range(KERNEL.results):
         totals += (tl.zeros((AT_ONCE, WIDTH), tl.float32),)
     for turn in range(HEIGHT // AT_ONCE):
@@ -38,7 +38,7 @@ def _rectangle(
         live = (row < rows) & (column < columns)
         span = (matrix * rows + row) * columns + column, live, matrix, row, column
         terms = evaluate(tensor, span, 0, RULE, KERNEL, FAST)[3]
-        added = ()
+        added = ()  # type: tuple
         for k in tl.static_range(KERNEL.results):
             term = tl.where(live & (tl.abs(terms[k]) <= LARGEST_TERM), terms[k], 0.0)
             added += (totals[k] + term,)

@@ -18,7 +18,7 @@ def _carry(offset: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def places(own: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
-    """Whether each element exists, and its place among all matrices, all rows and all columns of its tensor."""
+    """Whether each element exists, and its place among its tensor's matrices, rows and columns."""
     rows = tl.load(own + ROWS)
     columns = tl.load(own + COLUMNS)
     if len(span) > 3:
