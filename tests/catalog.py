@@ -55,6 +55,61 @@ def lars(p, g, state, t, lr, weight_decay):
     return p - state["v"]
 
 
+def orthogonal(u):
+    x = (u.mT if u.shape[-2] > u.shape[-1] else u) / u.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x.mT if u.shape[-2] > u.shape[-1] else x
+
+
+def adamw_direction(g, state, t, eps):
+    m, v = average(state, "m", g, 0.9) / (1 - 0.9**t), average(state, "v", g * g, 0.95) / (1 - 0.95**t)
+    return m / (v.sqrt() + eps)
+
+
+def muon(p, g, state, t, lr, weight_decay):
+    if p.dim() < 2:
+        return p - lr * (adamw_direction(g, state, t, 1e-7) + weight_decay * p)
+    o = orthogonal(0.05 * g + 0.95 * average(state, "m", g, 0.95))
+    return p - lr * (max(1, p.shape[-2] / p.shape[-1]) ** 0.5 * o + weight_decay * p)
+
+
+def normuon(p, g, state, t, lr, weight_decay, cautious_wd=False):
+    if p.dim() < 2:
+        u = adamw_direction(g, state, t, 1e-8)
+    else:
+        o = orthogonal(average(state, "m", g, 0.95))
+        n = o / (average(state, "v", o.square().mean(-1, keepdim=True), 0.95).sqrt() + 1e-8)
+        before, after = (x.norm(dim=(-2, -1), keepdim=True) for x in (o, n))
+        u = (p.shape[-2] / p.shape[-1]) ** 0.5 * n * before / after.clamp(min=1e-8)
+    return p - lr * (u + weight_decay * p * (u * p >= 0 if cautious_wd else 1))
+
+
+def factored(state, key, x, beta):
+    if x.dim() < 2:
+        return average(state, key, x, beta)
+    rows, columns = (average(state, (key, axis), x.mean(axis, keepdim=True), beta) for axis in (-1, -2))
+    return rows / rows.mean(-2, keepdim=True) * columns
+
+
+def clipped(u):
+    return u / max(1, u.square().mean().sqrt())
+
+
+def fairseq_adafactor(p, g, state, t, lr, weight_decay, beta1, relative_step):
+    size = lr * max(1e-3, p.square().mean().sqrt())
+    u = clipped(g / factored(state, "v", g * g + 1e-30, 1 - t**-0.8).sqrt())
+    return p * (1 - size * weight_decay) - average(state, "m", size * u, beta1)
+
+
+def came(p, g, state, t, lr, weight_decay):
+    u = clipped(g / factored(state, "v", g * g + 1e-30, 0.999).sqrt())
+    m = average(state, "m", u, 0.9)
+    spread = factored(state, "s", (u - m) ** 2 + 1e-16, 0.9999).sqrt() if p.dim() > 1 else 1
+    return p - lr * (m / spread + weight_decay * p)
+
+
 class Entry(NamedTuple):
     cls: type
     options: dict
@@ -66,6 +121,8 @@ class Entry(NamedTuple):
     """The most update error that the default width may have, on gradients of many sizes."""
     ours: dict = {}  # noqa: RUF012
     """Options that the reference does not take."""
+    tolerance: float = 1e-4
+    """How far 32-bit state may be from the reference, over the distance moved. Muon iterates in bfloat16."""
 
     def build(self, params, **options):
         return self.cls(params, **{**self.options, **self.ours, **options})
@@ -96,6 +153,17 @@ ENTRIES = {
     ),
     "LAMB": Entry(leanstep.LAMB, DECAYED, lamb, 2.04, 0.07),
     "LARS": Entry(leanstep.LARS, {"lr": 2.0, "weight_decay": 0.1}, lars, 1.02, 0.04),
+    "Adafactor": Entry(leanstep.Adafactor, DECAYED, torch.optim.Adafactor, 0.15, 1e-3),
+    "FairseqAdafactor": Entry(
+        leanstep.FairseqAdafactor,
+        {**DECAYED, "beta1": 0.9, "relative_step": False},
+        fairseq_adafactor,
+        1.16,
+        0.04,
+    ),
+    "CAME": Entry(leanstep.CAME, {**DECAYED, "lr": 0.003}, came, 1.3, 0.04),
+    "Muon": Entry(leanstep.Muon, {**DECAYED, "lr": 0.05}, muon, 1.02, 0.15, tolerance=0.02),
+    "NorMuon": Entry(leanstep.NorMuon, {**DECAYED, "lr": 0.05}, normuon, 1.04, 0.15, tolerance=0.02),
 }
 RULES = [name for name, entry in ENTRIES.items() if not entry.ours]
 """Those that differ in their rule, and not only in how they are stored."""

@@ -34,7 +34,7 @@ def test_32_bit_state_equals_the_reference_in_float64(target, name):
         for optimizer in (ours, theirs):
             train(optimizer, 1, step, scale=math.sqrt(2 + step))
     for a, b, c in zip(params, params_of(theirs), start, strict=True):
-        assert travel_error([a], [b], [c]) < 1e-4
+        assert travel_error([a], [b], [c]) < ENTRIES[name].tolerance
     assert ours.skipped() == 0 and ours.memory()["backend"] == target.backend
 
 

@@ -66,9 +66,9 @@ def parameter_groups(
         state_bits: Maps selectors to bits. A module class or its name selects the parameters that such a
             module holds itself, and a pattern such as "*.lm_head.*" matches a parameter's whole name. The
             first matching selector wins, and each must match. Other parameters get the optimizer's bits.
-        use_muon: Set `use_muon` and `flatten` for `Muon` and `NorMuon`. AdamW gets what has no decay, embeddings,
-            the model's `get_output_embeddings()`, modules named head, heads, lm_head, classifier or score, an
-            outermost fc, and whatever is tied to those.
+        use_muon: Set `use_muon` and `flatten` for `Muon` and `NorMuon`. AdamW gets what has no decay,
+            embeddings, the model's `get_output_embeddings()`, modules named head, heads, lm_head, classifier
+            or score, an outermost fc, and whatever is tied to those.
 
     Example:
         >>> import torch, leanstep

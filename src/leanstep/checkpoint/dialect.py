@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 Entries = Mapping[str, Any]
+
+_DROPPED_AXES = {
+    f"{name}_{line}": axis
+    for name in ("exp_avg_sq", "exp_avg_res")
+    for line, axis in (("row", -1), ("col", -2))
+}
 
 
 class Dialect:
@@ -23,3 +31,20 @@ class Dialect:
 
     def write_state(self, state: Entries, group: Entries) -> Entries:
         return state
+
+
+class FactoredDialect(Dialect):
+    """transformers and came-pytorch drop the axis that was averaged over, and save an unused RMS."""
+
+    def read_state(self, state: Entries, group: Entries) -> Entries:
+        return {
+            key: x.unsqueeze(_DROPPED_AXES[key])
+            if key in _DROPPED_AXES and isinstance(x, Tensor) and x.dim()
+            else x
+            for key, x in state.items()
+            if key != "RMS"
+        }
+
+    def write_state(self, state: Entries, group: Entries) -> Entries:
+        dropped = {key: state[key].squeeze(axis) for key, axis in _DROPPED_AXES.items() if key in state}
+        return {**state, **dropped, "step": int(state["step"]), "RMS": 0}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep.checkpoint import FORMAT_KEY, bitsandbytes, flashoptim, load, torchao
+from leanstep.checkpoint.dialect import FactoredDialect
 from leanstep.codecs import residual
 from leanstep.state import extras
 from leanstep.state.layout import scale_key
@@ -91,9 +92,11 @@ def _shape(state: State) -> tuple[int, ...]:
         shape = _recorded_shape(state)
         return (named["exp_avg_sq"].numel() * _values_per_code(state),) if shape is None else shape
     # AdEMAMix stacks two slots in "state1".
-    whole = ("state2", "state1", *sorted(extras.MOMENTS - {"accumulator_0"}), residual.KEY)
+    whole = ("state2", "state1", *sorted(extras.MOMENTS - {"accumulator_0", *extras.FACTORS}), residual.KEY)
     for key in filter(named.__contains__, whole):
         return tuple(named[key].shape)
+    if {"RMS", "exp_avg_sq_row", "exp_avg_sq_col"} <= state.keys():  # each lacks the axis of the other
+        named = dict(tensors(FactoredDialect().read_state(state, {})))
     named.pop(bitsandbytes.NORM_HISTORY_KEY, None)
     try:  # accumulators and factors each span some of the axes
         return tuple(torch.broadcast_shapes(*(x.shape for key, x in named.items() if key != "step")))

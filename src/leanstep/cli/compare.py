@@ -80,7 +80,9 @@ def _build(name: str, arguments: argparse.Namespace, device: torch.device) -> tu
     model = GPT().to(device)
     lr = CONTENDERS[name].lr if arguments.lr is None else arguments.lr
     try:
-        return model, CONTENDERS[name].build(model.parameters(), lr=lr, weight_decay=0.0)
+        return model, CONTENDERS[name].build(
+            CONTENDERS[name].parameters_of(model, 0), lr=lr, weight_decay=0.0
+        )
     except (ImportError, RuntimeError, ValueError) as error:
         raise UsageError(f"{name} cannot run on {device} ({error}). Leave it out of --optimizers.") from None
 

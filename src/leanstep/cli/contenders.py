@@ -25,10 +25,10 @@ class Contender(NamedTuple):
     def installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
 
-    def parameters_of(self, model: torch.nn.Module) -> Iterable[Any]:
+    def parameters_of(self, model: torch.nn.Module, weight_decay: float) -> Iterable[Any]:
         """Muon needs to be told which matrices are hidden ones."""
         is_muon = self.package == "leanstep" and self.path.endswith("Muon")
-        return parameter_groups(model, 0.01, use_muon=True) if is_muon else model.parameters()
+        return parameter_groups(model, weight_decay, use_muon=True) if is_muon else model.parameters()
 
     def build(self, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
         module, _, name = self.path.rpartition(".")

@@ -84,7 +84,9 @@ def _group(
 ) -> dict[str, Any]:
     """One group for all batches. It leaves out defaults, which would replace the user's options at a load."""
     group = {**outputs[0], "params": source["params"]}
-    recorded = source
+    if "step" in group:  # dion counts there
+        group["step"] = max(output["step"] for output in outputs)
+    recorded = optimizer._dialect.read_group(source)
     if bnb_format := optimizer._bnb_format:
         recorded = bnb_format.read_group(source, group, saved.library == "bitsandbytes")
     unrecorded = group.keys() - recorded.keys() - _STORAGE_KEYS

@@ -109,8 +109,8 @@ def _muon_groups(args: Any, model: Any) -> list[dict[str, Any]]:
     if model is None:
         raise ValueError(
             "Muon cannot see the model here, to keep embeddings and heads on AdamW. Give Trainer optimizers=("
-            "leanstep.Muon(leanstep.parameter_groups(model, use_muon=True)), None). If only hidden matrices are "
-            "trained, as with LoRA, set use_muon=True."
+            "leanstep.Muon(leanstep.parameter_groups(model, use_muon=True)), None). If only hidden matrices "
+            "are trained, as with LoRA, set use_muon=True."
         )
     return leanstep.parameter_groups(model, args.weight_decay, use_muon=True)
 

@@ -33,7 +33,7 @@ FLOAT32_EPS = torch.finfo(torch.float32).eps
 
 
 def _eps(name: str, value: Any) -> Any:
-    """None stands for float32's epsilon, whatever the weights' dtype. bfloat16's would swamp the gradients."""
+    """None stands for float32's epsilon, whatever the weights' dtype. bfloat16's would swamp gradients."""
     items = value.strip("()[] ").split(",") if isinstance(value, str) else value
     if (
         isinstance(items, list | tuple)

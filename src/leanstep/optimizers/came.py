@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
+from leanstep.checkpoint.dialect import FactoredDialect
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
 from leanstep.optimizers.factored import (
-    FactoredDialect,
     clipped_update,
     factors,
     inverse_roots,
@@ -72,8 +72,8 @@ class CAME(FusedOptimizer, rule=came):
         m ← β₁·m + (1 − β₁)·u
         p ← p·(1 − lr·λ) − lr · m / √F((u − m)² + eps₂, β₃)
 
-    A vector is not divided by the second root. Nothing is corrected for bias, so the first steps are about ten
-    times `lr`. Use a warm-up, and a lower rate than for AdamW. The other options are those of `AdamW`.
+    A vector is not divided by the second root. Nothing is corrected for bias, so the first steps are about
+    ten times `lr`. Use a warm-up, and a lower rate than for AdamW. The other options are those of `AdamW`.
 
     Example:
         >>> import torch, leanstep

@@ -1,17 +1,8 @@
 """What FairseqAdafactor and CAME share: averages that are kept for each row and each column."""
 
-from torch import Tensor
-
-from leanstep.checkpoint.dialect import Dialect, Entries
 from leanstep.rule import Hyperparams, Square, State, Statistic, Value, ops
 from leanstep.rule.kinds import Kind
 from leanstep.rule.ops import Operand
-
-_DROPPED_AXES = {
-    f"{name}_{line}": axis
-    for name in ("exp_avg_sq", "exp_avg_res")
-    for line, axis in (("row", -1), ("col", -2))
-}
 
 
 def factors(name: str) -> dict[str, Kind]:
@@ -40,20 +31,3 @@ def clipped_update(g: Value, state: State, hp: Hyperparams, beta: Operand) -> Va
         state.exp_avg_sq = ops.ema(state.exp_avg_sq, g * g + hp.eps[0], beta)
         u = g / ops.sqrt(state.exp_avg_sq)
     return u / ops.maximum(1, ops.rms(u) / hp.clip_threshold)
-
-
-class FactoredDialect(Dialect):
-    """The other libraries drop the axis that was averaged over, and save an RMS that they never read."""
-
-    def read_state(self, state: Entries, group: Entries) -> Entries:
-        return {
-            key: x.unsqueeze(_DROPPED_AXES[key])
-            if key in _DROPPED_AXES and isinstance(x, Tensor) and x.dim()
-            else x
-            for key, x in state.items()
-            if key != "RMS"
-        }
-
-    def write_state(self, state: Entries, group: Entries) -> Entries:
-        dropped = {key: state[key].squeeze(axis) for key, axis in _DROPPED_AXES.items() if key in state}
-        return {**state, **dropped, "step": int(state["step"]), "RMS": 0}

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import FORMAT_KEY
-from leanstep.checkpoint.dialect import Entries
+from leanstep.checkpoint.dialect import Entries, FactoredDialect
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.optimizers.factored import FactoredDialect, clipped_update, second_moments
+from leanstep.optimizers.factored import clipped_update, second_moments
 from leanstep.rule import (
     Flag,
     Fraction,

@@ -46,8 +46,8 @@ def state_of(hp: Hyperparams) -> dict[str, Kind]:
 def _check(group: Options) -> None:
     if group["state_bits"] == 4 and group["use_muon"]:
         raise ValueError(
-            "Muon has no 4-bit code: its iteration raises rounding noise to the size of the update. Use 8 bits, "
-            "and 4 only in groups with use_muon=False."
+            "Muon has no 4-bit code: its iteration raises rounding noise to the size of the update. Use 8 "
+            "bits, and 4 only in groups with use_muon=False."
         )
     if group["state_bits"] == 4 and not adam.is_bounded(group):
         raise ValueError("state_bits=4 has no code for betas with β₁² ≥ β₂. Use 8.")
@@ -56,8 +56,8 @@ def _check(group: Options) -> None:
 def _refuses(flags: Options, shape: Sequence[int]) -> str | None:
     if flags["use_muon"] and flags["flatten"] is None and len(shape) == 3:
         return (
-            "it has three axes. Give its group flatten=True if it is a Conv1d's weight, or flatten=False if it is "
-            "a stack of matrices. parameter_groups(model, use_muon=True) does that"
+            "it has three axes. Give its group flatten=True if it is a Conv1d's weight, or flatten=False if "
+            "it is a stack of matrices. parameter_groups(model, use_muon=True) does that"
         )
     return None
 

@@ -117,8 +117,8 @@ class NorMuon(muon.MuonBase, rule=normuon, hints=_HINTS, aliases=_ALIASES):
         muon_beta2: β₂.
         cautious_wd: Decay only the weights that the update moves towards zero.
         adjust_lr: "spectral_norm" has s = √(R/C), "rms_norm" has s = 0.2·√max(R, C), and None has s = 1.
-        use_muon, betas, flatten, ns_coefficients, ns_steps, maximize, common: As for `Muon`. A group may also say
-            `algorithm="adamw"`.
+        use_muon, betas, flatten, ns_coefficients, ns_steps, maximize, common: As for `Muon`. A group may
+            also say `algorithm="adamw"`.
 
     Example:
         >>> import torch, leanstep

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FACTORS = "row_var", "exp_avg_sq_row", "exp_avg_res_row", "variance_neuron"
+
 MOMENTS = frozenset(
     [
         *("exp_avg", "exp_avg_sq", "exp_avg_slow", "momentum_buffer", "velocity"),
         *("square_avg", "variance", "sum", "accumulator_0"),
-        *("row_var", "exp_avg_sq_row", "exp_avg_res_row", "variance_neuron"),
+        *FACTORS,
     ]
 )
 """In the checkpoint of an optimizer that has no such key, it shows that the state is another algorithm's."""
