@@ -21,6 +21,8 @@ class CompiledAdamW(torch.optim.AdamW):
         self.step = torch.compile(self.step)
 
 
+_AS_IN_TRAINER = {"scale_parameter": False, "relative_step": False}
+
 OPTIMIZERS = {
     **CONTENDERS,
     "leanstep-clip": Contender("leanstep.AdamW", {"max_grad_norm": 1.0}),
@@ -33,10 +35,20 @@ OPTIMIZERS = {
     "fairseq": Contender("leanstep.FairseqAdam"),
     "fairseq-original": Contender("funasr.optimizers.fairseq_adam.FairseqAdam"),
     "sm3-original": Contender("torch_optimizer.sm3.SM3"),
+    "adafactor-torch": Contender("torch.optim.Adafactor"),
+    "fairseq-adafactor": Contender("leanstep.FairseqAdafactor", _AS_IN_TRAINER),
+    "adafactor-transformers": Contender("transformers.optimization.Adafactor", _AS_IN_TRAINER),
+    "came-original": Contender("came_pytorch.CAME"),
+    "muon-torch": Contender("torch.optim.Muon"),
     "optimi": Contender("optimi.AdamW"),
     "torch-compiled": Contender("common.CompiledAdamW"),
     "leanstep-compensated": Contender("leanstep.AdamW", {"weight_rounding": "compensated"}),
 }
+
+for name in ("came", "muon", "normuon"):
+    OPTIMIZERS[f"{name}-32"] = OPTIMIZERS[name]._replace(
+        options={**OPTIMIZERS[name].options, "state_bits": 32}
+    )
 
 EXACT = {}
 """The fp32 form of each optimizer that is not AdamW."""

@@ -81,8 +81,9 @@ def final_loss(
     model, next_gradients = make_model(arguments, text, seed)
     dtype, options = (torch.bfloat16, {"weight_rounding": rounding}) if rounding else (torch.float32, {})
     params = list(model.parameters())
-    kept = [torch.nn.Parameter(param.detach().to(dtype)) for param in params]  # float32 is the same memory
-    optimizer = OPTIMIZERS[name].build(kept, lr=lr, weight_decay=0.01, **options)
+    kept = [torch.nn.Parameter(param.detach().to(dtype)) for param in params] if rounding else params
+    groups = kept if rounding else OPTIMIZERS[name].parameters_of(model, 0.01)
+    optimizer = OPTIMIZERS[name].build(groups, lr=lr, weight_decay=0.01, **options)
     scheduler = training.schedule(optimizer, arguments.loss_steps)
     for _ in range(arguments.loss_steps):
         next_gradients()

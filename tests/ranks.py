@@ -380,8 +380,12 @@ def rows_columns_and_totals_are_of_whole_tensors():
         resumed = cls(bag().parameters(), state_bits=32)
         resumed.load_state_dict(runs[0].state_dict())
         assert_identical(*(list(run.state.values()) for run in (resumed, runs[0])))
-    with pytest.raises(RuntimeError, match="needs each matrix whole"):
-        advance(example_rules.Muon(bag().parameters()), 1)
+    for name in ("Adafactor", "FairseqAdafactor", "CAME", "Muon", "NorMuon"):
+        for options in ({"flatten": True}, {"flatten": False}) if "Muon" in name else ({},):
+            runs = [OPTIMIZERS[name](bag(x).parameters(), state_bits=32, **options) for x in (True, False)]
+            ours, single = (wholes(advance(run, 2)) for run in runs)
+            for a, b, start in zip(ours, single, make_params(SHAPES), strict=True):
+                assert travel_error([a], [b], [start]) < 1e-5, (name, options, a.shape)
 
 
 @scenario("two")
@@ -422,7 +426,10 @@ def fsdp1_gathers_and_scatters_its_state():
     resumed.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(twin, resumed, saved))
     assert_identical(wholes(fit(twin, resumed, 3, 3)), wholes(fit(model, optimizer, 3, 3)))
     assert next(iter(resumed.state.values()))["exp_avg"].dtype == torch.int8
-    for pair in (build(max_grad_norm=1), build(leanstep.SM3), build(leanstep.LAMB)):
+    for pair in (
+        build(max_grad_norm=1),
+        *map(build, (leanstep.SM3, leanstep.LAMB, leanstep.Adafactor, leanstep.Muon)),
+    ):
         with pytest.raises(RuntimeError, match="FSDP1"):
             fit(*pair, 1)
 
@@ -484,7 +491,7 @@ def packed_shards_resume_exactly():
     assert_identical(wholes(accumulate(twin, resumed, 2, 2)), wholes(accumulate(model, optimizer, 2, 2)))
 
 
-@scenario("two", "four", each=["AdamW", "LAMB"])
+@scenario("two", "four", each=["AdamW", "LAMB", "Adafactor"])
 def shards_step_in_backward(name):
     for bits in (None, 8):
         runs = []

@@ -54,7 +54,8 @@ def test_kernels_equal_the_torch_back_end(kernel, name):
     for a, b, before in zip(copies, params, start, strict=True):
         assert travel_error([ours.full_weights(a)], [theirs.full_weights(b)], [before]) < 0.003
         for key, expected in theirs.moments(b).items():  # the last place may tip a rare one over
-            assert (ours.moments(a)[key] != expected).sum() <= 8
+            is_sum = ours.state[a][key].dtype == torch.float32  # the back ends add in other orders
+            assert (~ours.moments(a)[key].isclose(expected, rtol=1e-5 * is_sum, atol=0)).sum() <= 8
     assert_identical(ours.full_weights(copies[0])[2050:2052], start[0][2050:2052])
 
 
@@ -97,7 +98,7 @@ def test_a_resume_is_bit_exact(compiled, name, form):
         give_grads(params_of(source), step)
         params_of(source)[0].grad *= wide.to(compiled.device)
         source.step()
-    resumed = ENTRIES[name].cls(clone(params_of(source)), backend=compiled.backend)
+    resumed = ENTRIES[name].cls(clone(params_of(source)), lr=1, backend=compiled.backend)
     resumed.load_state_dict(through_file(source.state_dict()))
     twin = copy.deepcopy(source)
     for optimizer in (resumed, twin):
@@ -125,6 +126,8 @@ def test_zero_stays_zero_and_a_schedule_acts(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_torch_checkpoints_load_and_export(name, dtype):
     entry = ENTRIES[name]
+    if name == "Adafactor" and dtype.is_complex:
+        pytest.skip("torch refuses it, as we do")
     theirs = train(entry.build_reference(make_params(dtype=dtype)), 4)
     ours = entry.cls(clone(params_of(theirs)), state_bits=32)
     ours.load_state_dict(through_file(theirs.state_dict()))
@@ -146,7 +149,8 @@ def test_another_algorithms_checkpoint_is_refused():
 
 @pytest.mark.parametrize("name", [name for name in RULES if "AdamW" not in name])
 def test_a_rule_without_a_4_bit_code_says_so(name):
-    with pytest.raises(ValueError, match="only Adam and AdamW have a 4-bit code"):
+    reason = "Muon has no 4-bit code" if "Muon" in name else "only Adam and AdamW have a 4-bit code"
+    with pytest.raises(ValueError, match=reason):
         ENTRIES[name].build(make_params(), state_bits="4")
     with pytest.raises(ValueError, match="4-bit code"):
         ENTRIES[name].build([{"params": make_params(), "state_bits": 4}])

@@ -60,7 +60,7 @@ def test_our_own(bits, inspect, tmp_path):
 
 @pytest.mark.parametrize("name", optimizer_classes(leanstep))
 def test_every_class_is_recognized(name, inspect):
-    optimizer = train(getattr(leanstep, name)(make_params(), backend="torch"), 1)
+    optimizer = train(getattr(leanstep, name)(make_params(), lr=1, backend="torch"), 1)
     facts, _ = inspect(optimizer.state_dict())
     assert facts["Algorithm"] == f"leanstep.{name}"
     assert "Unreadable" not in facts

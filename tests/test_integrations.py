@@ -75,11 +75,10 @@ def test_the_equivalents_of_torchao_and_torch(name, optim_args, bits, rounding, 
 def test_every_class_takes_trainers_arguments(name, tmp_path):
     optimizer = built(tmp_path, name)
     assert type(optimizer) is getattr(leanstep, name)
-    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [
-        (RATE, 0.05),
-        (RATE, 0),
-    ]
-    expected = (0.9, 0.99) if name == "Lion" else (0.8, 0.95)
+    groups = optimizer.param_groups
+    assert {(group["lr"], group["weight_decay"]) for group in groups} == {(RATE, 0.05), (RATE, 0)}
+    assert {group.get("use_muon") for group in groups} == ({True, False} if "Muon" in name else {None})
+    expected = {"Lion": (0.9, 0.99), "NorMuon": (0.9, 0.95)}.get(name, (0.8, 0.95))
     assert optimizer.defaults.get("betas", expected)[:2] == expected
 
 
@@ -121,7 +120,7 @@ def test_every_common_option_can_be_set(name, tmp_path):
 @pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: f"{cls.__module__}.{cls.__name__}")
 def test_every_keyword_can_be_written_as_text(cls):
     parameters = inspect.signature(cls).parameters.values()
-    defaults = {x.name: x.default for x in parameters if x.default is not x.empty} | {"lr": 0.01}
+    defaults = {x.name: x.default for x in parameters if x.default is not x.empty} | {"lr": 1.0}
     options = parse_options(f"{name}={value}" for name, value in defaults.items())
     assert cls(make_params(), **options).defaults == cls(make_params(), **defaults).defaults
 

@@ -296,8 +296,6 @@ def test_trainers_arguments_give_muon_its_groups_and_adafactor_its_rate():
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8, bias=False))
     keywords = checked_recipe_for(args, leanstep.Muon, {}, model).keywords
     assert [group["use_muon"] for group in keywords["params"]] == [False, True]
-    with pytest.raises(ValueError, match="set use_muon=True"):
-        checked_recipe_for(args, leanstep.Muon, {})
     assert checked_recipe_for(args, None, {}) == (leanstep.FairseqAdafactor, {**TRAINERS, "lr": 3e-4})
 
 

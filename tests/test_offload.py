@@ -148,7 +148,8 @@ def test_results_are_identical_and_checkpoints_pass_between_placements(place, na
     assert_same_run(away, resident)
     resident.load_state_dict(saved[0]), away.load_state_dict(saved[1])
     places, total = away.memory()["places"], resident.memory()["total"]
-    assert places[place.device] < 2500 and total <= sum(places.values()) < 1.03 * total
+    small_state = 3500 if name == "CAME" else 2500  # it has two statistics for each row and column
+    assert places[place.device] < small_state and total <= sum(places.values()) < 1.03 * total
     assert list(resident.memory()["places"]) == [place.device]
     train(resident, 3, 10), train(away, 3, 10).state_dict()
     assert_same_run(away, resident)

@@ -130,6 +130,12 @@ class Batch:
         self._mode = torch.inference_mode if kind.is_inference else contextlib.nullcontext
         self._runners: list[Runner] = []
 
+    def has_room_for(self, elements: int) -> bool:
+        if whole := self.kind.whole:
+            most = STACKED_ON_CPU if self.kind.device.type == "cpu" else STAGED_ELEMENTS
+            return (len(self.positions) + 1) * whole[0].numel() <= most
+        return self.kind.route not in _COPIED or self.elements + elements <= STAGED_ELEMENTS
+
     def add(self, position: int, group: int, elements: int) -> None:
         self.positions.append(position)
         self.rows.append(self.groups.setdefault(group, len(self.groups)))
@@ -195,12 +201,6 @@ def _overlap_groups(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
         yield k, turn
 
 
-def _most_elements(kind: BatchKind) -> float:
-    if kind.whole and kind.device.type == "cpu":
-        return STACKED_ON_CPU
-    return STAGED_ELEMENTS if kind.whole or kind.route in _COPIED else math.inf
-
-
 def make_batches(
     params: Sequence[Tensor], kinds: Sequence[BatchKind], groups: Sequence[int], capturing: bool
 ) -> list[Batch]:
@@ -208,9 +208,9 @@ def make_batches(
     batches: dict[Any, list[Batch]] = defaultdict(list)
     for position, turn in sorted(_overlap_groups(params), key=lambda pair: pair[::-1]):
         kind = kinds[position]
-        size = (kind.whole[0] if kind.whole else params[position]).numel()
+        size = params[position].numel()
         alike = batches[kind, turn]
-        if not alike or alike[-1].elements + size > _most_elements(kind):
+        if not alike or not alike[-1].has_room_for(size):
             is_fused = kind.route in _FUSED
             if capturing and is_fused and not backends.was_selected(kind.backend, kind.specs, kind.device):
                 raise capture.unprepared()

@@ -99,19 +99,17 @@ def checked_recipe_for(
             raise
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"With optim_args={args.optim_args!r}: {error}") from None
-    if "use_muon" in _defaults(recipe.cls) and "use_muon" not in recipe.keywords:
-        return Recipe(recipe.cls, {**recipe.keywords, "params": _muon_groups(args, model)})
+    if model is not None and needs_own_groups(recipe):
+        return Recipe(recipe.cls, {**recipe.keywords, "params": muon_groups(args, model)})
     return recipe
 
 
-def _muon_groups(args: Any, model: Any) -> list[dict[str, Any]]:
-    """Trainer takes these in place of its own groups, which mix embeddings and heads with hidden matrices."""
-    if model is None:
-        raise ValueError(
-            "Muon cannot see the model here, to keep embeddings and heads on AdamW. Give Trainer optimizers=("
-            "leanstep.Muon(leanstep.parameter_groups(model, use_muon=True)), None). If only hidden matrices "
-            "are trained, as with LoRA, set use_muon=True."
-        )
+def needs_own_groups(recipe: Recipe) -> bool:
+    """Trainer's groups mix embeddings and heads with the hidden matrices that Muon is for."""
+    return "use_muon" in _defaults(recipe.cls) and "use_muon" not in recipe.keywords
+
+
+def muon_groups(args: Any, model: Any) -> list[dict[str, Any]]:
     return leanstep.parameter_groups(model, args.weight_decay, use_muon=True)
 
 

@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from leanstep.integrations.choice import OptimizerClass, find_class
 from leanstep.integrations.options import clean_options, refuse_trainers_own
-from leanstep.integrations.training_arguments import checked_recipe_for, recipe_for
+from leanstep.integrations.training_arguments import (
+    checked_recipe_for,
+    muon_groups,
+    needs_own_groups,
+    recipe_for,
+)
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -39,6 +44,16 @@ class _CurrentKeywords(Mapping[str, Any]):
         return repr(self._now())
 
 
+def _factory(args: TrainingArguments, cls: OptimizerClass) -> Any:
+    """Trainer hands the model to a class that is no optimizer."""
+
+    class Factory:
+        def __call__(self, model: Any, **keywords: Any) -> Any:
+            return cls(muon_groups(args, model), **keywords)
+
+    return Factory
+
+
 def optimizer_for(
     args: TrainingArguments, optimizer: str | OptimizerClass | None = None, **options: Any
 ) -> tuple[OptimizerClass, Any]:
@@ -46,6 +61,7 @@ def optimizer_for(
 
     Trainer then builds the optimizer when training starts: from the final model, with any PEFT adapters, in
     its own weight decay groups, and with the learning rate, betas, eps and `optim_args` that `args` has then.
+    Muon and NorMuon get the groups of `leanstep.parameter_groups` instead.
 
     Args:
         args: The arguments that Trainer gets.
@@ -66,4 +82,6 @@ def optimizer_for(
     cls = None if optimizer is None else find_class(optimizer)
     options = clean_options(options.items())
     refuse_trainers_own(options)
-    return checked_recipe_for(args, cls, options).cls, _CurrentKeywords(args, cls, options)
+    recipe = checked_recipe_for(args, cls, options)
+    builder = _factory(args, recipe.cls) if needs_own_groups(recipe) else recipe.cls
+    return builder, _CurrentKeywords(args, cls, options)

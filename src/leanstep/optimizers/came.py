@@ -60,7 +60,7 @@ def came(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     if hp.is_matrix:
         by_row, by_column = inverse_roots(state, "exp_avg_res", u - state.exp_avg, beta3, hp.eps[1])
         update = update * by_row * by_column
-    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * update
+    return p - hp.lr * (update + hp.weight_decay * p)
 
 
 class CAME(FusedOptimizer, rule=came):

@@ -63,7 +63,7 @@ def fairseq_adafactor(p: Value, g: Value, state: State, hp: Hyperparams) -> Valu
     if hp.beta1 is not None:
         state.exp_avg = ops.ema(state.exp_avg, update, hp.beta1)
         update = state.exp_avg
-    return p * (1 - size * hp.weight_decay) - update
+    return p - (size * hp.weight_decay * p + update)
 
 
 class _Dialect(FactoredDialect):

@@ -1,0 +1,72 @@
+"""Adafactor, CAME and Muon beside their references: step time, and held-out loss at 8 bits.
+
+It needs transformers and came-pytorch. The loss is that of a GPT of 3.3M parameters on Python's standard
+library. Each optimizer takes the learning rate that is best for its 32-bit form on the first seed.
+"""
+
+import argparse
+import statistics
+
+from common import OPTIMIZERS, make_parser, print_header, print_machine, print_row
+from fidelity import final_loss
+from workloads import parameters
+
+from leanstep.cli import corpus
+from leanstep.cli.training import timed
+
+REFERENCES = {
+    "adafactor": "adafactor-torch",
+    "fairseq-adafactor": "adafactor-transformers",
+    "came": "came-original",
+    "muon": "muon-torch",
+}
+RATES = {"came": (2.5e-4, 5e-4, 1e-3), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2e-3, 4e-3, 8e-3)}
+
+
+def time(arguments: argparse.Namespace) -> None:
+    print_header("Step time", "optimizer", "workload", "reference", "its ms", "our ms", "time / reference")
+    for workload in ("llama-fp32", "llama-bf16"):
+        for name in filter(REFERENCES.__contains__, arguments.optimizers):
+            params = parameters(workload, arguments.device)
+            if name == "muon":  # the hidden matrices
+                params = [param for param in params[1:] if param.dim() == 2]
+            pair = [OPTIMIZERS[x].build(params, lr=1e-4) for x in (REFERENCES[name], name)]
+            rounds = [[timed(x.step, arguments.device) for x in pair] for _ in range(2 + arguments.rounds)][
+                2:
+            ]
+            times = (f"{1e3 * statistics.median(column):.0f}" for column in zip(*rounds, strict=True))
+            ratio = statistics.median(ours / theirs for theirs, ours in rounds)
+            print_row([name, workload, REFERENCES[name], *times, f"{ratio:.2f}"])
+
+
+def loss(arguments: argparse.Namespace) -> None:
+    text = corpus.Corpus(corpus.python_source(), arguments.device)
+    print_header(f"Held-out loss after {arguments.loss_steps} steps", "optimizer", "lr", "seed", "loss")
+
+    def run(name: str, lr: float, seed: int) -> float:
+        result = final_loss(arguments, text, name, lr, seed)
+        print_row([name, f"{lr:g}", seed, f"{result:.4f}"])
+        return result
+
+    for name in filter(RATES.__contains__, arguments.optimizers):
+        lr = min(arguments.lrs or RATES[name], key=lambda lr: run(f"{name}-32", lr, 0))
+        for seed in range(3):
+            if seed:
+                run(f"{name}-32", lr, seed)
+            run(name, lr, seed)
+
+
+def main() -> None:
+    parser = make_parser(__doc__, [*REFERENCES, "normuon"])
+    parser.add_argument("study", choices=("time", "loss"))
+    parser.add_argument("--lrs", type=float, nargs="+", help="the rates to try")
+    sizes = dict(rounds=7, width=256, layers=4, context=64, batch=16, loss_steps=400)
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
+    arguments = parser.parse_args()
+    print_machine(arguments.device)
+    (time if arguments.study == "time" else loss)(arguments)
+
+
+if __name__ == "__main__":
+    main()
