@@ -26,17 +26,17 @@ RATES = {"came": (2.5e-4, 5e-4, 1e-3), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2
 def time(arguments: argparse.Namespace) -> None:
     print_header("Step time", "optimizer", "workload", "reference", "its ms", "our ms", "time / reference")
     for workload in ("llama-fp32", "llama-bf16"):
-        for name in filter(REFERENCES.__contains__, arguments.optimizers):
-            params = parameters(workload, arguments.device)
-            if name == "muon":  # the hidden matrices
-                params = [param for param in params[1:] if param.dim() == 2]
+        cases = [(name, "") for name in arguments.optimizers if name in REFERENCES]
+        for name, part in cases + [("muon", ", without the embedding")] * ("muon" in arguments.optimizers):
+            params = parameters(workload, arguments.device)[bool(part) :]
+            params = [param for param in params if param.dim() == 2 or name != "muon"]
             pair = [OPTIMIZERS[x].build(params, lr=1e-4) for x in (REFERENCES[name], name)]
             rounds = [[timed(x.step, arguments.device) for x in pair] for _ in range(2 + arguments.rounds)][
                 2:
             ]
             times = (f"{1e3 * statistics.median(column):.0f}" for column in zip(*rounds, strict=True))
             ratio = statistics.median(ours / theirs for theirs, ours in rounds)
-            print_row([name, workload, REFERENCES[name], *times, f"{ratio:.2f}"])
+            print_row([name, workload + part, REFERENCES[name], *times, f"{ratio:.2f}"])
 
 
 def loss(arguments: argparse.Namespace) -> None:

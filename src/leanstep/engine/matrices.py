@@ -24,14 +24,13 @@ def _call(function: Function, stack: Tensor) -> Tensor:
 
 
 def apply(function: Function, stack: Tensor, params: Sequence[Tensor], flattens: bool) -> Tensor:
-    """Replace `stack`, whose axes are (tensors, matrices, rows, columns), with the function's result.
+    """The function's result for `stack`, whose axes are (tensors, matrices, rows, columns).
 
     Where shards cut through the matrices, every rank gathers them, does all the work, and keeps its part.
     """
     stacked_axes = Extent.MATRIX.axes(params[0].dim(), flattens)
     if all(axis is None or axis in stacked_axes for axis in sharding.split_axes(params[0])):
-        stack.flatten(0, 1).copy_(_call(function, stack))
-        return stack
+        return _call(function, stack).to(stack.dtype).contiguous().view(stack.shape)
     wholes = torch.stack([sharding.gathered(*pair) for pair in zip(params, stack, strict=True)])
     results = _call(function, wholes.view(len(params), *matrix_shape(params[0].shape, flattens)))
     for param, own, result in zip(params, stack, results.reshape(wholes.shape), strict=True):

@@ -35,6 +35,17 @@ def _fold(values: Tensor, op: str, dims: Sequence[int]) -> Tensor:
     return (terms.amax if op == "max" else terms.sum)(list(dims), keepdim=True)
 
 
+def _removed_axes(dims: int, source: Extent, target: Extent, flattens: bool) -> set[int]:
+    return {*source.axes(dims, flattens)} - {*target.axes(dims, flattens)}
+
+
+@functools.lru_cache(4096)
+def _count(shape: torch.Size, is_complex: bool, source: Extent, target: Extent, flattens: bool) -> int:
+    """The terms in each result of a reduction."""
+    lengths = [shape[axis] for axis in _removed_axes(len(shape), source, target, flattens)]
+    return math.prod(lengths) * (2 if is_complex else 1)
+
+
 class _BatchValues(dict[Node, Any]):
     """One batch's value of each node. It computes those that need no other batch when they are asked for."""
 
@@ -66,7 +77,11 @@ class _BatchValues(dict[Node, Any]):
         if node.op == "total":
             return self.totals[node.detail[1]].to(self.device)
         if node.op == "count":
-            counts = [self._count(self.wholes[k], *node.detail) for k in self.batch.positions]
+            source, target = node.detail
+            wholes = [self.wholes[k] for k in self.batch.positions]
+            counts = [
+                _count(x.shape, x.is_complex(), source, target, self.batch.kind.flattens) for x in wholes
+            ]
             return upload(counts, torch.float64, self.device)
         args = [self[arg] for arg in node.args]
         if node.op == "call":
@@ -78,15 +93,6 @@ class _BatchValues(dict[Node, Any]):
 
     def for_each(self, value: Tensor) -> Tensor:
         return value if value.shape[-1:] == (self.size,) else value.expand(*value.shape[:-1], self.size)
-
-    def axes(self, param: Tensor, source: Extent, target: Extent) -> set[int]:
-        """The axes of `param` that a reduction removes."""
-        flattens = self.batch.kind.flattens
-        return {*source.axes(param.dim(), flattens)} - {*target.axes(param.dim(), flattens)}
-
-    def _count(self, param: Tensor, source: Extent, target: Extent) -> int:
-        lengths = [param.shape[axis] for axis in self.axes(param, source, target)]
-        return math.prod(lengths) * (2 if param.is_complex() else 1)
 
     def _read(self, node: Node) -> Tensor:
         if node.extent == Extent.OPTIMIZER:
@@ -144,7 +150,9 @@ def _finish_over_shards(members: list[_BatchValues], results: list[dict[Node, Te
                 found[node] = by_tensor.movedim(0, -1)
                 for position, values in zip(member.batch.positions, by_tensor, strict=True):
                     param = member.wholes[position]
-                    axes = member.axes(param, node.args[0].extent, node.extent)
+                    axes = _removed_axes(
+                        param.dim(), node.args[0].extent, node.extent, member.batch.kind.flattens
+                    )
                     parts.append(((position, k), param, axes, values))
         parts.sort(key=lambda part: part[0])
         collectives.reduce_over_shards((part[1:] for part in parts), "max" if is_max else "sum")

@@ -19,7 +19,7 @@ _MOST_GROWTH = 3e5
 """In the Gram form, each step multiplies a rounding error of 10⁻⁷ by a². Past this, it starts afresh."""
 
 _SPLIT_FROM = 256
-"""From so many rows on, it pays to compute only three quarters of a symmetric product."""
+"""From so many rows on, a CPU takes one matrix at a time, and three quarters of each symmetric product."""
 
 
 def parse_coefficients(name: str, value: Any) -> Any:
@@ -49,20 +49,16 @@ def schedule(coefficients: Any, steps: int) -> tuple[Triple, ...]:
 def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -> Tensor:
     """beta·left + alpha·left·rightᵀ, where that is known to be symmetric."""
     count, size, _ = left.shape
-
-    def part(rows: slice, columns: slice) -> Tensor:
-        added = left[:, rows, columns] if beta else left.new_empty(())
-        return torch.baddbmm(added, left[:, rows], right[:, columns].mT, beta=beta, alpha=alpha)
-
-    if size < _SPLIT_FROM or not left.is_cpu:
-        return part(slice(None), slice(None))
-    upper = slice(size // 2)
-    lower = slice(size // 2, size)
-    result = left.new_empty(count, size, size)
-    result[:, upper] = part(upper, slice(None))
-    result[:, lower, lower] = part(lower, lower)
-    result[:, lower, upper] = result[:, upper, lower].mT
-    return result
+    if count > 1 or size < _SPLIT_FROM or not left.is_cpu:
+        return torch.baddbmm(left if beta else left.new_empty(()), left, right.mT, beta=beta, alpha=alpha)
+    half = size // 2
+    result = left.new_empty(size, size)
+    added = left[0] if beta else result
+    torch.addmm(added[:half], left[0, :half], right[0].T, beta=beta, alpha=alpha, out=result[:half])
+    corner = torch.addmm(added[half:, half:], left[0, half:], right[0, half:].T, beta=beta, alpha=alpha)
+    result[half:, half:] = corner
+    result[half:, :half] = result[:half, half:].T
+    return result[None]
 
 
 def _direct(x: Tensor, steps: Sequence[Triple]) -> Tensor:
@@ -91,6 +87,14 @@ def _by_gram(x: Tensor, steps: Sequence[Triple]) -> Tensor:
     return x
 
 
+def _on_cpu(x: Tensor, steps: Sequence[Triple]) -> Tensor:
+    """The Gram form has less to do from 1.5 columns per row on, but bfloat16 is over twice as fast."""
+    aspect = x.shape[2] / x.shape[1]
+    if cpu_multiplies_bfloat16():
+        return _by_gram(x, steps) if aspect >= 5 else _direct(x, steps)
+    return _by_gram(x, steps) if aspect >= 1.5 else _direct(x.float(), steps)
+
+
 class NewtonSchulz(NamedTuple):
     """A function for `on_matrix`: X ← a·X + (b·A + c·A²)·X with A = X·Xᵀ, for each triple."""
 
@@ -102,9 +106,9 @@ class NewtonSchulz(NamedTuple):
         norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True)
         x = stack.div_(norms.clamp(min=max(self.eps, torch.finfo(torch.float32).tiny)))
         x = x.mT if is_tall else x
-        aspect = x.shape[2] / x.shape[1]
-        if x.is_cpu and aspect >= (5 if cpu_multiplies_bfloat16() else 1.5):
-            x = _by_gram(x, self.steps)
+        if not x.is_cpu:
+            x = _direct(x, self.steps)
         else:
-            x = _direct(x.float() if x.is_cpu and not cpu_multiplies_bfloat16() else x, self.steps)
+            for part in x.split(1) if x.shape[1] >= _SPLIT_FROM else [x]:
+                part.copy_(_on_cpu(part.contiguous(), self.steps))
         return x.mT if is_tall else x
