@@ -89,7 +89,10 @@ def _batch(named: Named) -> Tensors:
 
 
 def _inputs(spec: KernelSpec, device: torch.device) -> Inputs:
-    """Hyperparameters between 0 and 1 suit every rule. They rise, so β₁ < β₂, and no terms cancel exactly."""
+    """Hyperparameters between 0 and 1 suit every rule. They rise, so β₁ < β₂, and no terms cancel exactly.
+
+    A rule whose hyperparameter must be negative takes -abs() of it.
+    """
     count = spec.pass_.num_hyperparams
     hyperparams = [math.sqrt((k + 1.1) / (count + gap)) for gap in (1.3, 1.9) for k in range(count)]
     shape = len(SHAPES), len(spec.pass_.scalars)

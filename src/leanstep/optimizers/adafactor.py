@@ -65,7 +65,7 @@ def _state(hp: Hyperparams) -> dict[str, Kind]:
     check=_check,
 )
 def adafactor(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
-    beta = 1 - state.step**hp.beta2_decay
+    beta = 1 - state.step ** -abs(hp.beta2_decay)
     eps1, eps2 = hp.eps
     if hp.is_matrix:
         state.row_var = ops.ema(state.row_var, ops.mean(g * g, per="row"), beta)

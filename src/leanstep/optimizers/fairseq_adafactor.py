@@ -59,7 +59,7 @@ def fairseq_adafactor(p: Value, g: Value, state: State, hp: Hyperparams) -> Valu
         size = size * ops.minimum(1e-6 * state.step if hp.warmup_init else 1e-2, state.step**-0.5)
     if hp.scale_parameter:
         size = size * ops.maximum(hp.eps[1], ops.rms(p))
-    update = size * clipped_update(g, state, hp, 1 - state.step**hp.decay_rate)
+    update = size * clipped_update(g, state, hp, 1 - state.step ** -abs(hp.decay_rate))
     if hp.beta1 is not None:
         state.exp_avg = ops.ema(state.exp_avg, update, hp.beta1)
         update = state.exp_avg

@@ -31,14 +31,14 @@ class Extent(enum.IntFlag):
     COLUMN = MATRIX | 8
     ELEMENT = ROW | COLUMN
 
-    @functools.cache  # noqa: B019 (members live for ever)
+    @functools.cache
     def axes(self, dims: int, flattens: bool) -> tuple[int, ...]:
         """The axes along which such a value varies, in a tensor with so many."""
         row_axis = 0 if flattens and dims > 1 else dims - 2
         roles = [Extent.MATRIX] * row_axis + [Extent.ROW] * (dims > 1) + [Extent.COLUMN] * dims
         return tuple(axis for axis in range(dims) if roles[axis] in self)
 
-    @functools.cache  # noqa: B019
+    @functools.cache
     def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of such a value, for a tensor of so many matrices, rows and columns."""
         varies = (role in self for role in (Extent.MATRIX, Extent.ROW, Extent.COLUMN))
