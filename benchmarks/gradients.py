@@ -43,13 +43,11 @@ def trainer_for(
         tempfile.mkdtemp(),
         max_steps=steps,
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=MICRO_BATCHES,
-        max_grad_norm=1,
         save_strategy="no",
         prediction_loss_only=True,
         disable_tqdm=True,
         use_cpu=model.device.type == "cpu",
-        **settings,
+        **{"gradient_accumulation_steps": MICRO_BATCHES, "max_grad_norm": 1, **settings},
     )
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = transformers.Trainer(
@@ -59,7 +57,7 @@ def trainer_for(
     return trainer
 
 
-def measure_memory(name: str, device: torch.device, tokens: int) -> list[float]:
+def measure_memory(name: str, device: torch.device, tokens: int, in_backward: bool) -> list[float]:
     """Bytes per parameter: at the second step, at the peak, of activations, and of the largest gradient."""
     on_gpu = device.type == "cuda"
     config = transformers.AutoConfig.from_pretrained(SMOL, use_cache=False)
@@ -77,7 +75,11 @@ def measure_memory(name: str, device: torch.device, tokens: int) -> list[float]:
         config.num_hidden_layers = layers
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        trainer_for(model, OPTIMIZERS[name].build(model.parameters(), lr=1e-4), rows, 2, Watch()).train()
+        optimizer = OPTIMIZERS[name].build(model.parameters(), lr=1e-4)
+        settings = {"gradient_accumulation_steps": 1, "max_grad_norm": 0} if in_backward else {}
+        if in_backward:
+            optimizer.step_in_backward()
+        trainer_for(model, optimizer, rows, 2, Watch(), **settings).train()
         return model
 
     layers = config.num_hidden_layers
@@ -88,7 +90,7 @@ def measure_memory(name: str, device: torch.device, tokens: int) -> list[float]:
     model = train(layers)
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else status("VmHWM")
     idle = now()
-    output = model(rows[:1].to(device), labels=rows[:1].to(device))
+    output = model.train()(rows[:1].to(device), labels=rows[:1].to(device))
     activations = now() - idle
     del output
     sizes = held[-1] - before, peak - before, activations, max(p.nbytes for p in model.parameters())
@@ -102,8 +104,10 @@ def memory(arguments: Any) -> None:
         title, "optimizer", "weights, gradients and state", "peak", "activations", "largest gradient"
     )
     for name in arguments.optimizers:
-        sizes = in_new_process(measure_memory, name, arguments.device, arguments.tokens)
-        print_row([name, *(f"{size:.3f}" for size in sizes)])
+        sizes = in_new_process(
+            measure_memory, name, arguments.device, arguments.tokens, arguments.in_backward
+        )
+        print_row([name + " in backward" * arguments.in_backward, *(f"{size:.3f}" for size in sizes)])
 
 
 def _iteration(device: torch.device, bits: int | None) -> Callable[[], None]:
@@ -183,6 +187,7 @@ def main() -> None:
     parser = make_parser(__doc__, ["torch", "bitsandbytes", "leanstep", "leanstep-grad8", "leanstep-4-grad8"])
     parser.add_argument("study", choices=studies)
     parser.add_argument("--tokens", type=int, default=128, help="in a micro-batch of the memory study")
+    parser.add_argument("--in-backward", action="store_true", help="with no accumulation and no clipping")
     parser.add_argument("--rounds", type=int, default=8, help="of the time study")
     arguments = parser.parse_args()
     print_machine(arguments.device)
