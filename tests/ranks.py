@@ -479,6 +479,16 @@ def shards_of_gradients_are_packed_accumulated_and_clipped():
 
 
 @scenario("two")
+def shards_that_are_swapped_in_are_packed_before_their_first_step():
+    optimizer = leanstep.AdamW(network().parameters(), grad_bits=8)
+    optimizer.param_groups[0]["params"] = list(
+        (model := sharded_network()).parameters()
+    )  # as Accelerate does
+    fit(model, optimizer, 1)
+    assert type(model[0].weight.grad.to_local()).__name__ == "PackedGradient"
+
+
+@scenario("two")
 def packed_shards_resume_exactly():
     def build():
         return (model := sharded_network(torch.bfloat16)), leanstep.AdamW(model.parameters(), grad_bits=8)

@@ -20,7 +20,7 @@ from helpers import run_python
 from torch import nn
 
 import leanstep
-from leanstep._compat import callers, signals, torch_private
+from leanstep._compat import callers, dispatch, signals, torch_private
 
 pytestmark = pytest.mark.filterwarnings("error:leanstep does not know")
 CLIP_FUNCTIONS = "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"
@@ -531,6 +531,50 @@ def test_numbas_cache_tells_functions_apart_by_qualname(llvm):
 
     assert [run_kernel(storing(number), 0) for number in (1, 2, 1)] == [[1], [2], [1]]
     assert emitted == [1, 2]
+
+
+def test_an_operations_schema_says_what_it_writes_views_and_reshapes():
+    aten = torch.ops.aten
+    a, b = torch.ones(2, 2), torch.ones(2, 2)
+
+    def call(op, *args, **kwargs):
+        return dispatch.Call(op, args, kwargs)
+
+    assert [id(x) for x in call(aten.add_.Tensor, a, b).written()] == [id(a)]
+    assert [id(x) for x in call(aten.mul.out, a, a, out=b).written()] == [id(b)]
+    assert call(aten._foreach_mul_.Scalar, [a], 2).name == "mul_"
+    assert call(aten.t.default, a).is_view and call(aten.t_.default, a).is_opaque
+    assert call(aten.reshape.default, a, [4]).decomposed().shape == (4,)
+    assert call(aten.mm.default, a, b).decomposed() is NotImplemented
+    assert hasattr(aten, dispatch.UNSCALE)
+
+
+def test_a_wrapper_subclass_gets_every_operation_and_has_no_address():
+    class Named(dispatch.Virtual):
+        @classmethod
+        def handle(cls, call):
+            raise LookupError(call.name)
+
+    tensor = Named.shaped_like(torch.empty(2, 3, device="meta").t(), torch.device("cpu"))
+    assert tensor.stride() == (1, 3)
+    with pytest.raises(LookupError, match="sin"):
+        tensor.sin()
+    with pytest.raises(RuntimeError):
+        tensor.data_ptr()
+
+
+def test_a_gradient_from_autograd_has_no_base():
+    params = [nn.Parameter(torch.ones(4)) for _ in range(2)]
+    (torch.cat(params) * torch.arange(8)).sum().backward()
+    assert not dispatch.is_view(params[1].grad) and dispatch.is_view(torch.ones(4)[:2])
+
+
+def test_the_graph_task_id_is_negative_outside_backward():
+    assert torch_private.current_backward_pass() < 0
+
+
+def test_torch_says_whether_the_cpu_has_bfloat16_instructions():
+    assert torch_private.cpu_multiplies_bfloat16() in (True, False)
 
 
 def test_the_cache_key_covers_our_sources_and_no_other_package(llvm, tmp_path, monkeypatch):

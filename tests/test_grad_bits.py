@@ -269,3 +269,16 @@ def test_accelerate_accumulates_and_clips():
         optimizer.step()
         optimizer.zero_grad()
     assert_identical(list(model.parameters()), params_of(fit(twin := Tied(), sgd(twin, grad_bits=8))))
+
+
+@pytest.mark.parametrize("form", ["packed", "decoded"])
+def test_no_part_of_a_loop_or_a_resume_makes_a_float32_copy(form):
+    param = nn.Parameter(torch.zeros(1024, 1024, dtype=torch.bfloat16))
+    optimizer = leanstep.AdamW([param], grad_bits=8, checkpoint_form=form)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for _ in range(2):
+            param.backward(torch.ones_like(param))
+        clip_grad_norm_(param, 1.0)
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == param.nbytes
