@@ -29,7 +29,9 @@ def make_model(
 
     def backward() -> None:
         model.zero_grad()
-        with torch.autocast(arguments.device.type, torch.bfloat16, on_gpu, cache_enabled=False):
+        with torch.autocast(
+            arguments.device.type, torch.bfloat16, on_gpu or arguments.autocast, cache_enabled=False
+        ):
             loss = model(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -107,6 +109,7 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     parser.add_argument("--lrs", type=float, nargs="+", default=[2e-3])
+    parser.add_argument("--autocast", action="store_true", help="bfloat16 products on the CPU too")
     parser.add_argument("--bf16", action="store_true", help="add leanstep with bfloat16 weights")
     arguments = parser.parse_args()
     print_machine(arguments.device)

@@ -5,7 +5,9 @@ library. Each optimizer takes the learning rate that is best for its 32-bit form
 """
 
 import argparse
+import json
 import statistics
+from pathlib import Path
 
 from common import OPTIMIZERS, make_parser, print_header, print_machine, print_row
 from fidelity import final_loss
@@ -20,7 +22,8 @@ REFERENCES = {
     "came": "came-original",
     "muon": "muon-torch",
 }
-RATES = {"came": (2.5e-4, 5e-4, 1e-3), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2e-3, 4e-3, 8e-3)}
+SIZES = dict(width=256, layers=4, context=64, batch=16, loss_steps=600)
+RATES = {"came": (1.25e-4, 2.5e-4, 5e-4), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2e-3, 4e-3, 8e-3)}
 
 
 def time(arguments: argparse.Namespace) -> None:
@@ -43,8 +46,17 @@ def loss(arguments: argparse.Namespace) -> None:
     text = corpus.Corpus(corpus.python_source(), arguments.device)
     print_header(f"Held-out loss after {arguments.loss_steps} steps", "optimizer", "lr", "seed", "loss")
 
+    setting = {name: getattr(arguments, name) for name in (*SIZES, "autocast")}
+    arguments.results.touch()
+
     def run(name: str, lr: float, seed: int) -> float:
-        result = final_loss(arguments, text, name, lr, seed)
+        facts = {"optimizer": name, "lr": lr, "seed": seed, **setting}
+        done = map(json.loads, arguments.results.read_text().splitlines())
+        result = next((row["loss"] for row in done if row.items() >= facts.items()), None)
+        if result is None:
+            result = final_loss(arguments, text, name, lr, seed)
+            with arguments.results.open("a") as file:
+                print(json.dumps({**facts, "loss": result}), file=file)
         print_row([name, f"{lr:g}", seed, f"{result:.4f}"])
         return result
 
@@ -60,8 +72,11 @@ def main() -> None:
     parser = make_parser(__doc__, [*REFERENCES, "normuon"])
     parser.add_argument("study", choices=("time", "loss"))
     parser.add_argument("--lrs", type=float, nargs="+", help="the rates to try")
-    sizes = dict(rounds=7, width=256, layers=4, context=64, batch=16, loss_steps=400)
-    for name, default in sizes.items():
+    parser.add_argument("--autocast", action="store_true", help="bfloat16 products on the CPU too")
+    parser.add_argument(
+        "--results", type=Path, default=Path("matrices-loss.jsonl"), help="it resumes from this"
+    )
+    for name, default in {"rounds": 7, **SIZES}.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     arguments = parser.parse_args()
     print_machine(arguments.device)

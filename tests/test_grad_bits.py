@@ -153,6 +153,7 @@ def test_the_model_can_be_cast_with_its_gradients():
     optimizer = sgd(model := Tied(), grad_bits=8)
     model(batch(0)).backward()
     before = model.head.weight.grad.clone()
+    assert_identical(model.share_memory().head.weight.grad.clone(), before)
     for dtype in (torch.float64, torch.bfloat16):
         grad = model.to(dtype).head.weight.grad
         assert grad.dtype == dtype and (grad - before).norm() < 0.02 * before.norm()

@@ -85,6 +85,10 @@ class PackedGradient(Virtual):
         array.flags.writeable = False
         return array
 
+    def share_memory_(self) -> PackedGradient:
+        self.buffer.memory.share_memory_()
+        return self
+
     def tolist(self) -> Any:
         return self.decode().tolist()
 
