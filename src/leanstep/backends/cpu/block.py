@@ -90,9 +90,9 @@ class Block(NamedTuple):
         """Loop over each vector's offset, its gradients, and the results of the pass."""
         self._unpack(list(self.emitters.values()))
         with loop(0, BLOCK, LANES) as i:
-            # A step reads memory in bursts, between which the CPU's own prefetching would rest.
+            # All but plain sums read memory in bursts, between which the CPU's own prefetching would rest.
             arrays = self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())
-            for array in arrays if self.spec.pass_.writes else ():
+            for array in arrays if self.spec.pass_.writes or self.spec.pass_.uses_shape else ():
                 array.prefetch(i + 2 * BLOCK, LANES)
             _, old = self._read(i)
             given = [*old, *self.coefficients, *(widen(x.load(i, LANES), self.order) for x in self.arrays)]
