@@ -116,6 +116,14 @@ MISTAKES = {
     "which is not used": (assign("m", abs), dict(state=dict(m=Momentum(relative_to="v"), v=Square()))),
     'Reduce it with per="row"': (assign("r", abs), dict(state=dict(r=Statistic("row")))),
     "kept for the optimizer's own": (assign("m_scale", abs), dict(state=dict(m_scale=Square()))),
+    "cannot hold a negative": (assign("v", lambda g: 0.1 * g), dict(state=dict(v=Square()))),
+    "never assigns it": (
+        lambda p, g, state, hp: p - ops.ema(state.m, g, 0.9),
+        dict(state=dict(m=Momentum())),
+    ),
+    r"Declare it as Momentum\(\), Square": (assign("m", abs), dict(state=dict(m=Momentum))),
+    "For the larger of two": (lambda p, g, state, hp: ops.max(g, p), {}),
+    "flattens is a function": (lambda p, g, state, hp: p, dict(flattens=True)),
     "does not vary within": (lambda p, g, state, hp: ops.sum(ops.sum(g)), {}),
     "`if`, `and`": (lambda p, g, state, hp: g if hp.on and g else p, dict(hyperparams=dict(on=Flag(False)))),
 }
@@ -146,7 +154,7 @@ def test_a_rule_without_kernels_leaves_other_optimizers_fused(first_use):
     params = make_params()
     start = clone(params)
     with pytest.warns(RuntimeWarning, match="has no kernel for ops.max"):
-        assert train(cls(params, 1), 1).memory()["backend"] == "torch"
+        assert train(cls(params, 1), 1).memory()["backend"] == "numba+torch"
     torch.testing.assert_close(
         params, [x - p.grad / p.grad.abs().amax(-1, True) for x, p in zip(start, params, strict=True)]
     )

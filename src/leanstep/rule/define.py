@@ -55,6 +55,8 @@ class Rule:
         for name, kind in self.hyperparams.items():
             if not isinstance(kind, Hyperparam):
                 raise TypeError(f"Hyperparameter {name!r} is {kind!r}. Declare it as NonNegative({kind!r}).")
+        if not callable(self.flattens):
+            raise TypeError("flattens is a function of the flags. Write flattens=lambda flags: True.")
         self.slots: dict[str, Slot] = {}
         self.accumulator: str | None = None
         self.optimizer_state: dict[str, Statistic] = {}

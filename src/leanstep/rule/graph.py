@@ -85,6 +85,22 @@ def _is_non_negative(op: str, args: Sequence[Node]) -> bool:
     return op == "maximum" and any(arg.non_negative for arg in args)
 
 
+def _factors(value: Node) -> list[Node]:
+    return [x for arg in value.args for x in _factors(arg)] if value.op == "mul" else [value]
+
+
+def carries_sign(value: Node) -> bool:
+    """Whether it follows the sign of a weight, a gradient or a momentum. Other values may be negative too."""
+    if value.non_negative or value.extent != Extent.ELEMENT:
+        return False
+    if value.op == "mul":
+        factors = _factors(value)
+        return any(factors.count(x) % 2 and carries_sign(x) for x in factors)
+    if value.op in ("add", "sub", "neg", "div", "div_positive", "sign", "minimum", "where"):
+        return any(map(carries_sign, value.args[-2:]))
+    return value.op in ("param", "grad", "state")
+
+
 def apply(op: str, *args: Node) -> Node:
     """Arithmetic on each element, row or whatever the arguments have one value for."""
     extent = functools.reduce(Extent.__or__, (arg.extent for arg in args))

@@ -134,6 +134,8 @@ def ema(average: Value, value: Operand, beta: Operand) -> Value:
 
 
 def extent_of(per: str) -> Extent:
+    if not isinstance(per, str):
+        raise TypeError("A reduction takes one value. For the larger of two, use ops.maximum(a, b).")
     if per not in ("row", "column", "matrix", "tensor", "optimizer"):
         raise ValueError(f'per must be "row", "column", "matrix", "tensor" or "optimizer", not {per!r}.')
     return Extent[per.upper()]

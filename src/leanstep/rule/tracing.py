@@ -47,7 +47,11 @@ class State:
         new = graph.as_number(ops.to_node(value))
         if new.extent not in extent:
             per = str(extent.name).lower()
-            raise ValueError(f'state.{name} holds less than this value. Reduce it with per="{per}".')
+            raise ValueError(f'state.{name} holds one number for each {per}. Reduce it with per="{per}".')
+        if isinstance(self._kinds[name], Square | AxisMaxima) and graph.carries_sign(new):
+            raise ValueError(
+                f"state.{name} cannot hold a negative value. Declare it as Momentum(), or take abs()."
+            )
         self._touched[name] = graph.for_each_element(new) if extent == Extent.ELEMENT else new
 
 
@@ -73,10 +77,8 @@ class Trace:
 
 def _check_state(kinds: Mapping[str, Kind], touched: Mapping[str, Node]) -> None:
     for name, kind in kinds.items():
-        if not isinstance(kind, Kind):
-            raise TypeError(
-                f"State {name!r} is {kind!r}. Declare it as Momentum(), Square() or another kind."
-            )
+        if isinstance(kind, Slot) and not kind.init and touched.get(name) is read(name, kind):
+            raise ValueError(f"The rule reads state.{name}, but never assigns it. Write state.{name} = ...")
         if name in ("step", "state_bits", "weight_residual") or name.endswith("_scale"):
             raise ValueError(f"The name {name!r} is kept for the optimizer's own state. Choose another.")
         if isinstance(kind, Slot) and (other := kind.relative_to) is not None:
@@ -94,10 +96,17 @@ def trace(
     update: Callable[..., Operand], kinds: Mapping[str, Kind], hp: Hyperparams, numbers: tuple[Node, ...]
 ) -> Trace:
     """Call `update` on traced values. `numbers` are those in `hp`, in the order that kernels get them."""
+    for name, kind in kinds.items():
+        if not isinstance(kind, Kind):
+            raise TypeError(
+                f"State {name!r} is {kind!r}. Declare it as Momentum(), Square() or another kind."
+            )
     state = State(kinds)
     totals: list[Node] = []
     ops.totals.set(totals)
-    param = ops.to_node(update(Value(graph.PARAM), Value(graph.GRAD), state, hp))
+    if (result := update(Value(graph.PARAM), Value(graph.GRAD), state, hp)) is None:
+        raise TypeError("The rule returned None. Make it return the new weights.")
+    param = ops.to_node(result)
     _check_state(kinds, state._touched)
     touched = tuple((name, state._touched[name]) for name in kinds if name in state._touched)
     param = graph.for_each_element(graph.as_number(param))
