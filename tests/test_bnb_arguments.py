@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_identical, assert_same_run, make_params, params_of, train, unchanged
+from helpers import assert_identical, assert_same_run, give_grads, make_params, params_of, train, unchanged
 
 import leanstep.bnb as bnb
 from leanstep.bnb.optim.adam import AnalysisAdam
@@ -58,6 +58,7 @@ VALUES = {
     "block_wise": (False, NARROW),
     "weight_rounding": ("compensated", {}),
     "max_grad_norm": (0.1, {}),
+    "grad_bits": (8, {}),
     "checkpoint_form": ("decoded", NARROW),
     "bnb_analysis": ("linear", {}),
     "is_paged": (True, {}),
@@ -85,7 +86,10 @@ def outcome(name, **options):
     """What two steps leave behind. State moves only off a GPU, so the choice of place stands for that."""
     size = 8193 if name == "AnalysisAdam" else 4096  # the least that it analyses, and that is quantized
     optimizer = build(name, make_params([(size,)], torch.bfloat16), **options)
-    train(train(optimizer, 1), 1, first=1, scale=4)
+    train(optimizer, 1)
+    give_grads(params_of(optimizer), 1, scale=4)
+    params_of(optimizer)[0].sum().backward()  # only a backward pass packs gradients
+    optimizer.step()
     tensors = [*params_of(optimizer), *optimizer.state_dict()["state"][0].values()]
     contents = [(x.dtype, x.detach().double().numpy().tobytes()) for x in tensors]
     return contents, optimizer._placement.offload, optimizer._placement.budget

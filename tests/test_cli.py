@@ -99,7 +99,7 @@ def test_check_passes_every_optimizer_at_every_width(device):
     assert report["ok"] and report["backend"] == backend and report["versions"]["torch"] == torch.__version__
     assert {(check["ok"], check["backend"]) for check in report["checks"]} == {(True, backend)}
     names = {check["name"] for check in report["checks"]}
-    classes = set(leanstep.__all__) - {"analysis", "parameter_groups"}
+    classes = set(leanstep.__all__) - {"analysis", "estimate", "parameter_groups"}
     assert {f"{name}, {bits} bits" for name in classes for bits in (32, 16, 8)} | {"AdamW, 4 bits"} <= names
     assert ({"CUDA graph replay", "Host offload"} <= names) == (device == "cuda")
     assert report["timing"]["ratio"] > 0 and f"/{len(names)}" in result.stderr

@@ -78,7 +78,7 @@ def test_every_class_takes_trainers_arguments(name, tmp_path):
     groups = optimizer.param_groups
     assert {(group["lr"], group["weight_decay"]) for group in groups} == {(RATE, 0.05), (RATE, 0)}
     assert {group.get("use_muon") for group in groups} == ({True, False} if "Muon" in name else {None})
-    expected = {"Lion": (0.9, 0.99), "NorMuon": (0.9, 0.95)}.get(name, (0.8, 0.95))
+    expected = (0.9, 0.99) if name == "Lion" else (0.8, 0.95)
     assert optimizer.defaults.get("betas", expected)[:2] == expected
 
 

@@ -23,7 +23,7 @@ def toy(p, g, state, hp):
     """Stores its inputs, by exact operations: the weight as m, and the gradient as v."""
     state.m = p
     if not hp.lone:
-        state.v = g
+        state.v = abs(g)
     return ops.where(g > 0, p + hp.lr * ops.sign(p), p)
 
 

@@ -103,7 +103,7 @@ class Run:
             assert rescaled.sum() <= 1 + len(rescaled) // 20
             for key, expected in twin.moments(b).items():
                 wrong = ~ours.moments(a)[key].isclose(expected, rtol=1e-5, atol=1e-7).flatten()
-                if not key.startswith("accumulator"):
+                if expected.shape == a.shape and not key.startswith("accumulator"):
                     wrong &= ~rescaled.repeat_interleave(256)[: a.numel()]
                 assert wrong.sum() <= 4 + a.numel() // 500
 

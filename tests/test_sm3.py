@@ -12,6 +12,7 @@ from helpers import (
     assert_same_run,
     clone,
     give_grads,
+    guarded,
     make_params,
     oracle,
     params_of,
@@ -22,7 +23,6 @@ from helpers import (
     travel_error,
     unchanged,
 )
-from test_kernels import guarded
 
 import leanstep
 

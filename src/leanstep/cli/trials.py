@@ -111,11 +111,12 @@ def _against_reference(name: str, device: torch.device, dtype: torch.dtype, **op
     return backend
 
 
-def _against_muon(name: str, device: torch.device) -> str:
+def _against_muon(name: str, device: torch.device, bits: int) -> str:
     """The iteration runs in bfloat16, so two devices agree only to a few percent of the distance moved."""
     start = _params(CPU)
-    ours = getattr(leanstep, name)(_params(device), lr=0.25, flatten=False, state_bits=32)
-    reference = getattr(leanstep, name)(_params(CPU), lr=0.25, flatten=False, state_bits=32, backend="torch")
+    build = partial(getattr(leanstep, name), lr=0.25, flatten=False, state_bits=bits)
+    ours = build(_params(device))
+    reference = build(_params(CPU), backend="torch")
     _train(STEPS, ours, reference)
     for param, twin, before in zip(_params_of(ours), _params_of(reference), start, strict=True):
         if not (param.cpu() - twin).norm() <= 0.05 * (twin - before).norm():
@@ -175,8 +176,8 @@ def trials(device: torch.device) -> Iterator[Trial]:
         for bits in (32, 16, 8, 4) if name in WITH_FOUR_BITS else (32, 16, 8):
             run = partial(_against_reference, name, device, torch.float32, state_bits=bits)
             yield Trial(f"{name}, {bits} bits", run)
-    for name in ("Muon", "NorMuon"):
-        yield Trial(f"{name}, 32 bits", partial(_against_muon, name, device))
+    for name, bits in itertools.product(("Muon", "NorMuon"), (32, 16, 8)):
+        yield Trial(f"{name}, {bits} bits", partial(_against_muon, name, device, bits))
     yield Trial("SGD, 8-bit gradients", partial(_packed_gradients, device))
     adamw = partial(_against_reference, "AdamW", device)
     yield Trial("AdamW, 8 bits, bfloat16 weights", partial(adamw, torch.bfloat16))
