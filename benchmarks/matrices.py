@@ -23,7 +23,7 @@ REFERENCES = {
     "muon": "muon-torch",
 }
 SIZES = dict(width=256, layers=4, context=64, batch=16, loss_steps=600)
-RATES = {"came": (1.25e-4, 2.5e-4, 5e-4), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2e-3, 4e-3, 8e-3)}
+RATES = {"came": (6e-5, 1.25e-4, 2.5e-4), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2e-3, 4e-3, 8e-3)}
 
 
 def time(arguments: argparse.Namespace) -> None:

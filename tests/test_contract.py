@@ -54,7 +54,8 @@ def test_kernels_equal_the_torch_back_end(kernel, name):
     for a, b, before in zip(copies, params, start, strict=True):
         assert travel_error([ours.full_weights(a)], [theirs.full_weights(b)], [before]) < 0.003
         for key, expected in theirs.moments(b).items():  # the last place may tip a rare one over
-            is_sum = expected.shape != b.shape  # of a row or column, which the back ends add in other orders
+            # The back ends add in other orders, which only float32 state shows.
+            is_sum = key in ours.state[a] and ours.state[a][key].dtype == torch.float32
             assert (~ours.moments(a)[key].isclose(expected, rtol=1e-5 * is_sum, atol=0)).sum() <= 8
     assert_identical(ours.full_weights(copies[0])[2050:2052], start[0][2050:2052])
 

@@ -23,7 +23,9 @@ def test_docstrings(name):
 def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {"__name__": "page"})
+    names = {"__name__": "page"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), names)
+    names.clear()  # torch hides a parameter's hooks from the garbage collector, and a hook may hold these
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path

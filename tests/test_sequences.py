@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from helpers import DTYPES, assert_identical, clone, guarded, params_of, through
 
 import leanstep
 
-BUILDERS = [entry.build for entry in ENTRIES.values()]
+BUILDERS = [
+    partial(entry.build, flatten=False) if "Muon" in name else entry.build for name, entry in ENTRIES.items()
+]
 BUILDERS += [lambda params, **options: leanstep.SM3(params, momentum=0.5, state_bits=8, **options)]
 
 
@@ -91,10 +94,14 @@ class Run:
         assert ours.memory()["backend"] in (self.target.backend, None)
         assert ours.skipped() == twin.skipped()
         assert all((guard == 77).all() for guard in self.guards)
+        # Muon's iteration is in bfloat16, and spreads one tipped element over the whole matrix.
+        iterates = "Muon" in type(ours).__name__
         for (a, b), before in zip(pairs, start, strict=True):
+            moved = (b - before).abs().float()
+            allowed = 0.1 * moved.mean() if iterates and a.dim() > 1 else 1e-4 * moved
             assert_identical(a.grad, b.grad)
             # Rounding in the last place may tip an element over to the next code, or Lion's sign.
-            close = (a - b).abs() <= 2 * torch.finfo(a.dtype).eps * b.abs() + 1e-4 * (b - before).abs() + 1e-7
+            close = (a - b).abs() <= 2 * torch.finfo(a.dtype).eps * b.abs() + allowed + 1e-7
             assert (~close).sum() <= a.numel() // 5000
             # It may also decide whether a sum cancels to exactly zero, and with that a block's scale.
             rescaled = torch.zeros(-(-a.numel() // 256), dtype=torch.bool, device=a.device)
@@ -102,7 +109,8 @@ class Run:
                 rescaled |= ours.state[a][key] != twin.state[b][key]
             assert rescaled.sum() <= 1 + len(rescaled) // 20
             for key, expected in twin.moments(b).items():
-                wrong = ~ours.moments(a)[key].isclose(expected, rtol=1e-5, atol=1e-7).flatten()
+                rtol = 0.02 if iterates and expected.shape != a.shape else 1e-5
+                wrong = ~ours.moments(a)[key].isclose(expected, rtol=rtol, atol=1e-7).flatten()
                 if expected.shape == a.shape and not key.startswith("accumulator"):
                     wrong &= ~rescaled.repeat_interleave(256)[: a.numel()]
                 assert wrong.sum() <= 4 + a.numel() // 500
