@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import os
 import sys
@@ -91,12 +90,6 @@ def compiled(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def pytest_collection_finish():
-    """The imported libraries have millions of objects, which every garbage collection would visit."""
-    gc.collect()
-    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ from helpers import run_python
 import leanstep
 from leanstep.backends import self_check
 from leanstep.cli import corpus, main, trials
+from leanstep.integrations.choice import optimizer_classes
 
 TEXT = "The naïve fox jumps over the lazy dog.\n" * 200
 
@@ -99,7 +100,7 @@ def test_check_passes_every_optimizer_at_every_width(device):
     assert report["ok"] and report["backend"] == backend and report["versions"]["torch"] == torch.__version__
     assert {(check["ok"], check["backend"]) for check in report["checks"]} == {(True, backend)}
     names = {check["name"] for check in report["checks"]}
-    classes = set(leanstep.__all__) - {"analysis", "estimate", "parameter_groups"}
+    classes = optimizer_classes(leanstep)
     assert {f"{name}, {bits} bits" for name in classes for bits in (32, 16, 8)} | {"AdamW, 4 bits"} <= names
     assert ({"CUDA graph replay", "Host offload"} <= names) == (device == "cuda")
     assert report["timing"]["ratio"] > 0 and f"/{len(names)}" in result.stderr
