@@ -2,7 +2,7 @@
 
 import torch
 
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import Flag, Fraction, Momentum, NonNegative, Real, Square, Statistic, Weights, ops, rule
 
 
@@ -31,7 +31,7 @@ def adafactor(p, g, state, hp):
     return p * (1 - hp.lr * hp.weight_decay) - size / ops.maximum(1, ops.rms(u) / hp.d) * u
 
 
-class Adafactor(FusedOptimizer, rule=adafactor):
+class Adafactor(Optimizer, rule=adafactor):
     """torch.optim.Adafactor."""
 
 
@@ -58,7 +58,7 @@ def muon(p, g, state, hp):
     return p * (1 - hp.lr * hp.weight_decay) - hp.lr * ops.on_matrix(orthogonalized, u, torch.bfloat16)
 
 
-class Muon(FusedOptimizer, rule=muon):
+class Muon(Optimizer, rule=muon):
     """torch.optim.Muon."""
 
 
@@ -105,5 +105,5 @@ def prodigy(p, g, state, hp):
     )
 
 
-class Prodigy(FusedOptimizer, rule=prodigy):
+class Prodigy(Optimizer, rule=prodigy):
     """prodigyopt.Prodigy."""

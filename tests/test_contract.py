@@ -158,5 +158,6 @@ def test_a_rule_without_a_4_bit_code_says_so(name):
 
 
 def test_the_catalog_has_every_element_wise_class():
-    tested_apart = {"Adam", "AnalysisAdam", "FairseqAdam", "SM3", "analysis", "estimate", "parameter_groups"}
-    assert {entry.cls.__name__ for entry in ENTRIES.values()} == set(leanstep.__all__) - tested_apart
+    classes = {name for name in leanstep.__all__ if name[0].isupper()}
+    tested_apart = {"Adam", "AnalysisAdam", "FairseqAdam", "Optimizer", "SM3"}
+    assert {entry.cls.__name__ for entry in ENTRIES.values()} == classes - tested_apart

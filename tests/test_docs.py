@@ -2,6 +2,7 @@
 
 import doctest
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,13 @@ import leanstep
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITHOUT_EXAMPLES = {"Adam", "AnalysisAdam", "Optimizer", "analysis", "rule", "testing"}
+INSIDE = {"rule.rule", "testing.check_optimizer"}
 
 
-@pytest.mark.parametrize("name", sorted(set(leanstep.__all__) - {"Adam", "AnalysisAdam", "analysis"}))
+@pytest.mark.parametrize("name", sorted(set(leanstep.__all__) - WITHOUT_EXAMPLES | INSIDE))
 def test_docstrings(name):
-    test = doctest.DocTestParser().get_doctest(getattr(leanstep, name).__doc__, {}, name, None, 0)
+    test = doctest.DocTestParser().get_doctest(attrgetter(name)(leanstep).__doc__, {}, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted and not failed
 

@@ -12,7 +12,7 @@ from helpers import assert_same_run, make_params, params_of
 import leanstep
 from leanstep import bnb
 from leanstep.engine.hyperparams import COMMON
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.integrations.choice import check_choice, optimizer_classes
 from leanstep.integrations.options import parse_options
 from leanstep.integrations.training_arguments import MEMORY_SAVING
@@ -99,7 +99,7 @@ def test_a_new_class_is_found_and_gets_only_what_means_the_same(defaults, expect
     def descent(p, g, state, hp):
         return p - hp.lr * g
 
-    class Newcomer(FusedOptimizer, rule=descent):
+    class Newcomer(Optimizer, rule=descent):
         pass
 
     monkeypatch.setattr(leanstep, "Newcomer", Newcomer, raising=False)

@@ -8,7 +8,7 @@ from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads
 from test_codes import random_moments
 
 import leanstep
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import Flag, Momentum, Real, Square, ops, rule
 
 
@@ -27,7 +27,7 @@ def toy(p, g, state, hp):
     return ops.where(g > 0, p + hp.lr * ops.sign(p), p)
 
 
-class Toy(FusedOptimizer, rule=toy):
+class Toy(Optimizer, rule=toy):
     pass
 
 

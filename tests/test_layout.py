@@ -16,7 +16,7 @@ LAYERS = [
     {"integrations"},
     {"bnb"},
     {"__init__"},
-    {"analysis", "estimation"},
+    {"analysis", "estimation", "testing"},
     {"param_groups", "optimizers"},
     {"engine"},
     {"checkpoint", "backends"},

@@ -7,12 +7,12 @@ import torch
 from helpers import clone, make_params, params_of, run_python, train, travel_error, unchanged
 
 import leanstep
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import Flag, Momentum, NonNegative, Square, Statistic, ops, rule
 
 
 def optimizer_of(update, **declarations):
-    class Custom(FusedOptimizer, rule=rule(**declarations)(update)):
+    class Custom(Optimizer, rule=rule(**declarations)(update)):
         pass
 
     return Custom
@@ -75,10 +75,10 @@ def test_state_has_any_count_and_any_order(target, order):
 
 CHANGED_CONSTANT = """
 import sys, torch
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import rule
 SIZE = float(sys.argv[1])
-class Custom(FusedOptimizer, rule=rule()(lambda p, g, state, hp: p - SIZE * g)): pass
+class Custom(Optimizer, rule=rule()(lambda p, g, state, hp: p - SIZE * g)): pass
 param = torch.nn.Parameter(torch.zeros(9))
 param.grad = torch.ones(9)
 Custom([param], 1, backend="numba").step()

@@ -1,11 +1,12 @@
 """Fused PyTorch optimizers with a quarter of the state.
 
-The names in ``__all__`` are the public interface. So are those of ``leanstep.analysis`` and
-``leanstep.bnb``; every other submodule is internal.
+The names in ``__all__`` are the public interface. So are those of ``leanstep.analysis``,
+``leanstep.bnb``, ``leanstep.rule`` and ``leanstep.testing``; every other submodule is internal.
 """
 
-from leanstep import analysis
+from leanstep import analysis, rule, testing
 from leanstep.analysis.adam import AnalysisAdam
+from leanstep.engine.optimizer import Optimizer
 from leanstep.estimation import estimate
 from leanstep.optimizers.adafactor import Adafactor
 from leanstep.optimizers.adagrad import Adagrad
@@ -43,11 +44,14 @@ __all__ = [
     "Lion",
     "Muon",
     "NorMuon",
+    "Optimizer",
     "RMSprop",
     "analysis",
     "estimate",
     "parameter_groups",
+    "rule",
+    "testing",
 ]
 
-for _name in {*__all__} - {"analysis", "estimate", "parameter_groups"}:
+for _name in filter(lambda name: name[0].isupper(), __all__):
     globals()[_name].__module__ = __name__  # so that a pickle does not depend on where the class's file is

@@ -14,7 +14,7 @@ from leanstep.analysis.hyperparameters import coupled_decay
 from leanstep.analysis.roster import Followed, Roster
 from leanstep.analysis.sample import Sample
 from leanstep.engine.hyperparams import max_norm
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import parsers
 from leanstep.rule.wrappers import CLIP_EPS
 from leanstep.state import sharding
@@ -74,7 +74,7 @@ class Observer:
     def _moment(self, param: Tensor, name: str) -> Tensor | None:
         if not self._optimizer.state.get(param):
             return None
-        ours = isinstance(self._optimizer, FusedOptimizer)
+        ours = isinstance(self._optimizer, Optimizer)
         moment = (self._optimizer.moments(param) if ours else self._optimizer.state[param])[name]
         # State that a resized parameter has outgrown is for the optimizer to refuse, or its user to replace.
         return moment if sharding.local(moment).shape == sharding.local(param).shape else None
@@ -124,7 +124,7 @@ class Observer:
     @torch.no_grad()
     def _begin(self, *_: Any) -> None:
         """Sample just before a step, by when the model has been moved, resumed, unfrozen or changed."""
-        if isinstance(self._optimizer, FusedOptimizer) and self._optimizer._steps_in_backward():
+        if isinstance(self._optimizer, Optimizer) and self._optimizer._steps_in_backward():
             raise RuntimeError(
                 "observe needs the gradients that step_in_backward() frees. Use one at a time."
             )
@@ -161,7 +161,7 @@ class Observer:
             None if group is None else sharding.local_grad(param, param.grad).to_dense()
             for param, group in zip(sample.params, groups, strict=True)
         )
-        if isinstance(self._optimizer, FusedOptimizer) and (limit := max_norm(self._optimizer.param_groups)):
+        if isinstance(self._optimizer, Optimizer) and (limit := max_norm(self._optimizer.param_groups)):
             for square in self._optimizer._stepper.totals:  # there is none if nothing had a gradient
                 g = g * (limit / (square.sqrt() + CLIP_EPS)).clamp(max=1).to(g)
         decays = (coupled_decay(group) for group in groups if group is not None)
@@ -219,7 +219,7 @@ def observe(
         blocks: How many blocks of 256 to sample from each tensor. By default 32 to 256, by its size.
     """
     inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it
-    ours = isinstance(inner, FusedOptimizer) and inner._spec.rule.name == "adam"
+    ours = isinstance(inner, Optimizer) and inner._spec.rule.name == "adam"
     if not (ours or isinstance(inner, torch.optim.Adam)):
         raise TypeError(f"observe follows torch's or leanstep's Adam and AdamW, not {type(inner).__name__}.")
     if any(group.get("amsgrad") for group in inner.param_groups):

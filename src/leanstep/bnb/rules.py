@@ -5,8 +5,8 @@ from torch import Tensor
 
 from leanstep.checkpoint.bitsandbytes import NORM_HISTORY_KEY
 from leanstep.optimizers import adam, sgd
-from leanstep.rule import Array, Count, Flag, Hyperparams, NonNegative, Rule, State, Value, ops
-from leanstep.rule.define import Update
+from leanstep.rule import Array, Count, Flag, Hyperparams, NonNegative, State, Value, ops
+from leanstep.rule.define import Rule, Update
 from leanstep.rule.tracing import keep_state_where
 
 NORM_HISTORY = 100

@@ -13,7 +13,7 @@ from torch import Tensor
 import leanstep
 from leanstep.backends.self_check import Mismatch, differs
 from leanstep.cli.training import timed
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 
 CPU = torch.device("cpu")
 SHAPES = (40, 256), (9, 5, 47), (301,)
@@ -79,12 +79,12 @@ def _train(steps: int, *optimizers: torch.optim.Optimizer) -> None:
         optimizer.step()
 
 
-def _compare(ours: FusedOptimizer, reference: torch.optim.Optimizer) -> str:
+def _compare(ours: Optimizer, reference: torch.optim.Optimizer) -> str:
     """Compare the weights, and the state if both optimizers are leanstep's. Return our back end."""
     pairs = list(zip(_params_of(ours), _params_of(reference), strict=True))
     if any(differs(param.detach().cpu(), twin.detach().cpu(), param.dtype) for param, twin in pairs):
         raise Mismatch("the weights differ")
-    if isinstance(reference, FusedOptimizer):
+    if isinstance(reference, Optimizer):
         for param, twin in pairs:
             moments = ours.moments(param)
             for name, expected in reference.moments(twin).items():

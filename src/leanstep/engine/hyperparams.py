@@ -17,7 +17,8 @@ from torch import Tensor
 from leanstep import backends
 from leanstep.checkpoint import CODE_KEY, FORM_KEY, FORMAT, FORMAT_KEY, WRAPPER_KEYS
 from leanstep.codecs import registry
-from leanstep.rule import Rule, parsers, wrappers
+from leanstep.rule import parsers, wrappers
+from leanstep.rule.define import Rule
 from leanstep.state.config import GroupConfig
 
 Options = Mapping[str, Any]
@@ -112,7 +113,7 @@ class HyperparamSpec:
     """Other names that a group may use for an option."""
     translate: Callable[[Options], Options] = dict
     """From a group's parsed options to the names that the rule has for them."""
-    _configured: dict[Any, tuple[GroupConfig, tuple[float, ...]]] = field(default_factory=dict)
+    _configured: dict[Any, tuple[GroupConfig, tuple[float, ...]]] = field(default_factory=dict, init=False)
 
     def defaults(self, owner: str, given: Options) -> dict[str, Any]:
         """Check a constructor's arguments."""

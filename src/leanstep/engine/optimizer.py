@@ -1,6 +1,7 @@
 """The base of every optimizer."""
 
 import copy
+import dataclasses
 import os
 import threading
 import warnings
@@ -28,11 +29,17 @@ from leanstep.engine.groups import (
 )
 from leanstep.engine.hyperparams import HyperparamSpec, Options
 from leanstep.engine.step import Stepper
-from leanstep.rule import Rule, parsers
+from leanstep.rule import parsers
+from leanstep.rule.define import Rule
 from leanstep.state import extras, master_weights, sharding, tensors, watch
 from leanstep.state.placement import Placement
 
 _PLACE = "offload", "offload_dir", "resident_bytes"
+
+_EDITED = (
+    "A constant that the rule {} reads has changed, so it gets new kernels. If it changes often, make it a "
+    "hyperparameter."
+)
 
 
 class Memory(TypedDict):
@@ -43,8 +50,12 @@ class Memory(TypedDict):
     backend: str | None
 
 
-class FusedOptimizer(torch.optim.Optimizer):
-    """Runs a rule, as in `class Lion(FusedOptimizer, rule=lion)`, with its options and the common ones."""
+class Optimizer(torch.optim.Optimizer):
+    """The base of every optimizer here, and of your own: `class Mine(leanstep.Optimizer, rule=my_rule)`.
+
+    Such a class takes the parameters and `lr`, and by keyword the rule's other hyperparameters, `maximize`
+    and the common options that `AdamW` lists. `leanstep.rule.rule` has an example.
+    """
 
     _spec: HyperparamSpec
     _bnb_format: BnbFormat | None = None
@@ -61,19 +72,31 @@ class FusedOptimizer(torch.optim.Optimizer):
         aliases: Mapping[str, Any] = {},
         **others: Any,
     ) -> None:
-        """`hints` has the parsers of further options. Those in `omit` stay at their defaults."""
+        """Only `rule` is public. `hints` parses further options. Those in `omit` keep their defaults."""
         super().__init_subclass__(**others)
+        if rule is not None and not isinstance(rule, Rule):
+            raise TypeError(f"{rule!r:.60} is no rule. Put @leanstep.rule.rule(...) above the function.")
         if rule:
             rule = hyperparams.with_common_options(rule)
             known = {name: x for name, x in hyperparams.parsers_of(rule).items() if name not in omit}
             cls._spec = HyperparamSpec(rule, {**known, **hints}, fixed, aliases)
 
     def __init__(self, params: ParamsT, lr: Any = ..., **options: Any) -> None:
+        if not hasattr(self, "_spec"):
+            raise TypeError(f"{type(self).__name__} has no rule. Write class Mine(Optimizer, rule=my_rule).")
+        self._follow_edits()
         defaults = self._spec.defaults(type(self).__name__, options if lr is ... else {"lr": lr, **options})
         self._stepper = Stepper(enclosing_partition())
         self._placement = Placement()
         self._placement.choose(*(defaults[name] for name in _PLACE))
         super().__init__(params, defaults)
+
+    def _follow_edits(self) -> bool:
+        """Trace a user's rule again, and say whether its arithmetic has changed."""
+        if (rule := self._spec.rule.up_to_date()) is self._spec.rule:
+            return False
+        type(self)._spec = dataclasses.replace(self._spec, rule=rule)
+        return True
 
     def _param_states(self) -> list[tuple[Tensor, dict[str, Any]]]:
         """The state without what a wrapper keeps at its top."""
@@ -90,7 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 pickled["param_groups"] = [dict(group) for group in self.param_groups]
             return pickled
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedOptimizer":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         """No step comes between the copies of the weights and of the state."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         with self._stepper.lock:
@@ -153,6 +176,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._split_all()
 
     def _split_all(self) -> Groups:
+        if self._spec.rule.may_be_edited() and self._follow_edits():
+            warnings.warn(_EDITED.format(self._spec.rule.name), RuntimeWarning, stacklevel=2)
         return self._stepper.reader.read(self.param_groups, self._spec, self.defaults)
 
     @torch.compiler.disable  # the step is fused already, and a compiler cannot see through raw addresses

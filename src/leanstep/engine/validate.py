@@ -9,7 +9,8 @@ from torch import Tensor
 from leanstep._compat.torch_private import is_fake, sparse_values
 from leanstep.codecs import gradient
 from leanstep.engine.packed_gradient import PackedGradient
-from leanstep.rule import Rule, passes
+from leanstep.rule import passes
+from leanstep.rule.define import Rule
 from leanstep.rule.passes import Program
 from leanstep.state import sharding, tensors
 from leanstep.state.config import GroupConfig

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.engine.hyperparams import CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import (
     Hyperparams,
     NonNegative,
@@ -21,8 +21,8 @@ from leanstep.rule import (
     Value,
     ops,
     parsers,
-    rule,
 )
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.kinds import Kind
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _state(hp: Hyperparams) -> dict[str, Kind]:
     return dict(variance=Square(min_bits=32))
 
 
-@rule(
+@built_in_rule(
     state=_state,
     hyperparams=dict(
         beta2_decay=Real(), eps=NonNegative(length=2), d=NonNegative(), weight_decay=NonNegative()
@@ -80,9 +80,7 @@ def adafactor(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p * (1 - hp.lr * hp.weight_decay) - size / ops.maximum(1, ops.rms(u) / hp.d) * u
 
 
-class Adafactor(
-    FusedOptimizer, rule=adafactor, hints={"eps": _eps, "foreach": parsers.optional(parsers.flag)}
-):
+class Adafactor(Optimizer, rule=adafactor, hints={"eps": _eps, "foreach": parsers.optional(parsers.flag)}):
     """torch.optim.Adafactor. A matrix has one float32 of state for each row and each column.
 
     At a parameter's step t, with β = 1 − t^beta2_decay and weight decay λ::

@@ -9,15 +9,16 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import Hyperparams, NonNegative, Square, State, Value, ops, rule
+from leanstep.engine.optimizer import Optimizer
+from leanstep.rule import Hyperparams, NonNegative, Square, State, Value, ops
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@rule(
+@built_in_rule(
     state=dict(sum=Square()),
     hyperparams=dict.fromkeys(
         ("lr_decay", "initial_accumulator_value", "eps", "weight_decay"), NonNegative()
@@ -30,7 +31,7 @@ def adagrad(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p - hp.lr / (1 + (state.step - 1) * hp.lr_decay) * (g / (ops.sqrt(state.sum) + hp.eps))
 
 
-class Adagrad(FusedOptimizer, rule=adagrad, hints=torch_hints("foreach", "fused")):
+class Adagrad(Optimizer, rule=adagrad, hints=torch_hints("foreach", "fused")):
     """torch.optim.Adagrad with 1.02 bytes of state per parameter.
 
     At a parameter's step t, with g the gradient plus weight_decay·p::

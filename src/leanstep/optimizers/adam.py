@@ -10,8 +10,9 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops, rule
+from leanstep.engine.optimizer import Optimizer
+from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.kinds import Slot
 from leanstep.rule.parsers import torch_hints
 
@@ -73,7 +74,7 @@ def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tupl
     return p, state.exp_avg, root
 
 
-@rule(
+@built_in_rule(
     state=lambda hp: moments(hp.is_bounded, hp.amsgrad),
     hyperparams=dict(
         betas=Fraction(length=2),
@@ -95,7 +96,7 @@ def adam(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
 HINTS = torch_hints("foreach", "fused", "capturable")
 
 
-class Adam(FusedOptimizer, rule=adam, hints=HINTS):
+class Adam(Optimizer, rule=adam, hints=HINTS):
     """torch.optim.Adam with 2.03 bytes of state per parameter.
 
     As `AdamW`, except that `weight_decay` defaults to 0 and adds λ·p to the gradient, unless

@@ -10,15 +10,16 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.adam import bias_corrections, is_bounded, update_moments
-from leanstep.rule import Count, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops, rule
+from leanstep.rule import Count, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops
+from leanstep.rule.define import built_in_rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@rule(
+@built_in_rule(
     state=lambda hp: dict(
         exp_avg=Momentum(relative_to="exp_avg_sq", min_bits=8 if hp.is_bounded else 16),
         exp_avg_sq=Square(),
@@ -50,7 +51,7 @@ def ademamix(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p * (1 - hp.lr * hp.weight_decay) - mix / (ops.sqrt(state.exp_avg_sq) / second + hp.eps)
 
 
-class AdEMAMix(FusedOptimizer, rule=ademamix):
+class AdEMAMix(Optimizer, rule=ademamix):
     """AdamW with a second, slow momentum, which keeps 16 bits: 4.03 bytes of state per parameter.
 
     With AdamW's m and v, and weight decay λ::

@@ -10,7 +10,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint.dialect import FactoredDialect
 from leanstep.engine.hyperparams import CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.factored import (
     clipped_update,
     factors,
@@ -26,8 +26,8 @@ from leanstep.rule import (
     Value,
     ops,
     parsers,
-    rule,
 )
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.kinds import Kind
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def _check(group: Options) -> None:
     parsers.positive("clip_threshold", group["clip_threshold"])
 
 
-@rule(
+@built_in_rule(
     state=_state,
     hyperparams=dict(
         eps=NonNegative(length=2),
@@ -63,7 +63,7 @@ def came(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p - hp.lr * (update + hp.weight_decay * p)
 
 
-class CAME(FusedOptimizer, rule=came):
+class CAME(Optimizer, rule=came):
     """Adafactor with a momentum, which it trusts less where the updates scatter: 1.02 bytes per parameter.
 
     With F an average that is kept by row and by column, as in `FairseqAdafactor`, and weight decay λ::

@@ -10,7 +10,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.adam import adam, bias_corrections, decay_and_average
 from leanstep.rule import Hyperparams, State, Value, parsers
 
@@ -29,7 +29,7 @@ FIXED = {"decoupled_weight_decay": True}
 _ALIASES = {"adam_betas": "betas", "adam_eps": "eps"}
 
 
-class FairseqAdam(FusedOptimizer, rule=fairseq_adam, fixed=FIXED, aliases=_ALIASES):
+class FairseqAdam(Optimizer, rule=fairseq_adam, fixed=FIXED, aliases=_ALIASES):
     """fairseq's Adam. Its state is fp32 by default, 8 bytes per parameter, and 2.03 with `state_bits=8`.
 
     The moments are AdamW's, but eps is added before the bias correction::

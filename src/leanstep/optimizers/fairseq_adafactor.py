@@ -11,7 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import FORMAT_KEY
 from leanstep.checkpoint.dialect import Entries, FactoredDialect
 from leanstep.engine.hyperparams import CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.factored import clipped_update, second_moments
 from leanstep.rule import (
     Flag,
@@ -24,8 +24,8 @@ from leanstep.rule import (
     Value,
     ops,
     parsers,
-    rule,
 )
+from leanstep.rule.define import built_in_rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,7 +39,7 @@ def _check(group: Options) -> None:
     parsers.positive("clip_threshold", group["clip_threshold"])
 
 
-@rule(
+@built_in_rule(
     state=lambda hp: dict(exp_avg=Momentum(), **second_moments(hp)),
     hyperparams=dict(
         eps=NonNegative(length=2),
@@ -90,7 +90,7 @@ def _rate(lr: Any, relative_step: Any) -> Any:
     return 1.0 if lr is None else lr
 
 
-class FairseqAdafactor(FusedOptimizer, rule=fairseq_adafactor):
+class FairseqAdafactor(Optimizer, rule=fairseq_adafactor):
     """transformers' and fairseq's Adafactor. A matrix has one float32 of state for each row and each column.
 
     At a parameter's step t, with β = 1 − t^decay_rate and weight decay λ::

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.adam import bias_corrections, is_bounded, moments, update_moments
-from leanstep.rule import Flag, Fraction, Hyperparams, NonNegative, State, Value, ops, rule
+from leanstep.rule import Flag, Fraction, Hyperparams, NonNegative, State, Value, ops
+from leanstep.rule.define import built_in_rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@rule(
+@built_in_rule(
     state=lambda hp: moments(hp.is_bounded),
     hyperparams=dict(
         betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), adaptive=Flag()
@@ -32,7 +33,7 @@ def lamb(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p - hp.lr * ratio * u
 
 
-class LAMB(FusedOptimizer, rule=lamb):
+class LAMB(Optimizer, rule=lamb):
     """Adam for large batches, with 2.03 bytes of state per parameter. Each tensor moves by a share of itself.
 
     With AdamW's m and v, weight decay λ, and norms over the whole tensor::

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.sgd import check_nesterov, has_momentum
-from leanstep.rule import Flag, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
+from leanstep.rule import Flag, Hyperparams, Momentum, NonNegative, State, Value, ops
+from leanstep.rule.define import built_in_rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@rule(
+@built_in_rule(
     state=dict(velocity=Momentum()),  # it holds the learning rate, so it is not SGD's momentum_buffer
     hyperparams=dict(
         momentum=NonNegative(),
@@ -40,7 +41,7 @@ def lars(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p - u
 
 
-class LARS(FusedOptimizer, rule=lars):
+class LARS(Optimizer, rule=lars):
     """SGD for large batches, with 1.02 bytes of state per parameter. Each tensor has a rate of its own.
 
     With weight decay λ, η = trust_coefficient, and norms over the whole tensor::

@@ -10,14 +10,17 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
+from leanstep.engine.optimizer import Optimizer
+from leanstep.rule import Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops
+from leanstep.rule.define import built_in_rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@rule(state=dict(exp_avg=Momentum()), hyperparams=dict(betas=Fraction(length=2), weight_decay=NonNegative()))
+@built_in_rule(
+    state=dict(exp_avg=Momentum()), hyperparams=dict(betas=Fraction(length=2), weight_decay=NonNegative())
+)
 def lion(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     beta1, beta2 = hp.betas
     direction = ops.sign(beta1 * state.exp_avg + (1 - beta1) * g)
@@ -25,7 +28,7 @@ def lion(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p * (1 - hp.lr * hp.weight_decay) - hp.lr * direction
 
 
-class Lion(FusedOptimizer, rule=lion):
+class Lion(Optimizer, rule=lion):
     """Steps of one size, lr, in the direction of a momentum: 1.02 bytes of state per parameter.
 
     With gradient g and weight decay λ::

@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint.dialect import Dialect, Entries
 from leanstep.engine.hyperparams import CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers import adam, newton_schulz
 from leanstep.optimizers.newton_schulz import NewtonSchulz
 from leanstep.rule import (
@@ -24,8 +24,8 @@ from leanstep.rule import (
     Value,
     ops,
     parsers,
-    rule,
 )
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.kinds import Kind
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def scale(hp: Hyperparams) -> Value | float:
     return ops.sqrt(rows / columns) if hp.scaling == "spectral_norm" else 1.0
 
 
-@rule(
+@built_in_rule(
     state=state_of,
     hyperparams=dict(
         weight_decay=NonNegative(),
@@ -146,7 +146,7 @@ class MuonDialect(Dialect):
         return {"use_muon": True, **with_use_muon(group)}
 
 
-class MuonBase(FusedOptimizer):
+class MuonBase(Optimizer):
     _dialect = MuonDialect()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.sgd import has_momentum
-from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops, rule
+from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.kinds import OtherForm
 from leanstep.rule.parsers import torch_hints
 
@@ -26,7 +27,7 @@ _VARIANCE = dict(variance=Square(other_form=_FROM_SQUARE))
 _SQUARE = dict(square_avg=Square(other_form=_FROM_VARIANCE))
 
 
-@rule(
+@built_in_rule(
     state=lambda hp: dict(
         momentum_buffer=Momentum(), **_VARIANCE if hp.centered else _SQUARE, grad_avg=Momentum()
     ),
@@ -61,7 +62,7 @@ def _add_square(variance: Tensor, mean: Tensor) -> Tensor:
     return variance + mean.square()
 
 
-class RMSprop(FusedOptimizer, rule=rmsprop, hints=torch_hints("foreach", "capturable")):
+class RMSprop(Optimizer, rule=rmsprop, hints=torch_hints("foreach", "capturable")):
     """torch.optim.RMSprop with 1.02 bytes of state per parameter, and as much for each of its two options.
 
     With g the gradient plus weight_decay·p::

@@ -9,8 +9,9 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions, Options
-from leanstep.engine.optimizer import FusedOptimizer
-from leanstep.rule import Flag, Hyperparams, Momentum, NonNegative, Real, State, Value, ops, rule
+from leanstep.engine.optimizer import Optimizer
+from leanstep.rule import Flag, Hyperparams, Momentum, NonNegative, Real, State, Value, ops
+from leanstep.rule.define import built_in_rule
 from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def direction(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return u + hp.momentum * state.momentum_buffer if hp.nesterov else state.momentum_buffer
 
 
-@rule(
+@built_in_rule(
     state=dict(momentum_buffer=Momentum(starts_count=True)),
     hyperparams=dict(momentum=NonNegative(), dampening=Real(), weight_decay=NonNegative(), nesterov=Flag()),
     flags=dict(has_momentum=has_momentum),
@@ -49,7 +50,7 @@ def sgd(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
 HINTS = torch_hints("foreach", "fused")
 
 
-class SGD(FusedOptimizer, rule=sgd, hints=HINTS):
+class SGD(Optimizer, rule=sgd, hints=HINTS):
     """torch.optim.SGD, whose momentum takes 1.02 bytes per parameter.
 
     With g the gradient plus weight_decay·p::

@@ -9,15 +9,16 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT, StateDict
 from leanstep.codecs.base import TINY
 from leanstep.engine.hyperparams import AS_ORIGINAL, CommonOptions
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers.sgd import has_momentum
-from leanstep.rule import AxisMaxima, Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
+from leanstep.rule import AxisMaxima, Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops
+from leanstep.rule.define import built_in_rule
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-@rule(
+@built_in_rule(
     state=dict(momentum_buffer=Momentum(), accumulator=AxisMaxima()),
     hyperparams=dict(momentum=Fraction(), beta=Fraction(), eps=NonNegative(), weight_decay=NonNegative()),
     flags=dict(has_momentum=has_momentum),
@@ -33,7 +34,7 @@ def sm3(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p * (1 - hp.lr * hp.weight_decay) - hp.lr * u
 
 
-class SM3(FusedOptimizer, rule=sm3, omit=["maximize"]):
+class SM3(Optimizer, rule=sm3, omit=["maximize"]):
     """Adaptive steps from one fp32 accumulator for each row, column and further axis: almost no state.
 
     With γ = beta, or 1 if beta is 0, and an element's accumulators aᵢ::

@@ -13,6 +13,12 @@ from torch import Tensor
 
 from leanstep.rule.graph import Extent, Node, apply, as_condition, as_number, constant, leaf, node
 
+__all__ = [
+    *("ema", "exp", "log", "maximum", "minimum", "sign", "sqrt", "where"),
+    *("max", "mean", "norm", "rms", "sum"),
+    *("matrix_shape", "on_matrix", "on_tensors"),
+]
+
 Per = Literal["row", "column", "matrix", "tensor", "optimizer"]
 
 totals: ContextVar[list[Node]] = ContextVar("totals")

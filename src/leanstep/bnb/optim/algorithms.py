@@ -13,7 +13,8 @@ from leanstep.engine.hyperparams import (
     with_common_options,
 )
 from leanstep.optimizers import adagrad, adam, ademamix, lion, rmsprop, sgd
-from leanstep.rule import Rule, parsers
+from leanstep.rule import parsers
+from leanstep.rule.define import Rule
 
 
 def _percentile(name: str, value: Any) -> int:

@@ -29,7 +29,7 @@ from leanstep.engine.backward import BUCKET_BYTES, BackwardHandle
 from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import Options
-from leanstep.engine.optimizer import FusedOptimizer
+from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import parsers
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State"]
@@ -42,7 +42,7 @@ class _Args:
         vars(self).update(values)
 
 
-class _Adapter(methods.Methods, FusedOptimizer):
+class _Adapter(methods.Methods, Optimizer):
     """Runs the algorithm that `optimizer_name` picks."""
 
     _algorithms: ClassVar[Mapping[str, Algorithm]]
