@@ -140,6 +140,6 @@ def _likeness(saved: Saved, cls: Any) -> tuple[int, ...] | None:
     # In our own checkpoints an unknown tensor is a wrapper's. In others it shows another algorithm.
     if (any(parsed) and not readable) or (unknown and not is_ours):
         return None
-    options = optimizer._spec.parsers.keys()
+    options = optimizer._spec.parsers.keys() - set(optimizer._spec.if_on)
     present = options & saved.groups[0].keys()
     return len(readable), -len(unknown), is_ours and present == options, len(present)

@@ -30,8 +30,8 @@ class GroupReader:
         """The groups as they stand. If only learning rates have changed, the last result is updated."""
         try:
             identities = [*map(id, sources), *map(id, map(itemgetter("params"), sources))]
-            codes = list(map(dict.get, sources, itertools.repeat(CODE_KEY)))
-            facts = list(map(spec.all_but_lr, sources)), codes, identities, defaults["backend"], spec.rule
+            rare = [list(map(dict.get, sources, itertools.repeat(key))) for key in (CODE_KEY, *spec.if_on)]
+            facts = list(map(spec.all_but_lr, sources)), rare, identities, defaults["backend"], spec.rule
             lrs = list(map(itemgetter("lr"), sources))
             if facts == self._facts and set(map(type, lrs)) == {float} and math.isfinite(sum(lrs)):
                 for hyperparams, lr in zip(self._groups.hyperparams, lrs, strict=True):

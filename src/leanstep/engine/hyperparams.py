@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -113,6 +113,8 @@ class HyperparamSpec:
     """Other names that a group may use for an option."""
     translate: Callable[[Options], Options] = dict
     """From a group's parsed options to the names that the rule has for them."""
+    if_on: Collection[str] = ()
+    """Flags that groups hold only while on. With a new key, no older distributed checkpoint loads."""
     _configured: dict[Any, tuple[GroupConfig, tuple[float, ...]]] = field(default_factory=dict, init=False)
 
     def defaults(self, owner: str, given: Options) -> dict[str, Any]:
@@ -127,22 +129,29 @@ class HyperparamSpec:
             raise TypeError(f"{owner} has no default for {missing[0]}. Pass it.")
         parsed = {name: parse(name, values.get(name)) for name, parse in known.items()}
         parsers.non_negative("lr", parsed["lr"])
-        return parsed
+        return self._without_off(parsed, {})
+
+    def _without_off(self, options: Options, defaults: Options) -> dict[str, Any]:
+        return {name: x for name, x in options.items() if name not in self.if_on or x or defaults.get(name)}
 
     def parse(self, group: Options, defaults: Options) -> dict[str, Any]:
         """Each group option's clean value."""
-        values = {**defaults, **group, **self.fixed}
-        return {name: parse(name, values[name]) for name, parse in self.parsers.items()}
+        values = {**dict.fromkeys(self.if_on, False), **defaults, **group, **self.fixed}
+        parsed = {name: parse(name, values[name]) for name, parse in self.parsers.items()}
+        return self._without_off(parsed, {**defaults, **group})
 
     @functools.cached_property
     def all_but_lr(self) -> Callable[[Options], tuple[Any, ...]]:
-        return operator.itemgetter(*(name for name in self.parsers if name != "lr"))
+        return operator.itemgetter(*(name for name in self.parsers if name not in ("lr", *self.if_on)))
+
+    def _key(self, group: Options, defaults: Options) -> tuple[Any, ...]:
+        flags = (group.get(name, defaults.get(name)) for name in self.if_on)
+        return self.all_but_lr(group), group.get(CODE_KEY), defaults["backend"], *flags
 
     def configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, list[float | Tensor]]:
         """A group's config and hyperparameters. Values that were seen before are not parsed again."""
         try:
-            key = self.all_but_lr(group), group.get(CODE_KEY), defaults["backend"]
-            config, numbers = self._configured[key]
+            config, numbers = self._configured[self._key(group, defaults)]
             lr = group["lr"]
         except (KeyError, TypeError):  # a list is no key
             return self._configure(group, defaults)
@@ -166,8 +175,8 @@ class HyperparamSpec:
         if len(self._configured) > 4096:  # a scheduler may change the betas at every step
             self._configured.clear()
         with contextlib.suppress(KeyError):
-            if is_immutable(values := self.all_but_lr(group)):
-                self._configured[values, group.get(CODE_KEY), defaults["backend"]] = config, numbers
+            if is_immutable(key := self._key(group, defaults)):
+                self._configured[key] = config, numbers
         return config, [options["lr"], *numbers]
 
     def renamed(self, group: Options) -> dict[str, Any]:
@@ -197,7 +206,7 @@ class HyperparamSpec:
             name: first.get(name, torch.tensor(kind.init(parsed), dtype=torch.float64, device="cpu"))
             for name, kind in self.rule.optimizer_state.items()
         }
-        return {**group, **parsed, **shared, **tags(group, parsed["state_bits"])}
+        return self._without_off({**group, **parsed, **shared, **tags(group, parsed["state_bits"])}, defaults)
 
     def loaded_group(self, saved: Options, present: Options, defaults: Options) -> dict[str, Any]:
         """A checkpoint's group, with the options that it lacks taken from the `present` one."""
@@ -207,7 +216,9 @@ class HyperparamSpec:
             kept.pop(CODE_KEY, None)
         parsed = self.parse({**present, **kept}, defaults)
         parsers.finite("lr", parsed["lr"])
-        return {**kept, **parsed, **tags({**present, **kept}, parsed["state_bits"])}
+        return self._without_off(
+            {**kept, **parsed, **tags({**present, **kept}, parsed["state_bits"])}, defaults
+        )
 
 
 def is_immutable(value: Any) -> bool:

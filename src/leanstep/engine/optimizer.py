@@ -70,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
         omit: Collection[str] = (),
         fixed: Mapping[str, Any] = {},
         aliases: Mapping[str, Any] = {},
+        if_on: Collection[str] = (),
         **others: Any,
     ) -> None:
         """Only `rule` is public. `hints` parses further options. Those in `omit` keep their defaults."""
@@ -79,7 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         if rule:
             rule = hyperparams.with_common_options(rule)
             known = {name: x for name, x in hyperparams.parsers_of(rule).items() if name not in omit}
-            cls._spec = HyperparamSpec(rule, {**known, **hints}, fixed, aliases)
+            cls._spec = HyperparamSpec(rule, {**known, **hints}, fixed, aliases, if_on=if_on)
 
     def __init__(self, params: ParamsT, lr: Any = ..., **options: Any) -> None:
         if not hasattr(self, "_spec"):

@@ -11,6 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import Optimizer
+from leanstep.optimizers import cautious
 from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops
 from leanstep.rule.define import built_in_rule
 from leanstep.rule.kinds import Slot
@@ -93,6 +94,19 @@ def adam(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     return p - hp.lr / first * (m / (root / second + hp.eps))
 
 
+def _cautious_adamw(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
+    if not (hp.cautious or hp.cautious_decay):
+        return adam.update(p, g, state, hp)
+    _, m, root = decay_and_average(p, g, state, hp)
+    first, second = bias_corrections(state, hp)
+    u = m / (root / second + hp.eps)
+    if hp.cautious:
+        u = cautious.masked(u, m, g)
+    return cautious.decayed(p, u, hp, hp.cautious_decay) - hp.lr / first * u
+
+
+adamw = adam.extend(_cautious_adamw, hyperparams=cautious.OPTIONS)
+
 HINTS = torch_hints("foreach", "fused", "capturable")
 
 
@@ -100,7 +114,7 @@ class Adam(Optimizer, rule=adam, hints=HINTS):
     """torch.optim.Adam with 2.03 bytes of state per parameter.
 
     As `AdamW`, except that `weight_decay` defaults to 0 and adds λ·p to the gradient, unless
-    `decoupled_weight_decay` is set.
+    `decoupled_weight_decay` is set. It has no cautious options.
 
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
     """
@@ -129,7 +143,7 @@ class Adam(Optimizer, rule=adam, hints=HINTS):
         super().__init__(params, lr, decoupled_weight_decay=decoupled_weight_decay, **own, **hints, **common)
 
 
-class AdamW(Adam, rule=adam, hints=HINTS, fixed={"decoupled_weight_decay": True}):
+class AdamW(Adam, rule=adamw, hints=HINTS, fixed={"decoupled_weight_decay": True}, if_on=cautious.OPTIONS):
     """torch.optim.AdamW with 2.03 bytes of state per parameter.
 
     At a parameter's step t, with gradient g and weight decay λ::
@@ -148,6 +162,8 @@ class AdamW(Adam, rule=adam, hints=HINTS, fixed={"decoupled_weight_decay": True}
         maximize: Ascend the gradient.
         foreach, fused, capturable: Harmless hints.
         differentiable: Must be False.
+        cautious: Move only the weights whose m has the sign of g, and divide by their share of the tensor.
+        cautious_decay: Do not decay the weights that the update moves away from zero.
         state_bits: 8, 16 or 32; or 4, for 1.06 bytes per parameter.
         min_quantized_numel: Tensors with fewer elements keep 32-bit state.
         weight_rounding: "stochastic", "nearest" or "compensated", for bfloat16 and float16 weights.
@@ -174,6 +190,8 @@ class AdamW(Adam, rule=adam, hints=HINTS, fixed={"decoupled_weight_decay": True}
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
     """
 
+    _dialect = cautious.TimmDialect()
+
     def __init__(
         self,
         params: ParamsT,
@@ -188,8 +206,11 @@ class AdamW(Adam, rule=adam, hints=HINTS, fixed={"decoupled_weight_decay": True}
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
         own = dict(betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
         hints = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
+        own.update(cautious=cautious, cautious_decay=cautious_decay)
         super(Adam, self).__init__(params, lr, **own, **hints, **common)

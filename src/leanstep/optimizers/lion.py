@@ -11,6 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import Optimizer
+from leanstep.optimizers import cautious
 from leanstep.rule import Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops
 from leanstep.rule.define import built_in_rule
 
@@ -19,16 +20,19 @@ if TYPE_CHECKING:
 
 
 @built_in_rule(
-    state=dict(exp_avg=Momentum()), hyperparams=dict(betas=Fraction(length=2), weight_decay=NonNegative())
+    state=dict(exp_avg=Momentum()),
+    hyperparams=dict(betas=Fraction(length=2), weight_decay=NonNegative(), **cautious.OPTIONS),
 )
 def lion(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     beta1, beta2 = hp.betas
     direction = ops.sign(beta1 * state.exp_avg + (1 - beta1) * g)
     state.exp_avg = ops.ema(state.exp_avg, g, beta2)
-    return p * (1 - hp.lr * hp.weight_decay) - hp.lr * direction
+    if hp.cautious:
+        direction = cautious.masked(direction, direction, g)
+    return cautious.decayed(p, direction, hp, hp.cautious_decay) - hp.lr * direction
 
 
-class Lion(Optimizer, rule=lion):
+class Lion(Optimizer, rule=lion, if_on=cautious.OPTIONS):
     """Steps of one size, lr, in the direction of a momentum: 1.02 bytes of state per parameter.
 
     With gradient g and weight decay λ::
@@ -38,7 +42,8 @@ class Lion(Optimizer, rule=lion):
 
     Args:
         lr: The paper advises 3 to 10 times less than for AdamW, with that much more `weight_decay`.
-        maximize, common: As for `AdamW`.
+        cautious: As for `AdamW`, with the update's sign in place of m's.
+        cautious_decay, maximize, common: As for `AdamW`.
 
     Example:
         >>> import torch, leanstep
@@ -52,6 +57,7 @@ class Lion(Optimizer, rule=lion):
     """
 
     _bnb_format = bnb_formats.LION
+    _dialect = cautious.TimmDialect()
 
     def __init__(
         self,
@@ -61,6 +67,9 @@ class Lion(Optimizer, rule=lion):
         weight_decay: float = 0,
         *,
         maximize: bool = False,
+        cautious: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
-        super().__init__(params, lr, betas=betas, weight_decay=weight_decay, maximize=maximize, **common)
+        own = dict(betas=betas, weight_decay=weight_decay, cautious=cautious, cautious_decay=cautious_decay)
+        super().__init__(params, lr, maximize=maximize, **own, **common)

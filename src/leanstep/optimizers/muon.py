@@ -12,7 +12,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint.dialect import Dialect, Entries
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import Optimizer
-from leanstep.optimizers import adam, newton_schulz
+from leanstep.optimizers import adam, cautious, newton_schulz
 from leanstep.optimizers.newton_schulz import NewtonSchulz
 from leanstep.rule import (
     Flag,
@@ -26,6 +26,7 @@ from leanstep.rule import (
     parsers,
 )
 from leanstep.rule.define import built_in_rule
+from leanstep.rule.hyperparams import Hyperparam
 from leanstep.rule.kinds import Kind
 
 if TYPE_CHECKING:
@@ -91,16 +92,19 @@ def scale(hp: Hyperparams) -> Value | float:
     return ops.sqrt(rows / columns) if hp.scaling == "spectral_norm" else 1.0
 
 
+HYPERPARAMS: dict[str, Hyperparam] = dict(
+    weight_decay=NonNegative(),
+    momentum=Fraction(),
+    nesterov=Flag(),
+    eps=NonNegative(),
+    betas=Fraction(length=2),
+    use_muon=Flag(),
+)
+
+
 @built_in_rule(
     state=state_of,
-    hyperparams=dict(
-        weight_decay=NonNegative(),
-        momentum=Fraction(),
-        nesterov=Flag(),
-        eps=NonNegative(),
-        betas=Fraction(length=2),
-        use_muon=Flag(),
-    ),
+    hyperparams={**HYPERPARAMS, **cautious.OPTIONS},
     flags=dict(
         iteration=_iteration,
         scaling=lambda group: group["adjust_lr_fn"] or "original",
@@ -114,10 +118,11 @@ def scale(hp: Hyperparams) -> Value | float:
     min_bits=4,
 )
 def muon(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
-    decayed = p * (1 - hp.lr * hp.weight_decay)
-    if is_muon(hp):
-        return decayed - hp.lr * scale(hp) * orthogonalized_momentum(g, state, hp)
-    return decayed - hp.lr * adamw_direction(g, state, hp)
+    u = orthogonalized_momentum(g, state, hp) if is_muon(hp) else adamw_direction(g, state, hp)
+    if hp.cautious:
+        u = cautious.masked(u, u, g)
+    lr = hp.lr * scale(hp) if is_muon(hp) else hp.lr
+    return cautious.decayed(p, u, hp, hp.cautious_decay) - lr * u
 
 
 HINTS: dict[str, parsers.Parser] = {
@@ -160,7 +165,7 @@ class MuonBase(Optimizer):
 _ADJUSTMENTS = parsers.optional(parsers.one_of("original", "match_rms_adamw"))
 
 
-class Muon(MuonBase, rule=muon, hints={**HINTS, "adjust_lr_fn": _ADJUSTMENTS}):
+class Muon(MuonBase, rule=muon, hints={**HINTS, "adjust_lr_fn": _ADJUSTMENTS}, if_on=cautious.OPTIONS):
     """torch.optim.Muon with 1.02 bytes of state per parameter, and AdamW for what is no hidden matrix.
 
     For a matrix of R rows and C columns, with momentum μ and weight decay λ::
@@ -180,7 +185,8 @@ class Muon(MuonBase, rule=muon, hints={**HINTS, "adjust_lr_fn": _ADJUSTMENTS}):
         flatten: True takes a tensor as one matrix, as suits a convolution. False takes it as a stack of
             matrices, as suits experts. None flattens four or more axes, and refuses three.
         state_bits: 8, 16 or 32. Only groups with `use_muon=False` take 4.
-        maximize, common: As for `AdamW`.
+        cautious: As for `AdamW`, with O in place of m.
+        cautious_decay, maximize, common: As for `AdamW`.
 
     Example:
         >>> import torch, leanstep
@@ -209,10 +215,13 @@ class Muon(MuonBase, rule=muon, hints={**HINTS, "adjust_lr_fn": _ADJUSTMENTS}):
         betas: Sequence[float] = (0.9, 0.95),
         flatten: bool | None = None,
         maximize: bool = False,
+        cautious: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
         own: dict[str, Any] = dict(weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, eps=eps)
         own.update(ns_coefficients=ns_coefficients, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
+        own.update(cautious=cautious, cautious_decay=cautious_decay)
         super().__init__(
             params, lr, use_muon=use_muon, betas=betas, flatten=flatten, maximize=maximize, **own, **common
         )

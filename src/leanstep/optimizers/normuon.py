@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint.dialect import Entries
 from leanstep.engine.hyperparams import CommonOptions
-from leanstep.optimizers import muon, newton_schulz
+from leanstep.optimizers import cautious, muon, newton_schulz
 from leanstep.rule import (
     Flag,
     Fraction,
@@ -45,10 +45,7 @@ def _update(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
         u = _normalized(muon.orthogonalized_momentum(g, state, hp), state, hp) * muon.scale(hp)
     else:
         u = muon.adamw_direction(g, state, hp)
-    decayed = p * (1 - hp.lr * hp.weight_decay)
-    if hp.cautious_wd:  # the product u·p could underflow
-        decayed = ops.where(ops.sign(u) * p < 0, p, decayed)
-    return decayed - hp.lr * u
+    return cautious.decayed(p, u, hp, hp.cautious_wd) - hp.lr * u
 
 
 def _state(hp: Hyperparams) -> dict[str, Kind]:
@@ -61,7 +58,7 @@ normuon = dataclasses.replace(
     name="normuon",
     update=_update,
     state=_state,
-    hyperparams={**muon.muon.hyperparams, "muon_beta2": Fraction(), "cautious_wd": Flag()},
+    hyperparams={**muon.HYPERPARAMS, "muon_beta2": Fraction(), "cautious_wd": Flag()},
     flags={**muon.muon.flags, "scaling": lambda group: group["adjust_lr"]},
 )
 
