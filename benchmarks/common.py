@@ -40,12 +40,17 @@ OPTIMIZERS = {
     "adafactor-transformers": Contender("transformers.optimization.Adafactor", _AS_IN_TRAINER),
     "came-original": Contender("came_pytorch.CAME"),
     "muon-torch": Contender("torch.optim.Muon"),
+    "prodigy-11": Contender("leanstep.Prodigy", {"slice_p": 11}),
+    "prodigy-original": Contender("prodigyopt.Prodigy", {"use_bias_correction": True}),
+    "prodigy-original-11": Contender("prodigyopt.Prodigy", {"slice_p": 11}),
+    "schedule-free": Contender("leanstep.AdamWScheduleFree", {"warmup_steps": 60}),
+    "schedule-free-original": Contender("schedulefree.AdamWScheduleFree", {"warmup_steps": 60}),
     "optimi": Contender("optimi.AdamW"),
     "torch-compiled": Contender("common.CompiledAdamW"),
     "leanstep-compensated": Contender("leanstep.AdamW", {"weight_rounding": "compensated"}),
 }
 
-for name in ("came", "muon", "normuon"):
+for name in ("came", "muon", "normuon", "prodigy", "schedule-free"):
     OPTIMIZERS[f"{name}-32"] = OPTIMIZERS[name]._replace(
         options={**OPTIMIZERS[name].options, "state_bits": 32}
     )

@@ -86,7 +86,9 @@ def final_loss(
     kept = [torch.nn.Parameter(param.detach().to(dtype)) for param in params] if rounding else params
     groups = kept if rounding else OPTIMIZERS[name].parameters_of(model, 0.01)
     optimizer = OPTIMIZERS[name].build(groups, lr=lr, weight_decay=0.01, **options)
-    scheduler = training.schedule(optimizer, arguments.loss_steps)
+    averages = hasattr(optimizer, "eval")  # a schedule-free optimizer warms itself up, and needs no decay
+    constant = torch.optim.lr_scheduler.ConstantLR
+    scheduler = constant(optimizer, 1) if averages else training.schedule(optimizer, arguments.loss_steps)
     for _ in range(arguments.loss_steps):
         next_gradients()
         for own, param in zip(kept, params, strict=True):
@@ -95,6 +97,8 @@ def final_loss(
         scheduler.step()
         for own, param in zip(kept, params, strict=True) if rounding else ():
             param.detach().copy_(own.detach())
+    if averages:
+        optimizer.eval()
     with torch.no_grad():
         return statistics.mean(model(part).item() for part in text.held_out(2048, model.context).split(128))
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import prodigyopt
 import torch
 
 import leanstep
@@ -110,6 +111,28 @@ def came(p, g, state, t, lr, weight_decay):
     return p - lr * (m / spread + weight_decay * p)
 
 
+def schedule_free(p, g, state, t, lr, weight_decay):
+    """The paper's three points, from y and the distance between x and z."""
+    gap = state.get("gap", 0)
+    x, z = p - 0.1 * gap, p + 0.9 * gap
+    v = average(state, "v", g * g, 0.999) / (1 - 0.999**t)
+    z = z - lr * (g / (v.sqrt() + 1e-8) + weight_decay * p)
+    x = x + (z - x) / t
+    state["gap"] = z - x
+    return 0.9 * x + 0.1 * z
+
+
+class Prodigy(prodigyopt.Prodigy):
+    def __init__(self, params, maximize=False, **options):
+        super().__init__(params, **options)
+        self.maximize = maximize
+
+    def step(self):
+        for p in self.param_groups[0]["params"] if self.maximize else ():
+            p.grad = -p.grad
+        super().step()
+
+
 class Entry(NamedTuple):
     cls: type
     options: dict
@@ -164,6 +187,11 @@ ENTRIES = {
     "CAME": Entry(leanstep.CAME, {**DECAYED, "lr": 0.003}, came, 1.3, 0.04),
     "Muon": Entry(leanstep.Muon, {**DECAYED, "lr": 0.05}, muon, 1.02, 0.15, tolerance=0.02),
     "NorMuon": Entry(leanstep.NorMuon, {**DECAYED, "lr": 0.05}, normuon, 1.04, 0.15, tolerance=0.02),
+    "Prodigy": Entry(leanstep.Prodigy, {"lr": 1.0, "weight_decay": 0.1, "d0": 0.01}, Prodigy, 8.04, 0.07),
+    "AdamWScheduleFree": Entry(leanstep.AdamWScheduleFree, {**DECAYED, "lr": 0.1}, schedule_free, 2.04, 0.07),
 }
 RULES = [name for name, entry in ENTRIES.items() if not entry.ours]
 """Those that differ in their rule, and not only in how they are stored."""
+IN_TORCH = [name for name in RULES if ENTRIES[name].reference.__module__.startswith("torch.")]
+BY_TENSOR = [name for name in ENTRIES if name != "Prodigy"]
+"""Those in which a tensor's step does not depend on the other tensors."""

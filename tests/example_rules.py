@@ -1,9 +1,9 @@
-"""A factored rule, a matrix rule and a rule with state of the whole optimizer, each with no engine code."""
+"""A factored rule and a matrix rule, each with no engine code."""
 
 import torch
 
 from leanstep.engine.optimizer import Optimizer
-from leanstep.rule import Flag, Fraction, Momentum, NonNegative, Real, Square, Statistic, Weights, ops, rule
+from leanstep.rule import Flag, Fraction, Momentum, NonNegative, Real, Square, Statistic, ops, rule
 
 
 @rule(
@@ -60,50 +60,3 @@ def muon(p, g, state, hp):
 
 class Muon(Optimizer, rule=muon):
     """torch.optim.Muon."""
-
-
-@rule(
-    state=dict(
-        exp_avg=Momentum(relative_to="exp_avg_sq"),
-        exp_avg_sq=Square(),
-        s=Momentum(min_bits=16),
-        p0=Weights(),
-        d=Statistic("optimizer", init=lambda group: group["d0"]),
-        d_max=Statistic("optimizer", init=lambda group: group["d0"]),
-        d_numerator=Statistic("optimizer"),
-    ),
-    hyperparams=dict(
-        lr=Real(1.0),
-        betas=Fraction((0.9, 0.999)),
-        eps=NonNegative(1e-8),
-        weight_decay=NonNegative(0.0),
-        use_bias_correction=Flag(False),
-        safeguard_warmup=Flag(False),
-        d0=NonNegative(1e-6),
-        d_coef=NonNegative(1.0),
-        growth_rate=NonNegative(1e30),
-    ),
-)
-def prodigy(p, g, state, hp):
-    beta1, beta2 = hp.betas
-    beta3 = ops.sqrt(beta2)
-    d = state.d
-    lr = d * hp.lr
-    state.exp_avg = ops.ema(state.exp_avg, d * g, beta1)
-    state.exp_avg_sq = ops.ema(state.exp_avg_sq, (d * g) ** 2, beta2)
-    if hp.use_bias_correction:
-        lr = lr * ops.sqrt(1 - beta2**state.step) / (1 - beta1**state.step)
-    state.s = beta3 * state.s + d / hp.d0 * (d if hp.safeguard_warmup else lr) * g
-    gain = ops.sum(d / hp.d0 * lr * ops.sum(g * (state.p0 - p)), per="optimizer")
-    state.d_numerator = beta3 * state.d_numerator + gain
-    denominator = ops.sum(abs(state.s), per="optimizer")
-    estimate = ops.where(denominator > 0, hp.d_coef * state.d_numerator / denominator, 0)
-    state.d_max = ops.maximum(state.d_max, estimate)
-    state.d = ops.minimum(state.d_max, ops.where(d == hp.d0, ops.maximum(d, estimate), d) * hp.growth_rate)
-    return p * (1 - lr * hp.weight_decay) - lr * state.exp_avg / (
-        ops.sqrt(state.exp_avg_sq) + state.d * hp.eps
-    )
-
-
-class Prodigy(Optimizer, rule=prodigy):
-    """prodigyopt.Prodigy."""

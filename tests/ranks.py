@@ -374,7 +374,7 @@ def a_partition_can_be_named():
 
 @scenario("two", "three", "four")
 def rows_columns_and_totals_are_of_whole_tensors():
-    for cls in (example_rules.Adafactor, functools.partial(example_rules.Prodigy, d0=1e-2)):
+    for cls in (example_rules.Adafactor, functools.partial(leanstep.Prodigy, d0=1e-2)):
         runs = [advance(cls(bag(sharded).parameters(), state_bits=32), 4) for sharded in (True, False)]
         torch.testing.assert_close(*map(wholes, runs))
         resumed = cls(bag().parameters(), state_bits=32)

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalog import ENTRIES
+from catalog import BY_TENSOR, ENTRIES
 from helpers import assert_same_run, params_of, unchanged
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +18,7 @@ import leanstep
 import leanstep.bnb as bnb
 
 BUILDERS = {
-    **{name: entry.build for name, entry in ENTRIES.items()},
+    **{name: ENTRIES[name].build for name in BY_TENSOR},
     "SM3": leanstep.SM3,
     "AnalysisAdam": leanstep.AnalysisAdam,
     "percentile": lambda params, **options: bnb.optim.Adam8bit(params, percentile_clipping=5, **options),

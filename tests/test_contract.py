@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from catalog import ENTRIES, RULES
+from catalog import ENTRIES, IN_TORCH, RULES
 from helpers import (
     SMALL_MODEL,
     assert_identical,
@@ -123,7 +123,7 @@ def test_zero_stays_zero_and_a_schedule_acts(name):
     assert rebuilt.state[frozen[0]].keys() == optimizer.state[params[0]].keys()
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if isinstance(ENTRIES[name].reference, type)])
+@pytest.mark.parametrize("name", IN_TORCH)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_torch_checkpoints_load_and_export(name, dtype):
     entry = ENTRIES[name]

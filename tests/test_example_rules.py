@@ -2,10 +2,9 @@
 
 import copy
 
-import prodigyopt
 import pytest
 import torch
-from example_rules import Adafactor, Muon, Prodigy
+from example_rules import Adafactor, Muon
 from helpers import (
     assert_same_run,
     clone,
@@ -18,6 +17,7 @@ from helpers import (
 )
 
 import leanstep
+from leanstep import Prodigy
 
 MATRICES = [(96, 64), (40, 130), (96, 64), (33, 33)]
 
@@ -49,31 +49,6 @@ def descend(optimizer, steps):
             param.grad += param.detach()
         optimizer.step()
     return optimizer
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, dict(use_bias_correction=True, safeguard_warmup=True, weight_decay=0.1, growth_rate=1.2)],
-    ids=str,
-)
-def test_prodigy_matches_the_package(options):
-    start = make_params(dtype=torch.float64)
-    groups = [[{"params": params[:1]}, {"params": params[1:]}] for params in (clone(start), clone(start))]
-    ours = descend(Prodigy(groups[0], state_bits=32, **options), 100)
-    theirs = descend(prodigyopt.Prodigy(groups[1], **options), 100)
-    assert travel_error(params_of(ours), params_of(theirs), start) < 1e-6
-    assert float(ours.param_groups[1]["d"]) == pytest.approx(theirs.param_groups[1]["d"], rel=1e-6)
-    assert theirs.param_groups[1]["d"] > 1e-3
-
-
-@pytest.mark.parametrize("bits", [32, 8])
-def test_prodigy_is_fused(kernel, bits):
-    start = make_params()
-    params = [torch.nn.Parameter(x.detach().to(kernel.device, copy=True)) for x in start]
-    ours = descend(Prodigy(params, d0=1e-3, state_bits=bits, backend=kernel.backend), 6)
-    reference = descend(Prodigy(clone(start), d0=1e-3, state_bits=bits, backend="torch"), 6)
-    assert ours.memory()["backend"] == kernel.backend and ours.param_groups[0]["d"] > 2e-3
-    assert travel_error(params, params_of(reference), start) < (1e-4 if bits == 32 else 0.01)
 
 
 @pytest.mark.parametrize("cls", [Adafactor, Muon, Prodigy])

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from catalog import ENTRIES
+from catalog import BY_TENSOR, ENTRIES
 from helpers import assert_identical, clone, give_grads, make_params, train
 
 import leanstep
@@ -40,7 +40,7 @@ def test_options_are_parsed_again_only_when_they_change():
         assert parse.call_count == 1
 
 
-@pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.parametrize("name", BY_TENSOR)
 def test_a_changing_set_of_gradients_is_followed_without_checking_a_tensor_twice(name):
     params = make_params([(4100,), (64, 65), (9,)] * 3)
     copies = clone(params)

@@ -20,7 +20,9 @@ from leanstep.optimizers.lars import LARS
 from leanstep.optimizers.lion import Lion
 from leanstep.optimizers.muon import Muon
 from leanstep.optimizers.normuon import NorMuon
+from leanstep.optimizers.prodigy import Prodigy
 from leanstep.optimizers.rmsprop import RMSprop
+from leanstep.optimizers.schedule_free import AdamWScheduleFree
 from leanstep.optimizers.sgd import SGD
 from leanstep.optimizers.sm3 import SM3
 from leanstep.param_groups import parameter_groups
@@ -38,6 +40,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "AnalysisAdam",
     "FairseqAdafactor",
     "FairseqAdam",
@@ -45,6 +48,7 @@ __all__ = [
     "Muon",
     "NorMuon",
     "Optimizer",
+    "Prodigy",
     "RMSprop",
     "analysis",
     "estimate",

@@ -43,6 +43,11 @@ class KernelSpec(NamedTuple):
         return self.grads == gradient.DTYPE
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether a slot holds only some of the elements."""
+        return any(slot.every > 1 for slot in self.layout)
+
+    @property
     def accumulates(self) -> bool:
         """Whether this is no step, but `accumulation`."""
         return self.weights == gradient.DTYPE
@@ -65,6 +70,8 @@ class KernelSpec(NamedTuple):
         has_nibbles = any(codec.codes_per_block != BLOCK for codec in self.layout.codecs.values())
         if pass_.sweep == "lines" and has_nibbles:
             return "sums of rows or columns over 4-bit state"
+        if self.is_sampled and (pass_.uses_shape or pass_.accumulator):
+            return "state that holds only some elements, beside rows or columns"
         if pass_.accumulator and (pass_.uses_shape or not pass_.writes):
             return "a rule that has AxisMaxima beside rows, columns or sums"
         matrices = (x for x in (*pass_.matrices, *pass_.reductions) if x.op == "matrix")

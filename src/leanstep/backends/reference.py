@@ -163,6 +163,9 @@ class _Sweep:
 
     def old_state(self, part: _Part) -> list[Tensor]:
         old = [part.slots[name].to(self.precision) for name in self.spec.pass_.slots]
+        for k, kind in enumerate(self.spec.pass_.slots.values()):
+            if kind.every > 1:
+                old[k] = old[k].masked_fill(part.indices % kind.every > 0, math.nan)
         bounds = [x[place] for x, place in zip(self.old_accumulators, part.places, strict=True)]
         return [*old, torch.stack(bounds).amin(0)] if bounds else old
 

@@ -64,3 +64,12 @@ def split(state: Mapping[str, Any], param: Any, schema: Schema) -> Mapping[str, 
             )
         shards[key] = sharding.local(whole)
     return shards
+
+
+def split_like(whole: Tensor, param: Any) -> Tensor:
+    """A tensor of the parameter's shape, sharded as that is."""
+    if sharding.is_sharded(whole) or not sharding.is_sharded(param):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole.detach(), param.device_mesh, param.placements, src_data_rank=None)

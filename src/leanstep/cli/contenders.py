@@ -47,6 +47,7 @@ CONTENDERS = {
     "came": Contender("leanstep.CAME", lr=1e-3),
     "muon": Contender("leanstep.Muon", {"adjust_lr_fn": "match_rms_adamw"}),
     "normuon": Contender("leanstep.NorMuon", {"adjust_lr": "rms_norm"}),
+    "prodigy": Contender("leanstep.Prodigy", {"use_bias_correction": True}, lr=1.0),
     "bitsandbytes": Contender("bitsandbytes.optim.AdamW8bit"),
     "torchao": Contender("torchao.optim.AdamW8bit"),
     "torchao-4": Contender("torchao.optim.AdamW4bit"),

@@ -23,6 +23,10 @@ def convert(saved: Saved, cls: Any, target: str, bits: int | None) -> dict[str, 
         raise ValueError(
             "Its 4-bit state does not record the parameters' shapes. Load it with its model, and save that."
         )
+    if target != "leanstep" and cls._exports_weights:
+        raise ValueError(
+            "Exporting it needs the weights. Load it with its model, and call export_state_dict()."
+        )
     kind = saved.forms[0].kind or "packed"
     optimizer = saved.build(cls, state_bits=bits or _default_bits(saved, target), checkpoint_form=kind)
     given = {key: state for _, key, state in saved.states}

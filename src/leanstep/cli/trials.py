@@ -33,6 +33,8 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "Adafactor": LARGE_STEPS,
     "FairseqAdafactor": {**LARGE_STEPS, "relative_step": False, "beta1": 0.5},
     "CAME": {**LARGE_STEPS, "lr": 0.025},
+    "Prodigy": {**LARGE_STEPS, "d0": 1.0},
+    "AdamWScheduleFree": LARGE_STEPS,
     "SM3": {**LARGE_STEPS, "momentum": 0.9},
 }
 """The hyperparameters of each class."""

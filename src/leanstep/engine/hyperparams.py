@@ -216,6 +216,9 @@ class HyperparamSpec:
             kept.pop(CODE_KEY, None)
         parsed = self.parse({**present, **kept}, defaults)
         parsers.finite("lr", parsed["lr"])
+        for name, kind in self.rule.optimizer_state.items():
+            number = (parsers.finite if kind.signed else parsers.non_negative)(name, saved.get(name))
+            kept[name] = torch.tensor(number, dtype=torch.float64, device="cpu")
         return self._without_off(
             {**kept, **parsed, **tags({**present, **kept}, parsed["state_bits"])}, defaults
         )

@@ -62,6 +62,8 @@ class Optimizer(torch.optim.Optimizer):
     """How bitsandbytes saves this algorithm, if it has it."""
     _keeps_saved_width = False
     _dialect = Dialect()
+    _exports_weights = False
+    """The state that it exports is computed from the weights."""
 
     def __init_subclass__(
         cls,
@@ -474,6 +476,8 @@ class Optimizer(torch.optim.Optimizer):
             values = master_weights.checked(param, values)
             rest = None
             if group.config.compensates(param):
+                if not group.has_state(param, self.state):  # state may start as the weights
+                    master_weights.write(param, None, values)
                 choose_resident_params(self._groups(), self.state, self._placement)
                 self._fit_state([(group, param)])
                 rest = self.state[param][residual.KEY]

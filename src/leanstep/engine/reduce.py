@@ -180,8 +180,13 @@ def _optimizer_value(first: Group, name: str) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64)
 
 
-def _write_optimizer_state(program: Program, groups: Sequence[Group], totals: list[Tensor]) -> None:
-    """It follows the first group's hyperparameters, and is written in place, as a CUDA graph needs."""
+def _write_optimizer_state(
+    program: Program, groups: Sequence[Group], totals: list[Tensor], in_place: bool
+) -> None:
+    """It follows the first group's hyperparameters.
+
+    Only a CUDA graph needs it written in place. That would change a value that the program has logged.
+    """
     changes = {old: new for old, new in program.small_state.items() if old.extent == Extent.OPTIMIZER}
     if not changes:
         return
@@ -197,7 +202,7 @@ def _write_optimizer_state(program: Program, groups: Sequence[Group], totals: li
         for old, new in zip(changes, results, strict=True)
     ]
     for old, new in zip(changes, kept, strict=True):
-        stored[old.detail].copy_(new)
+        stored[old.detail] = stored[old.detail].copy_(new) if in_place else new
     for group in groups:
         group.source.update(stored)
 
@@ -226,6 +231,7 @@ def run_reading_passes(
     groups: Sequence[Group],
     partition: Partition | None,
     totals: list[Tensor],
+    has_graph: bool,
 ) -> Iterator[tuple[Batch, Inputs]]:
     """Fill `totals`, store the new small state, and yield each batch with the inputs of its last pass.
 
@@ -256,7 +262,7 @@ def run_reading_passes(
     yield from sorted(ready, key=lambda pair: batches.index(pair[0]))  # tensors that overlap step in turn
     for member in (x for program, own in programs.items() if program.calls_on_matrix for x in own):
         yield from _finish([member], work.is_sharded)
-    _write_optimizer_state(first, groups, totals)
+    _write_optimizer_state(first, groups, totals, has_graph)
 
 
 def share_accumulators(work: Work) -> None:

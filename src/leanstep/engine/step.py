@@ -118,7 +118,15 @@ class Stepper:
         self.totals = []
         ready: Iterable[tuple[Batch, Inputs]] = zip(planned, inputs, strict=True)
         if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):
-            ready = reduce.run_reading_passes(work, planned, inputs, groups, self.partition, self.totals)
+            ready = reduce.run_reading_passes(
+                work,
+                planned,
+                inputs,
+                groups,
+                self.partition,
+                self.totals,
+                self._captured or capture.is_capturing(),
+            )
         for batch, own in ready:
             batch.step(work.tensors, own)
             del own  # it may hold a stack of matrices

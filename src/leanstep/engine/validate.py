@@ -40,6 +40,9 @@ def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: Group
     program = passes.cut(config.trace(param, state, grad))
     if program.needs_shape and param.is_complex():
         return "it is complex. Hold its real and imaginary parts in a real parameter"
+    is_sampled = any(slot.every > 1 for each in program.passes for slot in each.slots.values())
+    if is_sampled and (param.is_complex() or sharding.is_sharded(param)):
+        return "it is sharded or complex, so its state cannot skip elements. Use slice_p=1"
     if reason := config.rule.refuses(dict(config.flags), param.shape):
         return reason
     shard = sharding.local(param)
@@ -94,6 +97,10 @@ def _sharding_problem(param: Any, config: GroupConfig, program: Program) -> str 
             return "FSDP1 has flattened it, which hides its rows and columns. Use fully_shard"
         if program.needs_tensor_norms:
             return "FSDP1 has flattened it, which hides the norm of each tensor. Use fully_shard"
+        if config.rule.optimizer_state and torch.distributed.get_world_size() > 1:
+            return (
+                "FSDP1 shows the optimizer only a slice of it, which hides the other ranks. Use fully_shard"
+            )
         if len(program.passes) > 1 and torch.distributed.get_world_size() > 1:
             return (
                 "FSDP1 shows the optimizer only a slice of it, whose norm is not the model's. Clip with the "

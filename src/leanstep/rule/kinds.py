@@ -34,6 +34,8 @@ class Slot:
     starts_count: bool = False
     """The rule's first step treats it apart, so the step count starts with it, and torch keeps none."""
     other_form: OtherForm | None = None
+    every: int = 1
+    """Keep only one element in so many, in 16 bits or more. The others read as NaN."""
 
 
 class Momentum(Slot):
@@ -48,7 +50,7 @@ class Square(Slot):
 
 @dataclass(frozen=True, kw_only=True)
 class Weights(Slot):
-    """A slot that starts as the weights, and keeps their precision."""
+    """A slot that starts as the weights, in float32. If it is never assigned, bfloat16 weights stay that."""
 
     min_bits: int = 32
     init: Callable[[Tensor], Tensor] | None = torch.clone
@@ -70,6 +72,8 @@ class Statistic:
     signed: bool = True
     init: Callable[[Mapping[str, Any]], float] = lambda options: 0.0
     """For the whole optimizer: from the first group's options to the first value. Others start at zero."""
+    is_float64: bool = False
+    """For a sum over all steps, of which each tensor has one."""
 
 
 @dataclass(frozen=True)

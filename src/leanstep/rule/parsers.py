@@ -40,6 +40,12 @@ def positive(name: str, value: Any) -> float:
     return number
 
 
+def above_zero(name: str, value: Any) -> float:
+    if (number := finite(name, value)) <= 0:
+        raise _refuse(name, value, "above 0")
+    return number
+
+
 def fraction(name: str, value: Any) -> float:
     if not 0 <= (number := finite(name, value)) < 1:
         raise _refuse(name, value, "at least 0 and below 1")

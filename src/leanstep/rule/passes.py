@@ -122,6 +122,10 @@ class Program:
     def __init__(self, trace: Trace) -> None:
         kinds = dict(trace.kinds)
         by_element = {name: new for name, new in trace.state if isinstance(kinds[name], Slot | AxisMaxima)}
+        assigned = [new for name, new in by_element.items() if new is not tracing.read(name, kinds[name])]
+        needed = set(walk([trace.param, *assigned], _is_outside))
+        references = {getattr(kinds[name], "relative_to", None) for name in by_element}
+        by_element = {name: new for name, new in by_element.items() if new in needed or name in references}
         names = sorted(by_element, key=lambda name: isinstance(kinds[name], AxisMaxima))
         outputs = [trace.param, *(by_element[name] for name in names)]
         self.totals = trace.totals

@@ -11,8 +11,8 @@ from leanstep.codecs import Codec, books, dither, registry, residual
 from leanstep.codecs.floats import BFLOAT16, FLOAT32, FLOAT64
 from leanstep.rule import ops
 from leanstep.rule.define import Flags, Rule
-from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic
-from leanstep.rule.tracing import Trace
+from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic, Weights
+from leanstep.rule.tracing import Trace, read
 from leanstep.state.layout import Layout, scale_key
 from leanstep.state.schema import (
     WIDTH_KEY,
@@ -97,8 +97,7 @@ class GroupConfig(NamedTuple):
         present = frozenset(name for name in self.rule.slots if isinstance(state.get(name), Tensor))
         shape = local_real_view(param).shape
         facts = param.dim() > 1, self.has_row_only_state(param, state, grad), self.compensates(param)
-        precision = torch.promote_types(param.dtype, torch.float32).to_real()
-        return _schema(self, shape, precision, self.width(param, state), present, *facts)
+        return _schema(self, shape, param.dtype, self.width(param, state), present, *facts)
 
     def codec(self, slot: Slot, bits: int, precision: torch.dtype) -> Codec:
         bits = max(bits, slot.min_bits)
@@ -113,7 +112,7 @@ class GroupConfig(NamedTuple):
 def _schema(
     config: GroupConfig,
     shape: torch.Size,
-    precision: torch.dtype,
+    weights: torch.dtype,
     bits: int,
     present: frozenset[str],
     is_matrix: bool,
@@ -121,6 +120,7 @@ def _schema(
     is_compensated: bool,
 ) -> Schema:
     rule = config.rule
+    precision = torch.promote_types(weights, torch.float32).to_real()
     trace = rule.trace(config.flags, is_matrix, is_row_only)
     used = dict(trace.state)
     declared = {name: kind for name, kind in trace.kinds if isinstance(kind, Slot)}
@@ -129,7 +129,11 @@ def _schema(
         for position, (name, kind) in enumerate(declared.items())
         if name in used or name in present
     ]
-    layout = [slot.stored_in(config.codec(slot.kind, bits, precision)) for slot in slots]
+    codecs = {slot.name: config.codec(slot.kind, bits, precision) for slot in slots}
+    if weights == torch.bfloat16:
+        copies = (name for name, kind in declared.items() if isinstance(kind, Weights))
+        codecs |= {name: BFLOAT16 for name in copies if used.get(name) is read(name, declared[name])}
+    layout = [slot.stored_in(codecs[slot.name]) for slot in slots]
     if is_compensated:
         slots.append(_RESIDUAL)
         layout.append(_RESIDUAL.stored_in(residual.RESIDUAL))
@@ -151,7 +155,7 @@ def _aux_tensors(
         if isinstance(kind, Array):
             yield AuxTensor(name, kind, kind.shape, kind.dtype, optional=True)
         elif isinstance(kind, Statistic) and kind.per == "tensor":
-            yield AuxTensor(name, kind, (), precision, optional)
+            yield AuxTensor(name, kind, (), torch.float64 if kind.is_float64 else precision, optional)
         elif isinstance(kind, Statistic) and kind.per != "optimizer":
             axes = ops.extent_of(kind.per).axes(len(shape), config.flattens)
             yield AuxTensor(name, kind, reduced_shape(shape, axes), precision, optional, axes)

@@ -102,7 +102,7 @@ class _Edit:
 
 def with_representable_zeros(state: Mapping[str, Any], param: Tensor, schema: Schema) -> Mapping[str, Any]:
     """A relative codec cannot hold m beside a v that is all zero. A negligible v acts alike."""
-    for first, _, second, _ in schema.layout:
+    for first, _, second, *_ in schema.layout:
         if second and _is_float(state.get(second)):
             found = stored.parse_state(state, param, schema)
             if not found.tensors[second].any() and found.tensors[first].any():

@@ -12,7 +12,7 @@ FACTORS = "row_var", "exp_avg_sq_row", "exp_avg_res_row", "variance_neuron"
 MOMENTS = frozenset(
     [
         *("exp_avg", "exp_avg_sq", "exp_avg_slow", "momentum_buffer", "velocity"),
-        *("square_avg", "variance", "sum", "accumulator_0"),
+        *("square_avg", "variance", "sum", "accumulator_0", "p0", "z_offset"),
         *FACTORS,
     ]
 )

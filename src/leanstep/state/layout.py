@@ -63,16 +63,32 @@ class StoredSlot(NamedTuple):
     reference: str | None
     """The slot that a relative codec measures this one against."""
     dither_per_step: int
+    every: int = 1
+    """Above 1, the slot is flat floats, and holds only the elements whose index is a multiple of this."""
+
+    def shape(self, weights: Sequence[int]) -> tuple[int, ...]:
+        return code_shape(self.codec, weights) if self.every == 1 else (-(-math.prod(weights) // self.every),)
+
+    def held(self, span: slice) -> slice:
+        """The places in the blocks of `span` that the slot holds."""
+        return slice(-span.start % self.every, span.stop - span.start, self.every)
 
     def codes(self, state: Mapping[str, Tensor], span: slice) -> Tensor:
         """A view through `.data`, so that a tensor's version counts only other people's edits."""
+        if self.every > 1:
+            return state[self.name].data[-(-span.start // self.every) : -(-span.stop // self.every)]
         blocks = _blocks_of(span)
         length = self.codec.codes_per_block
         return state[self.name].data.view(-1)[blocks.start * length : blocks.stop * length]
 
     def load(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> tuple[Tensor, Tensor]:
         """The blocks of codes in `span`, and their scales. Without scales, the codes stand in."""
-        codes = to_blocks(self.codes(state, span).to(device), self.codec.codes_per_block)
+        codes = self.codes(state, span).to(device)
+        if self.every > 1:
+            samples = codes
+            codes = samples.new_zeros(span.stop - span.start)
+            codes[self.held(span)] = samples
+        codes = to_blocks(codes, self.codec.codes_per_block)
         if not self.codec.scale_dtype:
             return codes, codes
         blocks = slice(1) if self.codec.per_tensor else _blocks_of(span)
@@ -92,8 +108,9 @@ class Layout(tuple[StoredSlot, ...]):
     def tensors(self, shape: Sequence[int]) -> Descriptions:
         """The codes and scales for weights of this shape."""
         tensors = {}
-        for name, codec in self.codecs.items():
-            tensors[name] = code_shape(codec, shape), codec.dtype
+        for slot in self:
+            name, codec, *_ = slot
+            tensors[name] = slot.shape(shape), codec.dtype
             if codec.scale_dtype:
                 tensors[scale_key(name)] = (count_scales(codec, math.prod(shape)),), codec.scale_dtype
         return tensors
@@ -141,7 +158,7 @@ class Layout(tuple[StoredSlot, ...]):
         for span, values in chunks:
             rounded: dict[str | None, Tensor] = {}
             for slot in self.references_first():
-                name, codec, reference_name, dither_per_step = slot
+                name, codec, reference_name, dither_per_step, every = slot
                 if isinstance(codec, Book) and codec.per_tensor:
                     codes = codec.encode_under(values[name], peaks[name])
                 else:
@@ -154,6 +171,6 @@ class Layout(tuple[StoredSlot, ...]):
                     if scales is not None:
                         state[scale_key(name)].data[_blocks_of(span)] = scales.view(-1)
                 part = slot.codes(state, span)
-                part.copy_(codes.view(-1)[: len(part)])
+                part.copy_(codes.view(-1)[slot.held(span) if every > 1 else slice(len(part))])
         for name, peak in peaks.items():  # last, since `chunks` may have been decoding `state`
             state[scale_key(name)].data.copy_(peak)

@@ -19,10 +19,11 @@ def _on_gpu(param: Tensor) -> bool:
     return param.is_cuda
 
 
-def _home(key: str, param: Tensor) -> torch.device:
+def _home(shape: Sequence[int], dtype: torch.dtype, param: Tensor) -> torch.device:
     # On a GPU the count must advance on the device, or a CUDA graph would freeze it. Other accelerators
-    # may lack the float64 in which coefficients are computed from it.
-    return param.device if param.is_cuda or key != "step" else torch.device("cpu")
+    # may lack the float64 in which coefficients are computed from it, and from sums over all steps.
+    is_count = not shape and dtype in (torch.int64, torch.float64) and dtype != param.dtype
+    return param.device if param.is_cuda or not is_count else torch.device("cpu")
 
 
 def _movable(schema: Schema, param: Tensor) -> Descriptions:
@@ -86,8 +87,8 @@ class Placement:
         return getattr(state.get(WIDTH_KEY), "is_cpu", True) and all(
             self._place_of(state[key]) == (self.offload, self.folder)
             if key in away
-            else state[key].device == _home(key, param) and self._place_of(state[key]) is None
-            for key in schema.tensors(param)
+            else state[key].device == _home(*description, param) and self._place_of(state[key]) is None
+            for key, description in schema.tensors(param).items()
         )
 
     def allocate(self, states: Sequence[tuple[Schema, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -103,7 +104,7 @@ class Placement:
             yield {
                 key: region.cut(shape, dtype)
                 if key in specs
-                else torch.zeros(shape, dtype=dtype, device=_home(key, param))
+                else torch.zeros(shape, dtype=dtype, device=_home(shape, dtype, param))
                 for key, (shape, dtype) in schema.tensors(param).items()
             }
 

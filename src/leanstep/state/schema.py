@@ -56,7 +56,7 @@ class SlotInfo(NamedTuple):
 
     def stored_in(self, codec: Codec) -> StoredSlot:
         reference = self.kind.relative_to if codec.is_relative else None
-        return StoredSlot(self.name, codec, reference, self.dither_per_step)
+        return StoredSlot(self.name, codec, reference, self.dither_per_step, self.kind.every)
 
 
 class AuxTensor(NamedTuple):

@@ -105,7 +105,10 @@ def _take_slot(state: Mapping[str, Any], slot: SlotInfo, param: Tensor) -> tuple
         codecs, key=lambda x: (code_shape(x, real.shape) == found.shape, x.scale_dtype == scale_dtype)
     )
     if codec.scale_dtype is None:
-        values = take_floats(state, name, param)
+        if slot.kind.every > 1:
+            values = take_tensor(state, name, slot.stored_in(codec).shape(real.shape))
+        else:
+            values = take_floats(state, name, param)
         if key in state:
             raise StateError(f"has block scales beside a {values.dtype} {name!r}, so its codes were cast")
         return codec, {slot.name: values}
@@ -246,11 +249,18 @@ def decode(
     """Copies on `device` of the arrays, and of each slot as floats of the parameter's shape."""
     real = local_real_view(param)
     dtype = dtype or (torch.float64 if FLOAT64 in found.layout.codecs.values() else torch.float32)
-    slots = {slot.name: torch.empty(real.shape, dtype=dtype, device=device) for slot in found.layout}
+    slots = {
+        slot.name: torch.empty(real.shape, dtype=dtype, device=device)
+        for slot in found.layout
+        if slot.every == 1
+    }
     for span, values in found.read(param):
         for name, whole in slots.items():
             whole.view(-1)[span] = values[name].view(-1)[: span.stop - span.start]
     decoded = {name: array.to(device, copy=True) for name, array in found.arrays.items()}
+    decoded |= {
+        x.name: found.tensors[x.name].to(device, dtype, copy=True) for x in found.layout if x.every > 1
+    }
     return decoded | {
         name: torch.view_as_complex(x) if param.is_complex() else x for name, x in slots.items()
     }

@@ -12,6 +12,8 @@ from leanstep.backends.cpu import factored, gradient, lines
 from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
+from leanstep.backends.cpu.codecs.base import CodecEmitter
+from leanstep.backends.cpu.codecs.sampled import Sampled
 from leanstep.backends.cpu.order import PLAIN, order_for
 from leanstep.backends.cpu.weights import ELEMENTS, Noise, narrow, whole_block
 from leanstep.codecs import BLOCK
@@ -103,9 +105,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     arrays = [(Pointer(addresses.load(operands.GRAD), ELEMENTS[spec.grads]), BLOCK)]
     for k, node in enumerate(spec.pass_.matrices, operands.first_matrix(spec.pass_)):
         arrays.append((Pointer(addresses.load(k), ELEMENTS[node.detail[1]]), BLOCK))
-    for k, slot in enumerate(spec.layout):
-        codes = Pointer(row.load(column_of(k)), ELEMENTS[slot.codec.dtype])
-        arrays.append((codes, slot.codec.codes_per_block))
+    codes = [Pointer(row.load(column_of(k)), ELEMENTS[x.codec.dtype]) for k, x in enumerate(spec.layout)]
+    arrays += [(codes[k], x.codec.codes_per_block) for k, x in enumerate(spec.layout) if x.every == 1]
     if spec.pass_.reads_weights:
         arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
     with loop(start, stop, BLOCK) as first:
@@ -115,12 +116,17 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
         with whole_block(parts, stop - first, spec.pass_.writes, nan) as (grads, *rest):
             given = lines.spread_vectors(spec.pass_, addresses, first, stop - first)
             given += [rest.pop(0) for _ in spec.pass_.matrices]
-            emitters = {}
+            emitters: dict[str, CodecEmitter] = {}
             for k, slot in enumerate(spec.slots):
                 element = I64 if slot.codec.scale_dtype == torch.int64 else I32
                 scales = Pointer(row.load(column_of(k) + 1), element)
                 noise = Noise(first, count, slot.dither_per_step, order)
-                emitters[slot.name] = EMITTERS[slot.codec.name](rest.pop(0), scales + number, noise, order)
+                if slot.every > 1:
+                    emitters[slot.name] = Sampled(codes[k], slot.every, first, stop, noise)
+                else:
+                    emitters[slot.name] = EMITTERS[slot.codec.name](
+                        rest.pop(0), scales + number, noise, order
+                    )
             for slot in spec.slots:
                 if slot.reference:
                     emitters[slot.reference].dependents.append(emitters[slot.name])

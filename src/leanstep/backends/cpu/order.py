@@ -68,4 +68,8 @@ def order_for(spec: KernelSpec) -> Order:
     """Pairs cost more than they save if any array is of other floats than bfloat16."""
     floats = {spec.weights} if spec.packed else {spec.weights, spec.grads}
     narrow = floats == {torch.bfloat16} and FLOAT32 not in spec.layout.codecs.values()
-    return PAIRED if narrow and not (spec.pass_.accumulator or spec.pass_.uses_shape) else PLAIN
+    return (
+        PAIRED
+        if narrow and not (spec.pass_.accumulator or spec.pass_.uses_shape or spec.is_sampled)
+        else PLAIN
+    )

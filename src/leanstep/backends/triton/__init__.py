@@ -79,7 +79,7 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner
     with _on(device):
         hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
-        if access == "none" and (spec.pass_.accumulator or spec.pass_.uses_shape):
+        if access == "none" and (spec.pass_.accumulator or spec.pass_.uses_shape or spec.is_sampled):
             return TorchRunner(spec, groups)  # their kernels cannot take a chunk at a time
         if access == "none":
             return StreamingRunner(spec, tensors, groups)

@@ -14,6 +14,7 @@ from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
 from leanstep.backends.triton import codecs, floats, tiles, vectors
 from leanstep.rule.graph import Extent, Graph
+from leanstep.state.layout import StoredSlot
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _EXPRESSIONS = {
@@ -98,14 +99,22 @@ def _read_arrays(spec: KernelSpec, lines: list[str]) -> list[str]:
     return names
 
 
+def _codec_call(slot: StoredSlot, reference: str) -> tuple[str, str]:
+    """The name of the functions that read and write a slot, and the arguments in which those differ."""
+    if slot.every == 1:
+        return slot.codec.name, reference
+    return "sampled", f"{'tl.int16' if slot.codec.dtype == torch.bfloat16 else 'tl.float32'}, {slot.every}"
+
+
 def elements(spec: KernelSpec) -> Any:
     """A function that reads a tile's state. It returns the old weights and state, and the results."""
     own = [f"coefficient{k}" for k in range(spec.pass_.num_coefficients)]
     lines = [f"{name} = tl.load(coefficients + {k})" for k, name in enumerate(own)]
     names = {slot.name: f"slot{k}" for k, slot in enumerate(spec.slots)}
     for slot in spec.slots.references_first():
-        arguments = f"row + {column_of(spec.slots.index(slot))}, span, {names.get(slot.reference or '', 'g')}"
-        lines.append(f"{names[slot.name]} = read_{slot.codec.name}({arguments}, FAST)")
+        codec, last = _codec_call(slot, names.get(slot.reference or "", "g"))
+        arguments = f"row + {column_of(spec.slots.index(slot))}, span, {last}"
+        lines.append(f"{names[slot.name]} = read_{codec}({arguments}, FAST)")
     state = [*names.values(), *(["bound"] if spec.pass_.accumulator else [])]
     arrays = _read_arrays(spec, lines)
     results = _print(spec.pass_.elements, ["p", "g", *state, *own, *arrays], "tl.float32", lines)
@@ -120,7 +129,7 @@ def write_slots(spec: KernelSpec) -> Any:
     for slot in spec.slots.references_first():
         k = spec.slots.index(slot)
         noise = f"noise(span, count, {slot.dither_per_step}, FAST)"
-        reference = names.get(slot.reference or "", "new[0]")
-        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {reference}"
-        lines.append(f"{names[slot.name]} = write_{slot.codec.name}({arguments}, FAST)")
+        codec, last = _codec_call(slot, names.get(slot.reference or "", "new[0]"))
+        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {last}"
+        lines.append(f"{names[slot.name]} = write_{codec}({arguments}, FAST)")
     return _function("row, span, new, count, FAST: tl.constexpr", *lines, "return")

@@ -24,7 +24,7 @@ from leanstep.llvm.vectors import (
 )
 
 
-def _flush(values: Value) -> Value:
+def flush(values: Value) -> Value:
     return where(abs(values) < TINY, 0.0, values)
 
 
@@ -98,7 +98,7 @@ class CodecEmitter:
 class Float32(CodecEmitter):
     def finish(self) -> None:
         with loop(0, BLOCK, WIDE) as i:
-            stored = _flush(self.new_values.load(i, WIDE))
+            stored = flush(self.new_values.load(i, WIDE))
             self.codes.store(i, self.order.restore(stored))
             self.on_stored(i, stored)
 
@@ -107,7 +107,7 @@ class BFloat16(CodecEmitter):
     def finish(self) -> None:
         with loop(0, BLOCK, WIDE) as i:
             stored = narrow(
-                _flush(self.new_values.load(i, WIDE)), torch.bfloat16, self.noise.at(i, WIDE), self.order
+                flush(self.new_values.load(i, WIDE)), torch.bfloat16, self.noise.at(i, WIDE), self.order
             )
             self.codes.store(i, stored)
             self.on_stored(i, widen(stored, self.order))

@@ -4,7 +4,7 @@ Values are tiles of shape (blocks, BLOCK), and `slot` points to the addresses of
 takes the values, their noise and their rounded reference, and returns the values as a reference for others.
 """
 
-from leanstep.backends.triton.codecs import floats, minifloat, nibble, relative, window
+from leanstep.backends.triton.codecs import floats, minifloat, nibble, relative, sampled, window
 
 FUNCTIONS = {
     "float32": (floats.read_float32, floats.write_float32),
@@ -14,4 +14,5 @@ FUNCTIONS = {
     "minifloat8": (minifloat.read, minifloat.write),
     "window4": (nibble.read_window, nibble.write_window),
     "relative4": (nibble.read_relative, nibble.write_relative),
+    "sampled": (sampled.read, sampled.write),
 }

@@ -1,6 +1,6 @@
-"""Adafactor, CAME and Muon beside their references: step time, and held-out loss at 8 bits.
+"""Adafactor, CAME, Muon, Prodigy and schedule-free AdamW beside their references: time, and loss at 8 bits.
 
-It needs transformers and came-pytorch. The loss is that of a GPT of 3.3M parameters on Python's standard
+It needs the packages of the test extra. The loss is that of a GPT of 3.3M parameters on Python's standard
 library. Each optimizer takes the learning rate that is best for its 32-bit form on the first seed.
 """
 
@@ -21,22 +21,32 @@ REFERENCES = {
     "fairseq-adafactor": "adafactor-transformers",
     "came": "came-original",
     "muon": "muon-torch",
+    "prodigy": "prodigy-original",
+    "prodigy-11": "prodigy-original-11",
+    "schedule-free": "schedule-free-original",
 }
 SIZES = dict(width=256, layers=4, context=64, batch=16, loss_steps=600)
-RATES = {"came": (6e-5, 1.25e-4, 2.5e-4), "muon": (2e-3, 4e-3, 8e-3), "normuon": (2e-3, 4e-3, 8e-3)}
+RATES = {
+    "came": (6e-5, 1.25e-4, 2.5e-4),
+    "muon": (2e-3, 4e-3, 8e-3),
+    "normuon": (2e-3, 4e-3, 8e-3),
+    "prodigy": (1.0,),
+    "schedule-free": (2e-3, 4e-3, 8e-3),
+}
 
 
 def time(arguments: argparse.Namespace) -> None:
     print_header("Step time", "optimizer", "workload", "reference", "its ms", "our ms", "time / reference")
-    for workload in ("llama-fp32", "llama-bf16"):
+    for workload in arguments.workloads:
         cases = [(name, "") for name in arguments.optimizers if name in REFERENCES]
         for name, part in cases + [("muon", ", without the embedding")] * ("muon" in arguments.optimizers):
             params = parameters(workload, arguments.device)[bool(part) :]
             params = [param for param in params if param.dim() == 2 or name != "muon"]
             pair = [OPTIMIZERS[x].build(params, lr=1e-4) for x in (REFERENCES[name], name)]
-            rounds = [[timed(x.step, arguments.device) for x in pair] for _ in range(2 + arguments.rounds)][
-                2:
-            ]
+            if name == "schedule-free":
+                pair[0].train()
+            rounds = [[timed(x.step, arguments.device) for x in pair] for _ in range(2 + arguments.rounds)]
+            del rounds[:2]
             times = (f"{1e3 * statistics.median(column):.0f}" for column in zip(*rounds, strict=True))
             ratio = statistics.median(ours / theirs for theirs, ours in rounds)
             print_row([name, workload + part, REFERENCES[name], *times, f"{ratio:.2f}"])
@@ -71,11 +81,10 @@ def loss(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = make_parser(__doc__, [*REFERENCES, "normuon"])
     parser.add_argument("study", choices=("time", "loss"))
+    parser.add_argument("--workloads", nargs="+", default=("llama-fp32", "llama-bf16"))
     parser.add_argument("--lrs", type=float, nargs="+", help="the rates to try")
     parser.add_argument("--autocast", action="store_true", help="bfloat16 products on the CPU too")
-    parser.add_argument(
-        "--results", type=Path, default=Path("matrices-loss.jsonl"), help="it resumes from this"
-    )
+    parser.add_argument("--results", type=Path, default=Path("losses.jsonl"), help="it resumes from this")
     for name, default in {"rounds": 7, **SIZES}.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     arguments = parser.parse_args()
