@@ -1,5 +1,6 @@
 """`optimizer_for` and the axolotl plugin take everything from the trainer's own arguments."""
 
+import copy
 import doctest
 import importlib
 import inspect
@@ -7,7 +8,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 
 import pytest
-from helpers import assert_same_run, make_params, params_of
+from helpers import assert_identical, assert_same_run, make_params, params_of
 
 import leanstep
 from leanstep import bnb
@@ -21,7 +22,7 @@ from leanstep.rule import NonNegative, rule
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_training import MIDDLE, RATE, tiny_arguments, tiny_model, tiny_trainer  # noqa: E402
+from tiny_training import END, MIDDLE, RATE, tiny_arguments, tiny_model, tiny_trainer, weights  # noqa: E402
 
 CLASSES = [*optimizer_classes(leanstep).values(), *optimizer_classes(bnb.optim).values()]
 
@@ -71,6 +72,7 @@ def test_the_equivalents_of_torchao_and_torch(name, optim_args, bits, rounding, 
     ]
 
 
+@pytest.mark.filterwarnings("ignore:Prodigy finds")
 @pytest.mark.parametrize("name", optimizer_classes(leanstep))
 def test_every_class_takes_trainers_arguments(name, tmp_path):
     optimizer = built(tmp_path, name)
@@ -197,6 +199,39 @@ def test_the_plugin_chooses_for_the_trainer(plugin, tmp_path):
     assert (optimizer.defaults["lr"], optimizer.defaults["state_bits"]) == (RATE, 16)
     with pytest.raises(ValueError, match="With `optimizer: muon`, axolotl or another plugin builds"):
         plugin.LeanstepPlugin().post_trainer_create(config, trainer)
+
+
+@pytest.mark.parametrize("way", ["optimizer_for", "plugin"])
+def test_a_schedule_free_run_saves_the_average_and_resumes(way, plugin, tmp_path):
+    def run(folder, way, resume=None, **changes):
+        arguments = tiny_arguments(tmp_path / folder, optim="schedule_free_adamw", warmup_steps=2, **changes)
+        choice = {"optimizer_cls_and_kwargs": optimizer_for(arguments, state_bits=32)}
+        trainer = tiny_trainer(arguments, **choice if way == "optimizer_for" else {})
+        if way == "plugin":
+            config = SimpleNamespace(leanstep_optimizer=None, leanstep_options={"state_bits": 32})
+            plugin.LeanstepPlugin().post_trainer_create(config, trainer)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    ours, theirs = run("ours", way), run("theirs", "Trainer's own")
+    theirs.optimizer.eval()
+    theirs.save_model(tmp_path / "average")
+    saved, y = weights(tmp_path / "ours" / END), weights(tmp_path / "theirs" / END)
+    assert (saved - weights(tmp_path / "average")).norm() < 0.01 * (saved - y).norm()
+    run("resumed", way, str(tmp_path / "ours" / MIDDLE))
+    assert_identical(weights(tmp_path / "resumed" / END), saved)
+
+    ours.optimizer.train()
+    copy.deepcopy(ours.model).state_dict()
+    assert ours.optimizer.param_groups[0]["train_mode"]
+    ours._load_from_checkpoint(str(tmp_path / "ours" / MIDDLE))  # as load_best_model_at_end does
+    ours.save_model(tmp_path / "best")
+    assert_identical(weights(tmp_path / "best"), weights(tmp_path / "ours" / MIDDLE))
+
+
+def test_prodigy_warns_of_a_learning_rate_for_adam(tmp_path):
+    with pytest.warns(UserWarning, match="Set learning_rate=1"):
+        optimizer_for(tiny_arguments(tmp_path), "Prodigy")
 
 
 @pytest.mark.parametrize(

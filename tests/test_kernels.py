@@ -9,10 +9,11 @@ from test_codes import random_moments
 
 import leanstep
 from leanstep.engine.optimizer import Optimizer
-from leanstep.rule import Flag, Momentum, Real, Square, ops, rule
+from leanstep.rule import Flag, Momentum, Real, Square, ops
+from leanstep.rule.define import built_in_rule
 
 
-@rule(
+@built_in_rule(
     state=lambda hp: dict(
         m=Momentum(relative_to=None if hp.lone else "v"), v=Square(min_bits=16 if hp.wide else 4)
     ),

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ _EQUIVALENTS = {
     "adamw_torch": Recipe(leanstep.AdamW, {}),
     "adamw_torch_fused": Recipe(leanstep.AdamW, {}),
     "adafactor": Recipe(leanstep.FairseqAdafactor, {}),
+    "schedule_free_adamw": Recipe(leanstep.AdamWScheduleFree, {}),
     "sgd": Recipe(leanstep.SGD, {}),
     "adagrad": Recipe(leanstep.Adagrad, {}),
     "rmsprop": Recipe(leanstep.RMSprop, {}),
@@ -77,6 +79,8 @@ def recipe_for(args: Any, cls: OptimizerClass | None, options: Mapping[str, Any]
     keywords = {"lr": args.learning_rate, **_adam_keywords(args, base.cls), **base.keywords}
     if issubclass(base.cls, leanstep.FairseqAdafactor):  # as Trainer builds its own
         keywords |= {"scale_parameter": False, "relative_step": False}
+    if issubclass(base.cls, leanstep.AdamWScheduleFree):
+        keywords["warmup_steps"] = int(args.warmup_steps)  # a fraction is for the scheduler alone
     given = {**_optim_args(args.optim_args or "", keywords), **options}
     for name in given.keys() & _SUPERSEDES.keys():
         keywords.pop(_SUPERSEDES[name], None)
@@ -99,18 +103,30 @@ def checked_recipe_for(
             raise
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"With optim_args={args.optim_args!r}: {error}") from None
-    if model is not None and needs_own_groups(recipe):
-        return Recipe(recipe.cls, {**recipe.keywords, "params": muon_groups(args, model)})
-    return recipe
+    if issubclass(recipe.cls, leanstep.Prodigy) and recipe.keywords["lr"] < 0.01:
+        warnings.warn(
+            f"Prodigy finds its own step size, and learning_rate={recipe.keywords['lr']} all but stops it. "
+            "Set learning_rate=1.",
+            stacklevel=2,
+        )
+    if model is None:
+        return recipe
+    return Recipe(recipe.cls, {**recipe.keywords, **keywords_from_model(recipe, args, model)})
 
 
-def needs_own_groups(recipe: Recipe) -> bool:
+def needs_model(recipe: Recipe) -> bool:
+    return _needs_muon_groups(recipe) or issubclass(recipe.cls, leanstep.AdamWScheduleFree)
+
+
+def keywords_from_model(recipe: Recipe, args: Any, model: Any) -> dict[str, Any]:
+    if _needs_muon_groups(recipe):
+        return {"params": leanstep.parameter_groups(model, args.weight_decay, use_muon=True)}
+    return {"_model": model} if needs_model(recipe) else {}
+
+
+def _needs_muon_groups(recipe: Recipe) -> bool:
     """Trainer's groups mix embeddings and heads with the hidden matrices that Muon is for."""
     return "use_muon" in _defaults(recipe.cls) and "use_muon" not in recipe.keywords
-
-
-def muon_groups(args: Any, model: Any) -> list[dict[str, Any]]:
-    return leanstep.parameter_groups(model, args.weight_decay, use_muon=True)
 
 
 def _equivalent(name: str) -> Recipe:

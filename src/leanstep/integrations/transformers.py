@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from leanstep.integrations.choice import OptimizerClass, find_class
 from leanstep.integrations.options import clean_options, refuse_trainers_own
 from leanstep.integrations.training_arguments import (
+    Recipe,
     checked_recipe_for,
-    muon_groups,
-    needs_own_groups,
+    keywords_from_model,
+    needs_model,
     recipe_for,
 )
 
@@ -44,12 +46,23 @@ class _CurrentKeywords(Mapping[str, Any]):
         return repr(self._now())
 
 
-def _factory(args: TrainingArguments, cls: OptimizerClass) -> Any:
+def _trainers_groups(args: TrainingArguments, model: Any) -> list[dict[str, Any]]:
+    trainer: Any = importlib.import_module("transformers").Trainer
+    decayed = set(trainer.get_decay_parameter_names(None, model))
+    named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
+    return [
+        {"params": [param for name, param in named if name in decayed], "weight_decay": args.weight_decay},
+        {"params": [param for name, param in named if name not in decayed], "weight_decay": 0.0},
+    ]
+
+
+def _factory(args: TrainingArguments, recipe: Recipe) -> Any:
     """Trainer hands the model to a class that is no optimizer."""
 
     class Factory:
         def __call__(self, model: Any, **keywords: Any) -> Any:
-            return cls(muon_groups(args, model), **keywords)
+            keywords |= keywords_from_model(recipe, args, model)
+            return recipe.cls(keywords.pop("params", None) or _trainers_groups(args, model), **keywords)
 
     return Factory
 
@@ -61,7 +74,8 @@ def optimizer_for(
 
     Trainer then builds the optimizer when training starts: from the final model, with any PEFT adapters, in
     its own weight decay groups, and with the learning rate, betas, eps and `optim_args` that `args` has then.
-    Muon and NorMuon get the groups of `leanstep.parameter_groups` instead.
+    Muon and NorMuon get the groups of `leanstep.parameter_groups` instead. With AdamWScheduleFree, every
+    saved model holds the averaged weights.
 
     Args:
         args: The arguments that Trainer gets.
@@ -83,5 +97,5 @@ def optimizer_for(
     options = clean_options(options.items())
     refuse_trainers_own(options)
     recipe = checked_recipe_for(args, cls, options)
-    builder = _factory(args, recipe.cls) if needs_own_groups(recipe) else recipe.cls
+    builder = _factory(args, recipe) if needs_model(recipe) else recipe.cls
     return builder, _CurrentKeywords(args, cls, options)

@@ -17,6 +17,7 @@ from leanstep.engine import interrupts
 from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import Group
 from leanstep.engine.optimizer import Optimizer
+from leanstep.optimizers.averaging_hooks import evaluate_before_checkpoints
 from leanstep.rule import parsers
 from leanstep.state import shifts
 from leanstep.state.stored import StateError
@@ -67,6 +68,12 @@ class AveragingOptimizer(Optimizer):
 
     _dialect = _Dialect()
     _exports_weights = True
+
+    def __init__(self, *values: Any, _model: torch.nn.Module | None = None, **options: Any) -> None:
+        """Our integrations with trainers give `_model`."""
+        super().__init__(*values, **options)
+        if _model is not None:
+            evaluate_before_checkpoints(self, _model)
 
     def train(self) -> None:
         """Make the weights y again, exactly as they were before `eval()`. In training, it does nothing."""
