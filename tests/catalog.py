@@ -133,6 +133,37 @@ class Prodigy(prodigyopt.Prodigy):
         super().step()
 
 
+class SparseAdam(leanstep.SparseAdam):
+    """Takes each dense gradient as a sparse one with every row."""
+
+    def __init__(self, params, weight_decay=0, **options):
+        assert weight_decay == 0
+        super().__init__(params, **options)
+
+    def _update(self, groups, bucket=None):
+        dense = {p: p.grad for group in (bucket[1] if bucket else groups) for p in group.params}
+        for p, grad in dense.items():
+            if grad is not None:
+                p.grad = all_rows(torch.empty(p.shape, dtype=p.dtype, device=p.device).copy_(grad))
+        try:
+            super()._update(groups, bucket)
+        finally:
+            for p, grad in dense.items():
+                p.grad = grad
+
+
+def all_rows(grad):
+    rows = torch.arange(len(grad), device=grad.device)[None] if grad.dim() else torch.zeros(0, 1)
+    return torch.sparse_coo_tensor(
+        rows, grad if grad.dim() else grad[None], grad.shape, check_invariants=True
+    )
+
+
+def sparse_adam(p, g, state, t, lr, weight_decay=0):
+    m, v = average(state, "m", g, 0.9), average(state, "v", g * g, 0.999)
+    return p - lr * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t) * m / (v.sqrt() + 1e-8)
+
+
 class Entry(NamedTuple):
     cls: type
     options: dict
@@ -189,6 +220,7 @@ ENTRIES = {
     "NorMuon": Entry(leanstep.NorMuon, {**DECAYED, "lr": 0.05}, normuon, 1.04, 0.15, tolerance=0.02),
     "Prodigy": Entry(leanstep.Prodigy, {"lr": 1.0, "weight_decay": 0.1, "d0": 0.01}, Prodigy, 8.04, 0.07),
     "AdamWScheduleFree": Entry(leanstep.AdamWScheduleFree, {**DECAYED, "lr": 0.1}, schedule_free, 2.04, 0.07),
+    "SparseAdam": Entry(SparseAdam, {"lr": 0.01}, sparse_adam, 2.13, 0.07),
 }
 RULES = [name for name, entry in ENTRIES.items() if not entry.ours]
 """Those that differ in their rule, and not only in how they are stored."""

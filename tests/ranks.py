@@ -36,7 +36,11 @@ import leanstep.bnb as bnb
 
 SHAPES = [(131, 128), (5003,), (1001, 7), (1, 4096), (6, 1024), (20, 16, 3, 5), (50, 1001), (3,)]
 OPTIMIZERS = {
-    **{name: functools.partial(x.cls, **x.options, **x.ours) for name, x in ENTRIES.items()},
+    **{
+        name: functools.partial(x.cls, **x.options, **x.ours)
+        for name, x in ENTRIES.items()
+        if name != "SparseAdam"
+    },
     "amsgrad": functools.partial(leanstep.Adam, lr=0.01, amsgrad=True),
     "FairseqAdam": functools.partial(leanstep.FairseqAdam, lr=0.01),
     "AnalysisAdam": functools.partial(leanstep.AnalysisAdam, lr=0.01),

@@ -58,6 +58,10 @@ def test_ours_becomes_what_the_optimizer_saves_and_exports(name):
     optimizer = train(ENTRIES[name].build(params, weight_rounding="compensated", backend="torch"), 2)
     saved = optimizer.state_dict()
     assert_same_checkpoint(convert(saved, "leanstep"), saved)
+    if optimizer._exports_weights:
+        with pytest.raises(SystemExit):
+            convert(saved, "torch")
+        return
     assert_same_checkpoint(convert(saved, "torch"), optimizer.export_state_dict("torch"))
     if name in ("AdamW", "AdamW 4-bit", "Lion", "AdEMAMix", "RMSprop"):
         assert_same_checkpoint(convert(saved, "bitsandbytes"), optimizer.export_state_dict("bitsandbytes"))

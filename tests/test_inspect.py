@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from catalog import ENTRIES
+from catalog import ENTRIES, SparseAdam
 from helpers import SMALL_MODEL, make_params, oracle, params_of, train
 
 import leanstep
@@ -60,7 +60,8 @@ def test_our_own(bits, inspect, tmp_path):
 
 @pytest.mark.parametrize("name", optimizer_classes(leanstep))
 def test_every_class_is_recognized(name, inspect):
-    optimizer = train(getattr(leanstep, name)(make_params(), lr=1, backend="torch"), 1)
+    cls = SparseAdam if name == "SparseAdam" else getattr(leanstep, name)
+    optimizer = train(cls(make_params(), lr=1, backend="torch"), 1)
     facts, _ = inspect(optimizer.state_dict())
     assert facts["Algorithm"] == f"leanstep.{name}"
     assert "Unreadable" not in facts

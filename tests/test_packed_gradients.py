@@ -101,7 +101,7 @@ def test_the_kernels_add_as_the_reference_does(kernel, dtype):
 
 
 BUILDERS = {
-    **{name: entry.build for name, entry in ENTRIES.items()},
+    **{name: entry.build for name, entry in ENTRIES.items() if name != "SparseAdam"},
     "SM3": leanstep.SM3,
     "FairseqAdam": leanstep.FairseqAdam,
     "AnalysisAdam": leanstep.AnalysisAdam,

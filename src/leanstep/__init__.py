@@ -25,6 +25,7 @@ from leanstep.optimizers.rmsprop import RMSprop
 from leanstep.optimizers.schedule_free import AdamWScheduleFree
 from leanstep.optimizers.sgd import SGD
 from leanstep.optimizers.sm3 import SM3
+from leanstep.optimizers.sparse_adam import SparseAdam
 from leanstep.param_groups import parameter_groups
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ __all__ = [
     "Optimizer",
     "Prodigy",
     "RMSprop",
+    "SparseAdam",
     "analysis",
     "estimate",
     "parameter_groups",

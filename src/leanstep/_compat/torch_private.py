@@ -45,9 +45,25 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+class NoGrad:
+    """torch.no_grad() in a fraction of its time, which counts in a small step."""
+
+    def __enter__(self) -> None:
+        self._before = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._before)
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The stored values of a sparse COO tensor. The public `values()` refuses an uncoalesced one."""
     return tensor._values()
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """Its indices, with a row for each sparse axis."""
+    return tensor._indices()
 
 
 def add_to_each(tensors: list[Tensor], scalars: float | Sequence[float]) -> None:

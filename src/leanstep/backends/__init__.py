@@ -42,6 +42,7 @@ class Failure(NamedTuple):
 failures: dict[tuple[KernelSpec, Device], Failure] = {}
 
 
+@functools.cache
 def get(name: str) -> Backend:
     """The back end of this name."""
     return cast(Backend, importlib.import_module(f"{__name__}.{_MODULES[name]}"))

@@ -11,6 +11,7 @@ from leanstep.codecs import BLOCK, gradient, residual
 from leanstep.rule.graph import GRAD, PARAM, apply
 from leanstep.rule.passes import Pass
 from leanstep.state.layout import Layout, scale_key
+from leanstep.state.segments import Segments
 
 State = Mapping[str, Tensor]
 
@@ -59,7 +60,7 @@ class KernelSpec(NamedTuple):
     @property
     def key(self) -> str:
         """The same for all specs that one compiled kernel serves, in any process."""
-        slots = [slot._replace(codec=slot.codec.name) for slot in self.layout]  # type: ignore[arg-type]
+        slots = [slot._replace(codec=slot.codec.name, row=0) for slot in self.layout]  # type: ignore[arg-type]
         return repr((self.pass_.digest, slots, *self[2:]))
 
     def why_not_fused(self) -> str | None:
@@ -94,6 +95,16 @@ class Tensors(NamedTuple):
     states: Sequence[State]
 
 
+class Entries(NamedTuple):
+    """A sparse gradient, as the segments of its tensor that a step takes."""
+
+    segments: Segments
+    values: Tensor
+    """Contiguous, with `segments.length` elements for each segment."""
+    absent: int
+    """How many elements of the segments the gradient does not hold. They are NaN, but no fault."""
+
+
 class Inputs(NamedTuple):
     """The numbers that a pass runs with."""
 
@@ -109,6 +120,8 @@ class Inputs(NamedTuple):
     """Each has the axes (matrices, rows, columns, tensors), of length 1 where it does not vary."""
     matrices: Sequence[Tensor] = ()
     """The results of `on_matrix`, with the axes (tensors, matrices, rows, columns)."""
+    entries: Entries | None = None
+    """For a runner from `prepare_sparse`. There is at least one."""
 
 
 class Runner(Protocol):
@@ -137,6 +150,9 @@ class Backend(Protocol):
     def prepare(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner:
         """A runner for these tensors. `groups` has the row of each one's hyperparameters."""
 
+    def prepare_sparse(self, spec: KernelSpec, tensors: Tensors) -> Runner:
+        """A runner for the last pass over one tensor, which steps only `Inputs.entries`."""
+
     def accumulate(self, codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
         """Add an ordinary `grad` to 8-bit `codes` that have had so many `writes`, or replace them if none."""
 
@@ -152,6 +168,14 @@ SIZE, FIRST, WEIGHTS, STEP, GROUP, SLOTS = range(6)
 def column_of(slot: int) -> int:
     """The column of a slot's codes. After the last slot, it is the length of a row."""
     return SLOTS + 2 * slot
+
+
+def segment_pitches(spec: KernelSpec) -> list[tuple[int, int]]:
+    """For each column, the bytes by which its address moves with an element, and with a block."""
+    pitches = [(spec.weights.itemsize * (column == WEIGHTS), 0) for column in range(SLOTS)]
+    for _, codec, *_ in spec.layout:
+        pitches += [(codec.dtype.itemsize, 0), (0, codec.scale_dtype.itemsize if codec.scale_dtype else 0)]
+    return pitches
 
 
 def build_table(

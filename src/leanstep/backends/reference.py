@@ -16,6 +16,7 @@ from leanstep.codecs.floats import FLOAT64
 from leanstep.rule.graph import OPERATORS, Extent, Graph
 from leanstep.state.layout import Chunks, spans, to_blocks
 from leanstep.state.schema import accumulators, local_real_view
+from leanstep.state.segments import Places
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
@@ -46,6 +47,10 @@ def load(spec: KernelSpec, device: torch.device) -> None:
 
 def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> "TorchRunner":
     return TorchRunner(spec, groups)
+
+
+def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> "TorchRunner":
+    return TorchRunner(spec, [0])
 
 
 def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
@@ -83,7 +88,7 @@ class TorchRunner(NamedTuple):
         given = [steps, *hyperparam_columns(inputs.hyperparams, self.groups, steps.device), *scalars]
         results = self.spec.pass_.coefficients.evaluate(given, operations(steps))
         coefficients = [x.expand_as(steps) for x in results]
-        kind = _SparseSweep if self.is_sparse else _Sweep
+        kind = _SegmentSweep if inputs.entries else _SparseSweep if self.is_sparse else _Sweep
         sweeps = (
             kind(self.spec, *own, [x[k] for x in coefficients], inputs, k)
             for k, own in enumerate(zip(*tensors, strict=True))
@@ -208,6 +213,9 @@ class _Sweep:
                     result.view(-1).index_put_((place,), terms, accumulate=True)
         return results
 
+    def weight_noise(self, part: _Part) -> Tensor:
+        return dither.noise_at(part.indices, self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+
     def stepped(self, part: _Part) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
         """The new weights, slots and bound of the accumulators, and how many elements were skipped."""
         spec = self.spec
@@ -221,7 +229,7 @@ class _Sweep:
         new = [torch.where(is_valid, *pair) for pair in zip(new, old, strict=True)]
         slots = dict(zip(spec.pass_.slots, new, strict=False))
         if spec.dithered:
-            noise = dither.noise_at(part.indices, self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+            noise = self.weight_noise(part)
             if spec.compensated:
                 p, rest = residual.split(p, noise, dtype)
                 slots[residual.KEY] = torch.where(is_valid, rest, part.slots[residual.KEY])
@@ -244,6 +252,26 @@ class _Sweep:
         self.old_accumulators = [x.clone() for x in self.old_accumulators]
         peaks = self.spec.layout.find_peaks(self.chunks(write=False))
         self.spec.layout.write(self.state, self.chunks(write=True), self.state["step"], peaks)
+
+
+class _SegmentSweep(_Sweep):
+    """The last pass over the segments that a sparse gradient touches."""
+
+    def weight_noise(self, part: _Part) -> Tensor:
+        return part.where.noise(self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+
+    def write(self) -> None:
+        assert self.inputs.entries
+        segments, values, absent = self.inputs.entries
+        places = Places(segments)
+        grads = values.new_full(places.shape, math.nan)  # the padding is skipped, and so stays zero
+        grads.view(len(segments.numbers), -1)[:, : segments.length] = values.view(-1, segments.length)
+        old = self.spec.layout.read_at(self.state, places)
+        part = _Part(places, places.scales, places.take(self.param), grads, old, [])
+        weights, slots, _, missed = self.stepped(part)
+        places.put(self.param, weights)
+        self.spec.layout.write_at(self.state, places, slots, self.state["step"])
+        self.inputs.skipped.add_(missed - (~places.exists).sum() - absent)
 
 
 class _SparseSweep(_Sweep):

@@ -35,6 +35,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "CAME": {**LARGE_STEPS, "lr": 0.025},
     "Prodigy": {**LARGE_STEPS, "d0": 1.0},
     "AdamWScheduleFree": LARGE_STEPS,
+    "SparseAdam": {"lr": 0.25},
     "SM3": {**LARGE_STEPS, "momentum": 0.9},
 }
 """The hyperparameters of each class."""
@@ -70,6 +71,10 @@ def _set_grads(optimizer: torch.optim.Optimizer, step: int, with_nan: bool = Fal
         values = torch.randn(param.shape, generator=generator)
         if with_nan:
             values.view(-1)[-9] = math.nan
+        if isinstance(optimizer, leanstep.SparseAdam):
+            values[step] = 0
+            param.grad = values.to(param).to_sparse(1)
+            continue
         if param.grad is None:
             param.grad = torch.empty_like(param)
         param.grad.copy_(values)

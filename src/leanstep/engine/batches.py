@@ -13,10 +13,11 @@ from torch import Tensor
 
 from leanstep import backends
 from leanstep.backends import Inputs, KernelSpec, Runner, Tensors
+from leanstep.backends.base import Entries
 from leanstep.backends.reference import TorchRunner
 from leanstep.codecs import gradient, residual
 from leanstep.codecs.floats import FLOAT64
-from leanstep.engine import capture
+from leanstep.engine import capture, sparse
 from leanstep.engine.group_list import Groups
 from leanstep.rule import denormals, passes
 from leanstep.rule.graph import Extent
@@ -28,10 +29,12 @@ from leanstep.state.config import HALVES, GroupConfig
 from leanstep.state.layout import Layout
 from leanstep.state.tensors import extent, is_ordinary, is_wrapper, ordinary
 
-Route = Literal["direct", "staged", "subclass", "sparse", "empty"]
-"""The second and third go through plain, contiguous copies. The last three take the torch back end."""
+Route = Literal["direct", "staged", "subclass", "segments", "strided segments", "sparse", "empty"]
+"""How tensors reach a back end: where they lie, as plain contiguous copies, or by their sparse entries."""
 
-_FUSED = "direct", "staged"
+_FUSED = "direct", "staged", "segments"
+"""The others take the torch back end."""
+_LAZY = "segments", "strided segments"
 _COPIED = "staged", "subclass"
 
 STAGED_ELEMENTS = 1 << 24
@@ -80,13 +83,24 @@ def _kernels(
     return program, tuple(specs)
 
 
-def _route(config: GroupConfig, param: Tensor, grad: Tensor, state: Mapping[str, Any]) -> Route:
+def _is_lazy(config: GroupConfig, specs: Sequence[KernelSpec]) -> bool:
+    """Whether a step can do without the elements that a sparse gradient lacks."""
+    reads_only_gradients = not any(spec.pass_.reads_weights or spec.layout for spec in specs[:-1])
+    has_blocks = not any(slot.codec.per_tensor for slot in specs[-1].layout)
+    return ("is_lazy", True) in config.flags and reads_only_gradients and has_blocks
+
+
+def _route(
+    config: GroupConfig, specs: Sequence[KernelSpec], param: Tensor, grad: Tensor, state: Mapping[str, Any]
+) -> Route:
     if param.numel() == 0:
         return "empty"
     if is_wrapper(param) or is_wrapper(grad):
         return "subclass"
     if grad.is_sparse and grad.sparse_dim() > 0 and config.has_row_only_state(param, state, grad):
         return "sparse"
+    if grad.is_sparse and _is_lazy(config, specs) and not param.is_complex():
+        return "segments" if is_ordinary(param) else "strided segments"
     return "direct" if is_ordinary(param) and is_ordinary(grad) and not param.is_complex() else "staged"
 
 
@@ -103,7 +117,7 @@ def kind_of(config: GroupConfig, whole: Tensor, grad: Tensor, state: Mapping[str
     program, specs = _kernels(config, config.trace(whole, state, grad), layout, param.dtype, grad.dtype)
     flattens = program.needs_matrix_shape and config.flattens
     shape = matrix_shape(param.shape, flattens) if program.needs_matrix_shape else (1, 1, 1)
-    route = _route(config, param, grad, state)
+    route = _route(config, specs, param, grad, state)
     outline = (whole.shape, sharding.layout_of(whole)) if program.calls_on_matrix else None
     where = param.device, route, param.is_inference()
     return BatchKind(program, specs, config.backend, *where, shape, flattens, outline)
@@ -134,6 +148,8 @@ class Batch:
         if whole := self.kind.whole:
             most = STACKED_ON_CPU if self.kind.device.type == "cpu" else STAGED_ELEMENTS
             return (len(self.positions) + 1) * whole[0].numel() <= most
+        if self.kind.route in _LAZY:
+            return False
         return self.kind.route not in _COPIED or self.elements + elements <= STAGED_ELEMENTS
 
     def add(self, position: int, group: int, elements: int) -> None:
@@ -154,6 +170,15 @@ class Batch:
             values += groups.hyperparams[k]
         return values
 
+    def inputs(self, groups: Groups, tensors: Tensors, skipped: Tensor) -> Inputs:
+        hyperparams = self.hyperparams(groups)
+        if self.kind.route not in _LAZY:
+            return Inputs(hyperparams, skipped, self.kind.shape)
+        (k,) = self.positions
+        layout = self.kind.specs[-1].layout
+        entries = sparse.entries_of(tensors.grads[k], tensors.params[k], layout, self.backends[-1])
+        return Inputs(hyperparams, skipped, entries=entries)
+
     def _runner(self, number: int, own: Tensors) -> Runner:
         return backends.get(self.backends[number]).prepare(self.kind.specs[number], own, self.rows)
 
@@ -161,6 +186,17 @@ class Batch:
         """Build the tables now, so that running out of memory for them comes before any batch has stepped."""
         if self.kind.route == "direct":
             self._runners = [self._runner(k, self.pick(tensors)) for k in range(len(self.backends))]
+        elif self.kind.route in _LAZY:
+            backend = backends.get(self.backends[-1])
+            self._runners = [backend.prepare_sparse(self.kind.specs[-1], self.pick(tensors))]
+
+    def _run_sparse(self, number: int, own: Tensors, inputs: Inputs, entries: Entries) -> Sequence[Tensor]:
+        spec = self.kind.specs[number]
+        if spec.pass_.writes and entries.values.numel():
+            return self._runners[0].run(own, inputs)
+        stored = Tensors([entries.values], [entries.values], own.states)
+        runner = self._runner(number, stored) if entries.values.numel() else TorchRunner(spec, self.rows)
+        return runner.run(stored, inputs._replace(entries=None))
 
     def run(self, number: int, own: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         """Run the pass of this number on this batch's `own` tensors."""
@@ -168,6 +204,8 @@ class Batch:
         with self._mode():
             if self.kind.route == "direct":
                 return self._runners[number].run(own, inputs)
+            if inputs.entries:
+                return self._run_sparse(number, own, inputs, inputs.entries)
             if self.kind.route not in _COPIED:
                 grads = [grad.coalesce() if grad.is_sparse else grad for grad in own.grads]
                 runner = TorchRunner(spec, self.rows, self.kind.route == "sparse")

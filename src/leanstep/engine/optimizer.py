@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import ParamsT, Partition, StateDict, enclosing_partition
+from leanstep._compat.torch_private import NoGrad, ParamsT, Partition, StateDict, enclosing_partition
 from leanstep.checkpoint import export, load
 from leanstep.checkpoint.bnb_formats import BnbFormat
 from leanstep.checkpoint.dialect import Dialect
@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._stepper.lock, torch.no_grad():
+        with self._stepper.lock, NoGrad():
             self._stepper.thread = threading.current_thread()
             self._stepper.packer.watch(self)
             if handle := self._steps_in_backward():

@@ -32,6 +32,8 @@ class Packer:
 
     def watch(self, optimizer: torch.optim.Optimizer) -> None:
         """Follow the optimizer's present parameters, which frameworks add, unfreeze and replace."""
+        if not (optimizer.defaults["grad_bits"] or self._params):
+            return
         wanted: dict[int, Tensor] = {}
         for group in optimizer.param_groups if optimizer.defaults["grad_bits"] else ():
             least = max(parsers.count("min_quantized_numel", group["min_quantized_numel"]), 1)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from leanstep._compat.torch_private import sparse_values
 from leanstep.backends import Tensors
 from leanstep.engine.batches import Batch, BatchKind
 from leanstep.engine.group_list import Groups
@@ -30,6 +31,9 @@ _FACTS: list[Callable[[Tensor], Any]] = [
     Tensor.is_neg,
     has_memory,
 ]
+
+
+_IS_SPARSE = attrgetter("is_sparse")
 
 
 class Work(NamedTuple):
@@ -76,6 +80,8 @@ def fingerprints(ours: Container[str], tensors: Tensors) -> list[Fingerprint]:
     """One for each parameter. `ours` has the keys of the state that kernels may read."""
     params, grads, states = tensors
     try:
+        if any(map(_IS_SPARSE, grads)):  # a slice of no entries has their dtype, shape and device
+            grads = [sparse_values(grad)[:0] if grad.is_sparse else grad for grad in grads]
         facts = [map(fact, both) for both in (params, grads) for fact in _FACTS]
         places = map(Tensor.data_ptr, params), map(Tensor.get_device, grads)
         strides = [[None if x.is_contiguous() else x.stride() for x in both] for both in (params, grads)]

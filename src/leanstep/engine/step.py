@@ -112,9 +112,7 @@ class Stepper:
             self._captured |= capturing
 
     def _run(self, work: Work, planned: list[Batch], groups: Groups) -> None:
-        inputs = [
-            Inputs(x.hyperparams(work.groups), self._skipped[x.kind.device], x.kind.shape) for x in planned
-        ]
+        inputs = [x.inputs(work.groups, work.tensors, self._skipped[x.kind.device]) for x in planned]
         self.totals = []
         ready: Iterable[tuple[Batch, Inputs]] = zip(planned, inputs, strict=True)
         if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):

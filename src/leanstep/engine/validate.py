@@ -45,6 +45,10 @@ def problem(param: Tensor, grad: Tensor, state: Mapping[str, Any], config: Group
         return "it is sharded or complex, so its state cannot skip elements. Use slice_p=1"
     if reason := config.rule.refuses(dict(config.flags), param.shape):
         return reason
+    if config.rule.needs_sparse and (param.is_complex() or tensors.is_wrapper(param)):
+        return "it is complex, sharded or a subclass with operations of its own. Step it with Adam"
+    if config.rule.needs_sparse and not grad.is_sparse:
+        return "its gradient is not sparse COO. Build the layer with sparse=True, or step it with Adam"
     shard = sharding.local(param)
     if grad.dtype == gradient.DTYPE and isinstance(packed := sharding.local(param.grad), PackedGradient):
         grad = grad.new_empty((), dtype=packed.dtype).expand(grad.shape)
@@ -64,7 +68,8 @@ def _tensor_problem(param: Tensor, grad: Tensor, rule: Rule) -> str | None:
         return f"its gradient has the layout {grad.layout}. Make it dense or sparse COO"
     if grad.layout != torch.strided and not rule.sparse:
         return (
-            "its gradient is sparse. Build the layer with sparse=False, or step it with SM3, Adagrad or SGD"
+            "its gradient is sparse. Build the layer with sparse=False, or step it with SparseAdam, SM3, "
+            "Adagrad or SGD"
         )
     for role, tensor in (("it", param), ("its gradient", sparse_values(grad) if grad.is_sparse else grad)):
         if tensor.is_nested or tensor.layout != torch.strided:

@@ -218,8 +218,11 @@ class Pointer:
             builder.get().atomic_rmw(operation, self._pointer(self.element, index), value.raw, ordering)
         )
 
-    def fill(self, byte: int, length: int) -> None:
-        cgutils.memset(builder.get(), self._pointer(I8), I64(length * BYTES[self.element]), byte)
+    def fill(self, byte: int, length: Value | int) -> None:
+        size = length * BYTES[self.element]
+        cgutils.memset(
+            builder.get(), self._pointer(I8), size.raw if isinstance(size, Value) else I64(size), byte
+        )
 
     def copy_from(self, source: Pointer, length: Value) -> None:
         cgutils.raw_memcpy(

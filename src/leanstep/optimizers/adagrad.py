@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
+from leanstep.checkpoint.dialect import Dialect, Entries
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import Hyperparams, NonNegative, Square, State, Value, ops
@@ -23,12 +24,21 @@ if TYPE_CHECKING:
     hyperparams=dict.fromkeys(
         ("lr_decay", "initial_accumulator_value", "eps", "weight_decay"), NonNegative()
     ),
+    flags=dict(is_lazy=lambda group: group["weight_decay"] == 0),
     sparse=True,
 )
 def adagrad(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     g = g + hp.weight_decay * p
     state.sum = ops.where(state.sum == 0, hp.initial_accumulator_value, state.sum) + g * g
     return p - hp.lr / (1 + (state.step - 1) * hp.lr_decay) * (g / (ops.sqrt(state.sum) + hp.eps))
+
+
+class _Dialect(Dialect):
+    def write_state(self, state: Entries, group: Entries) -> Entries:
+        """A sum that no gradient has reached is zero here."""
+        if "sum" not in state or not group["initial_accumulator_value"]:
+            return state
+        return {**state, "sum": state["sum"] + (state["sum"] == 0) * group["initial_accumulator_value"]}
 
 
 class Adagrad(Optimizer, rule=adagrad, hints=torch_hints("foreach", "fused")):
@@ -39,7 +49,8 @@ class Adagrad(Optimizer, rule=adagrad, hints=torch_hints("foreach", "fused")):
         s ← s + g²                              (from initial_accumulator_value)
         p ← p − lr/(1 + (t − 1)·lr_decay) · g / (√s + eps)
 
-    A sparse gradient is made dense. The other options are those of `AdamW`.
+    A sparse step costs only what it touches, unless there is weight decay, which moves every row. The other
+    options are those of `AdamW`.
 
     Example:
         >>> import torch, leanstep
@@ -54,6 +65,7 @@ class Adagrad(Optimizer, rule=adagrad, hints=torch_hints("foreach", "fused")):
     """
 
     _bnb_format = bnb_formats.ADAGRAD
+    _dialect = _Dialect()
 
     def __init__(
         self,

@@ -39,7 +39,9 @@ def direction(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
 @built_in_rule(
     state=dict(momentum_buffer=Momentum(starts_count=True)),
     hyperparams=dict(momentum=NonNegative(), dampening=Real(), weight_decay=NonNegative(), nesterov=Flag()),
-    flags=dict(has_momentum=has_momentum),
+    flags=dict(
+        has_momentum=has_momentum, is_lazy=lambda group: group["momentum"] == group["weight_decay"] == 0
+    ),
     check=check_nesterov,
     sparse=True,
 )
@@ -58,7 +60,8 @@ class SGD(Optimizer, rule=sgd, hints=HINTS):
         b ← momentum·b + (1 − dampening)·g      (b ← g at the first step)
         p ← p − lr·b                            (p − lr·(g + momentum·b) with nesterov)
 
-    A sparse gradient is made dense. The other options are those of `AdamW`.
+    A sparse step costs only what it touches, unless there is momentum or weight decay, which move every row.
+    The other options are those of `AdamW`.
 
     Example:
         >>> import torch, leanstep

@@ -37,9 +37,10 @@ class Rule:
     min_bits: int = 8
     """The least `state_bits` that the rule has been found to train with."""
     sparse: bool = False
-    """It takes sparse gradients. Unless its only state is an `AxisMaxima`, they are made dense."""
+    """It takes sparse gradients. They are made dense, unless its only state is an `AxisMaxima`, or it has a
+    flag `is_lazy` that is on. That says that absent elements keep their weights and state."""
     needs_sparse: bool = False
-    """It takes no dense gradients."""
+    """It takes no dense gradients, and its blocks of state end with each row."""
     tiny_eps: float = 1e-16
     """Below this, a hyperparameter named eps does not hide a second moment that was flushed to zero."""
     flattens: Callable[[Options], bool] = lambda flags: False

@@ -1,6 +1,7 @@
 """From a rule and a group's options to the schema of each parameter's state."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +29,9 @@ from leanstep.state.stored import StateError
 HALVES = torch.bfloat16, torch.float16
 
 _MOST_AXES = 64
+
+_SHORTEST_ROW = 5
+"""For a shorter one, scales and 8-bit codes are no smaller than 16-bit floats."""
 
 _RESIDUAL = SlotInfo(residual.KEY, Slot(), dither_per_step=0, optional=True)
 
@@ -124,8 +128,11 @@ def _schema(
     trace = rule.trace(config.flags, is_matrix, is_row_only)
     used = dict(trace.state)
     declared = {name: kind for name, kind in trace.kinds if isinstance(kind, Slot)}
+    row = math.prod(shape[1:]) if rule.needs_sparse else 0
+    if rule.needs_sparse and row < _SHORTEST_ROW:
+        bits = max(bits, 16)
     slots = [
-        SlotInfo(name, kind, dither.dither_per_step(position), name in rule.optional, name not in used)
+        SlotInfo(name, kind, dither.dither_per_step(position), name in rule.optional, name not in used, row)
         for position, (name, kind) in enumerate(declared.items())
         if name in used or name in present
     ]

@@ -11,6 +11,7 @@ from torch import Tensor
 from leanstep.codecs import dither
 from leanstep.codecs.base import BLOCK, Codec, flush
 from leanstep.codecs.books import Book
+from leanstep.state.segments import Places, block_start, count_blocks, covering
 
 Chunks = Iterable[tuple[slice, Mapping[str, Tensor]]]
 """Spans of a tensor, each with the blocks of every slot."""
@@ -42,10 +43,6 @@ def _blocks_of(span: slice) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
 
 
-def count_scales(codec: Codec, size: int) -> int:
-    return 1 if codec.per_tensor else -(-size // BLOCK)
-
-
 def code_shape(codec: Codec, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of the codes: the weights' own, unless several elements share a byte."""
     if codec.is_padded:
@@ -65,6 +62,13 @@ class StoredSlot(NamedTuple):
     dither_per_step: int
     every: int = 1
     """Above 1, the slot is flat floats, and holds only the elements whose index is a multiple of this."""
+    row: int = 0
+    """If it is not 0, blocks end with each row of this length, and the scales have a row for each."""
+
+    def scale_shape(self, weights: Sequence[int]) -> tuple[int, ...]:
+        if self.row:
+            return weights[0], count_blocks(self.row)
+        return (1 if self.codec.per_tensor else count_blocks(math.prod(weights)),)
 
     def shape(self, weights: Sequence[int]) -> tuple[int, ...]:
         return code_shape(self.codec, weights) if self.every == 1 else (-(-math.prod(weights) // self.every),)
@@ -83,6 +87,8 @@ class StoredSlot(NamedTuple):
 
     def load(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> tuple[Tensor, Tensor]:
         """The blocks of codes in `span`, and their scales. Without scales, the codes stand in."""
+        if self.row:
+            return self.load_at(state, covering(span, self.row, device))
         codes = self.codes(state, span).to(device)
         if self.every > 1:
             samples = codes
@@ -94,6 +100,13 @@ class StoredSlot(NamedTuple):
         blocks = slice(1) if self.codec.per_tensor else _blocks_of(span)
         return codes, state[scale_key(self.name)][blocks, None].to(device)
 
+    def load_at(self, state: Mapping[str, Tensor], places: Places) -> tuple[Tensor, Tensor]:
+        codes = places.take(state[self.name])
+        if not self.codec.scale_dtype:
+            return codes, codes
+        scales = state[scale_key(self.name)]
+        return codes, scales.take(places.scales.to(scales.device)).to(codes.device)[:, None]
+
 
 class Layout(tuple[StoredSlot, ...]):
     """The slots that a parameter has, in the order of their declaration. The weights' residual is last."""
@@ -101,6 +114,10 @@ class Layout(tuple[StoredSlot, ...]):
     @property
     def codecs(self) -> dict[str, Codec]:
         return {slot.name: slot.codec for slot in self}
+
+    @property
+    def row(self) -> int:
+        return max((slot.row for slot in self), default=0)
 
     def references_first(self) -> list[StoredSlot]:
         return sorted(reversed(self), key=lambda slot: slot.reference is not None)
@@ -112,7 +129,7 @@ class Layout(tuple[StoredSlot, ...]):
             name, codec, *_ = slot
             tensors[name] = slot.shape(shape), codec.dtype
             if codec.scale_dtype:
-                tensors[scale_key(name)] = (count_scales(codec, math.prod(shape)),), codec.scale_dtype
+                tensors[scale_key(name)] = slot.scale_shape(shape), codec.scale_dtype
         return tensors
 
     def read(self, state: Mapping[str, Tensor], span: slice, device: torch.device) -> dict[str, Tensor]:
@@ -121,6 +138,12 @@ class Layout(tuple[StoredSlot, ...]):
         values = defaultdict[str, Tensor](
             lambda: to_blocks(torch.zeros(size, dtype=torch.float32, device=device))
         )
+        if self.row:
+            places = covering(span, self.row, device)
+            first = span.start - block_start(span.start, self.row)
+            for name, blocks in self.read_at(state, places).items():
+                values[name] = to_blocks(blocks[places.exists][first : first + size])
+            return values
         for slot in self.references_first():
             codes, scales = slot.load(state, span, device)
             reference = values[slot.reference] if slot.reference else codes
@@ -128,6 +151,47 @@ class Layout(tuple[StoredSlot, ...]):
             if slot.codec.scale_dtype:  # padding need not decode to zero
                 values[slot.name].view(-1)[size:] = 0
         return values
+
+    def read_at(self, state: Mapping[str, Tensor], places: Places) -> dict[str, Tensor]:
+        values: dict[str, Tensor] = {}
+        for slot in self.references_first():
+            codes, scales = slot.load_at(state, places)
+            reference = values[slot.reference] if slot.reference else codes
+            values[slot.name] = slot.codec.decode(codes, scales, reference)
+        return values
+
+    def write_at(
+        self,
+        state: Mapping[str, Tensor],
+        places: Places,
+        values: Mapping[str, Tensor],
+        step: Tensor,
+        loading: bool = False,
+    ) -> None:
+        """As `write`, for the blocks that `places` has."""
+        rounded: dict[str | None, Tensor] = {}
+        for name, codec, reference_name, dither_per_step, *_ in self.references_first():
+            reference = rounded.get(reference_name, values[name])
+            encode = codec.restore if loading else codec.encode
+            codes, scales = encode(values[name], places.noise(step, dither_per_step), reference)
+            rounded[name] = codec.decode(codes, scales, reference)
+            places.put(state[name], codes)
+            if scales is not None:
+                stored = state[scale_key(name)].data
+                stored.put_(places.scales.to(stored.device), scales.to(stored.device))
+
+    def _write_rows(self, state: Mapping[str, Tensor], chunks: Chunks, step: Tensor, loading: bool) -> None:
+        """The start of a block that a span cuts waits for the next span."""
+        waiting: dict[str, Tensor] = {}
+        for span, values in chunks:
+            start, stop = (block_start(index, self.row) for index in (span.start, span.stop))
+            for name in self.codecs:
+                new = values[name].view(-1)[: span.stop - span.start]
+                waiting[name] = torch.cat([waiting.get(name, new[:0]), new])
+            places = covering(slice(start, stop), self.row, new.device)
+            blocks = {name: places.padded(x[: stop - start]) for name, x in waiting.items()}
+            self.write_at(state, places, blocks, step, loading)
+            waiting = {name: x[stop - start :] for name, x in waiting.items()}
 
     def find_impossible(self, state: Mapping[str, Tensor], span: slice) -> str | None:
         """The name of a slot whose codes and scales in `span` cannot have come from its codec."""
@@ -155,10 +219,13 @@ class Layout(tuple[StoredSlot, ...]):
         loading: bool = False,
     ) -> None:
         """Encode finite values into `state`. With `loading`, those that a codec can hold are kept exactly."""
+        if self.row:
+            self._write_rows(state, chunks, step, loading)
+            return
         for span, values in chunks:
             rounded: dict[str | None, Tensor] = {}
             for slot in self.references_first():
-                name, codec, reference_name, dither_per_step, every = slot
+                name, codec, reference_name, dither_per_step, every, _ = slot
                 if isinstance(codec, Book) and codec.per_tensor:
                     codes = codec.encode_under(values[name], peaks[name])
                 else:

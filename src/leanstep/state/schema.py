@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from leanstep.codecs import Codec
+from leanstep.codecs.relative import RELATIVE
+from leanstep.codecs.window import WINDOW
 from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic
 from leanstep.state import sharding
 from leanstep.state.layout import Descriptions, Layout, StoredSlot
@@ -53,10 +55,13 @@ class SlotInfo(NamedTuple):
     """An option may switch it on in mid-run, so it may be missing."""
     idle: bool = False
     """The options do not use it now. It is kept for when they do."""
+    row: int = 0
+    """If it is not 0, blocks of Adam's 8-bit codes end with each row of this length."""
 
     def stored_in(self, codec: Codec) -> StoredSlot:
         reference = self.kind.relative_to if codec.is_relative else None
-        return StoredSlot(self.name, codec, reference, self.dither_per_step, self.kind.every)
+        row = self.row if codec in (RELATIVE, WINDOW) else 0
+        return StoredSlot(self.name, codec, reference, self.dither_per_step, self.kind.every, row)
 
 
 class AuxTensor(NamedTuple):

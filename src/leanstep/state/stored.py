@@ -9,7 +9,7 @@ from torch import Tensor
 from leanstep.codecs import BLOCK, Codec, registry, residual
 from leanstep.codecs.floats import FLOAT64
 from leanstep.state import extras, tensors
-from leanstep.state.layout import Chunks, Layout, code_shape, count_scales, scale_key, spans, to_blocks
+from leanstep.state.layout import Chunks, Layout, code_shape, scale_key, spans, to_blocks
 from leanstep.state.schema import SHAPE_ATTRIBUTE, WIDTH_KEY, AuxTensor, Schema, SlotInfo, local_real_view
 
 
@@ -114,7 +114,7 @@ def _take_slot(state: Mapping[str, Any], slot: SlotInfo, param: Tensor) -> tuple
         return codec, {slot.name: values}
     values = take_tensor(state, name, code_shape(codec, real.shape))
     why = f" ({codec.name} has {codec.scale_dtype} scales, and blocks have {BLOCK} elements)"
-    scales = take_tensor(state, key, (count_scales(codec, real.numel()),), why)
+    scales = take_tensor(state, key, slot.stored_in(codec).scale_shape(real.shape), why)
     if scales.dtype != codec.scale_dtype:
         raise StateError(f"has {scales.dtype} for {key!r}, where {codec.scale_dtype} is needed")
     if not _made_for(state[key], real):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import is_wrapper, is_zero_tensor
+from leanstep._compat.torch_private import NoGrad, is_wrapper, is_zero_tensor
 
 
 def is_plain(value: Any) -> bool:
@@ -79,8 +79,11 @@ def is_capturing() -> bool:
 
 
 @contextlib.contextmanager
-def outside_inference_mode() -> Iterator[None]:
-    """Turn off gradients and inference mode. State made in inference mode could not be written later."""
-    leaving = torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
-    with leaving, torch.no_grad():
+def _leaving_inference_mode() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager:
+    """Turn off gradients and inference mode. State made in inference mode could not be written later."""
+    return _leaving_inference_mode() if torch.is_inference_mode_enabled() else NoGrad()

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from leanstep.backends import factors, operands
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, accumulation, build_table
-from leanstep.backends.cpu import factored, gradient, job, kernels, lines
+from leanstep.backends.cpu import entries as entries
+from leanstep.backends.cpu import factored, gradient, job, kernels, lines, segments
 from leanstep.codecs.gradient import DITHER_PER_WRITE
 from leanstep.llvm import threads
 from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
@@ -51,6 +52,10 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> "Numba
     return (FactoredRunner if spec.pass_.accumulator else NumbaRunner)(spec, tensors, groups)
 
 
+def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> "SegmentRunner":
+    return SegmentRunner(spec, tensors)
+
+
 def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
     addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
     own = np.array([*addresses, grad.numel(), writes, writes * DITHER_PER_WRITE, 0], np.int64)
@@ -65,13 +70,15 @@ def reaches_host(device: torch.device) -> bool:
 class NumbaRunner:
     """Holds a batch's tables, and the job that points the kernels to them."""
 
+    fields = job.FIELDS
+
     def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
         self.pass_ = spec.pass_
         self.kernels = load(spec, tensors.params[0].device)
         piece = kernels.piece_size(spec)
         rows, pieces = build_table(spec.layout, tensors, groups, piece)
         self.is_small = sum(row[SIZE] for row in rows) <= piece
-        self.job = np.zeros(job.FIELDS, np.int64)
+        self.job = np.zeros(self.fields, np.int64)
         self.address = self.job.ctypes.data
         self.job[job.TENSORS] = len(rows)
         self.job[job.PIECES] = pieces
@@ -87,13 +94,16 @@ class NumbaRunner:
         self.arrays[field] = array
         self.job[field] = array.ctypes.data
 
+    def _send_numbers(self, inputs: Inputs) -> None:
+        struct.pack_into(
+            f"{len(inputs.hyperparams)}d", self.arrays[job.HYPERPARAMS].data, 0, *inputs.hyperparams
+        )
+        if inputs.scalars is not None:
+            self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
+
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         if self.pass_.advances:
-            struct.pack_into(
-                f"{len(inputs.hyperparams)}d", self.arrays[job.HYPERPARAMS].data, 0, *inputs.hyperparams
-            )
-            if inputs.scalars is not None:
-                self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
+            self._send_numbers(inputs)
             self.kernels["advance"].ctypes(self.address)
         arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
         self.arrays[job.OPERANDS][:] = arrays.table if arrays else list(map(Tensor.data_ptr, tensors.grads))
@@ -144,3 +154,32 @@ class FactoredRunner(NumbaRunner):
         self.kernels["gather"].ctypes(self.address)
         super()._sweep(team)
         self.kernels["scatter"].ctypes(self.address)
+
+
+class SegmentRunner(NumbaRunner):
+    """Also holds the table of the segments, which is written anew at each step."""
+
+    fields = segments.INNER + job.FIELDS
+
+    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
+        super().__init__(spec, tensors, [0])
+        self.expand = _compile(segments.expand, spec).ctypes
+        self.each = segments.scratch_per_segment(spec)
+        self.piece = kernels.piece_size(spec)
+        self.room = 0
+
+    def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
+        assert inputs.entries
+        (numbers, row, length), values, absent = inputs.entries
+        if (count := numbers.numel()) > self.room:
+            self._attach(segments.SCRATCH, np.empty(count * self.each, np.int64))
+            self.room = count
+        self._send_numbers(inputs)
+        given = numbers.data_ptr(), values.data_ptr(), row, length, count
+        struct.pack_into("5q", self.job.data, 8 * segments.NUMBERS, *given)
+        self.expand(self.address)
+        team = 1 if count * length <= self.piece else torch.get_num_threads()
+        threads.run(self.kernels["sweep"], self.address + 8 * segments.INNER, team)
+        if missed := self.job.item(segments.INNER + job.SKIPPED) - absent:
+            inputs.skipped.add_(missed)
+        return ()

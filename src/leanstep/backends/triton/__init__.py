@@ -14,14 +14,25 @@ import torch
 import triton
 from torch import Tensor
 
-from leanstep.backends import factors, operands
-from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Runner, Tensors, Unusable, build_table
-from leanstep.backends.reference import TorchRunner
+from leanstep.backends import factors, operands, reference
+from leanstep.backends.base import (
+    FIRST,
+    SIZE,
+    STEP,
+    Inputs,
+    KernelSpec,
+    Runner,
+    Tensors,
+    Unusable,
+    build_table,
+    segment_pitches,
+)
 from leanstep.backends.triton import factored, gradient, kernels, lines, streaming
 from leanstep.backends.triton.specialize import ELEMENTS, specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
 from leanstep.codecs import BLOCK
+from leanstep.state.segments import dither_count
 
 
 def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
@@ -80,10 +91,23 @@ def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner
         hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
         access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
         if access == "none" and (spec.pass_.accumulator or spec.pass_.uses_shape or spec.is_sampled):
-            return TorchRunner(spec, groups)  # their kernels cannot take a chunk at a time
+            return reference.TorchRunner(spec, groups)  # their kernels cannot take a chunk at a time
         if access == "none":
             return StreamingRunner(spec, tensors, groups)
         runner = (FactoredRunner if spec.pass_.accumulator else TritonRunner)(spec, tensors, groups)
+        if access == "translated":
+            streaming.translate(runner.table, hosted)
+    return runner
+
+
+def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> Runner:
+    device = tensors.params[0].device
+    with _on(device):
+        hosted = list(streaming.hosted_state(tensors.states, spec.layout, device))
+        access = streaming.access(hosted[0].tensor, device) if hosted else "direct"
+        if access == "none":
+            return reference.prepare_sparse(spec, tensors)  # it copies only the segments to the device
+        runner = SegmentRunner(spec, tensors)
         if access == "translated":
             streaming.translate(runner.table, hosted)
     return runner
@@ -220,3 +244,33 @@ class FactoredRunner(TritonRunner):
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
         factored.step[(len(self.steppers),)](*tables, *self.edges, skipped, **self.constants.sweep)
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=False)
+
+
+class SegmentRunner(TritonRunner):
+    """Steps the segments that a sparse gradient touches. Each is a tensor of its own to the kernel."""
+
+    def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
+        super().__init__(spec, tensors._replace(grads=tensors.params), [0])  # a sparse tensor has no address
+        self.pitches = _upload_table(list(map(list, segment_pitches(spec))), self.device).T
+
+    def _sweep(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
+        assert inputs.entries
+        segments, values, absent = inputs.entries
+        count = len(segments.numbers)
+        each = triton.cdiv(segments.length, TILE.value)
+        ranks = torch.arange(count, device=self.device)
+        starts = segments.starts()
+        counts = dither_count(starts, tensors.states[0]["step"])
+        table = (
+            self.table
+            + starts[:, None] * self.pitches[0]
+            + segments.first_scales()[:, None] * self.pitches[1]
+        )
+        table[:, SIZE] = segments.sizes()
+        table[:, FIRST] = ranks * each
+        table[:, STEP] = ranks * counts.itemsize + counts.data_ptr()
+        grads = ranks * (segments.length * values.itemsize) + values.data_ptr()
+        tables = table, _owners(table[:, FIRST], count * each), grads, self.coefficients.repeat(count, 1)
+        kernels.step[(count * each,)](*tables, inputs.skipped, **self.constants.sweep)
+        inputs.skipped.sub_(absent)
+        return ()
