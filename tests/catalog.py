@@ -220,7 +220,7 @@ ENTRIES = {
     "NorMuon": Entry(leanstep.NorMuon, {**DECAYED, "lr": 0.05}, normuon, 1.04, 0.15, tolerance=0.02),
     "Prodigy": Entry(leanstep.Prodigy, {"lr": 1.0, "weight_decay": 0.1, "d0": 0.01}, Prodigy, 8.04, 0.07),
     "AdamWScheduleFree": Entry(leanstep.AdamWScheduleFree, {**DECAYED, "lr": 0.1}, schedule_free, 2.04, 0.07),
-    "SparseAdam": Entry(SparseAdam, {"lr": 0.01}, sparse_adam, 2.13, 0.07),
+    "SparseAdam": Entry(SparseAdam, {"lr": 0.01}, sparse_adam, 2.04, 0.07),
 }
 RULES = [name for name, entry in ENTRIES.items() if not entry.ours]
 """Those that differ in their rule, and not only in how they are stored."""

@@ -23,7 +23,8 @@ def test_the_signature_is_torchs(ours, theirs):
         parameters = inspect.signature(cls).parameters.values()
         return [(p.name, p.default, p.kind) for p in parameters if p.kind != p.VAR_KEYWORD]
 
-    assert describe(ours) == describe(theirs)
+    added = [(name, False, inspect.Parameter.KEYWORD_ONLY) for name in ("cautious", "cautious_decay")]
+    assert describe(ours) == describe(theirs) + (added if ours is leanstep.AdamW else [])
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

@@ -12,7 +12,9 @@ from helpers import DTYPES, assert_identical, clone, guarded, params_of, through
 import leanstep
 
 BUILDERS = [
-    partial(entry.build, flatten=False) if "Muon" in name else entry.build for name, entry in ENTRIES.items()
+    partial(entry.build, flatten=False) if "Muon" in name else entry.build
+    for name, entry in ENTRIES.items()
+    if name != "SparseAdam"  # its blocks are rows, and test_sparse.py has its random runs
 ]
 BUILDERS += [lambda params, **options: leanstep.SM3(params, momentum=0.5, state_bits=8, **options)]
 

@@ -180,6 +180,12 @@ def _optimizer_value(first: Group, name: str) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64)
 
 
+@functools.cache
+def _optimizer_graph(program: Program, names: tuple[str, ...], outputs: tuple[Node, ...]) -> Graph:
+    leaves = [leaf("state", Extent.OPTIMIZER, name, False) for name in names]
+    return Graph([*program.hyperparams, *program.totals, *leaves], outputs)
+
+
 def _write_optimizer_state(
     program: Program, groups: Sequence[Group], totals: list[Tensor], in_place: bool
 ) -> None:
@@ -193,10 +199,8 @@ def _write_optimizer_state(
     names = groups[0].config.rule.optimizer_state
     device = totals[0].device if totals else torch.device("cpu")
     stored = {name: _optimizer_value(groups[0], name).to(device) for name in names}
-    leaves = [leaf("state", Extent.OPTIMIZER, name, False) for name in names]
-    given = [*program.hyperparams, *program.totals, *leaves]
     values = [*hyperparam_columns(groups[0].hyperparams, [0], device)[:, 0], *totals, *stored.values()]
-    results = Graph(given, list(changes.values())).evaluate(values, operations(values[0]))
+    results = _optimizer_graph(program, tuple(names), tuple(changes.values())).evaluate(values, operations(values[0]))
     kept = [
         torch.where(new.isfinite(), new, stored[old.detail])
         for old, new in zip(changes, results, strict=True)
