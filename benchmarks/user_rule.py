@@ -7,14 +7,14 @@ from workloads import parameters
 
 import leanstep
 from leanstep.cli.training import timed
-from leanstep.rule import Fraction, Momentum, NonNegative, ops, rule
+from leanstep.rule import Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops, rule
 
 
 @rule(
     state=dict(exp_avg=Momentum()),
     hyperparams=dict(lr=NonNegative(1e-4), betas=Fraction((0.9, 0.99)), weight_decay=NonNegative(0.0)),
 )
-def users_lion(p, g, state, hp):
+def users_lion(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     direction = ops.sign(ops.ema(state.exp_avg, g, hp.betas[0]))
     state.exp_avg = ops.ema(state.exp_avg, g, hp.betas[1])
     return p * (1 - hp.lr * hp.weight_decay) - hp.lr * direction

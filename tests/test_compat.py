@@ -91,6 +91,20 @@ def test_values_of_an_uncoalesced_tensor_are_read_without_a_copy():
     assert found.tolist() == [1, 2] and found.data_ptr() == values.data_ptr()
 
 
+def test_indices_of_an_uncoalesced_tensor_are_read_as_they_are():
+    tensor = torch.sparse_coo_tensor([[2, 1, 1]], torch.ones(3), check_invariants=True)
+    assert torch_private.sparse_indices(tensor).tolist() == [[2, 1, 1]]
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_no_grad_puts_the_mode_back(before):
+    with torch.set_grad_enabled(before):
+        with pytest.raises(KeyError), torch_private.NoGrad():
+            assert not torch.is_grad_enabled()
+            raise KeyError
+        assert torch.is_grad_enabled() == before
+
+
 def test_foreach_add_takes_one_scalar_or_one_for_each_tensor_and_keeps_64_bits():
     whole = torch.zeros(2, dtype=torch.int64)
     torch_private.add_to_each(list(whole.split(1)), [2**60 + 1, -3])

@@ -91,7 +91,7 @@ def test_running_out_of_memory_for_a_table_leaves_every_batch_unstepped(target, 
 
 def test_norms_need_no_float64_on_other_accelerators(monkeypatch):
     """The meta device stands for one, such as an XPU. Only a copy to the CPU may come before float64."""
-    from leanstep.backends.reference import widened
+    from leanstep.backends.sweeps import widened
 
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype))
     assert_identical(

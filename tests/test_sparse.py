@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import (
     assert_identical,
+    assert_same_run,
     clone,
     guarded,
     make_params,
@@ -17,6 +18,7 @@ from helpers import (
 
 import leanstep
 from leanstep import SparseAdam
+from leanstep.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
@@ -237,3 +239,35 @@ def test_a_dense_gradient_is_refused():
     params[1].grad = params[1].grad.to_dense()
     with unchanged(optimizer), pytest.raises(RuntimeError, match="sparse=True, or step it with Adam"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("way", ["in backward", "on disk", "on two threads"])
+def test_where_and_when_it_steps_changes_nothing(name, way, tmp_path):
+    def run(way):
+        torch.manual_seed(0)
+        table = torch.nn.EmbeddingBag(3000, 100, sparse=True)
+        place = dict(offload="disk", offload_dir=tmp_path) if way == "on disk" else {}
+        optimizer = build(name, table.parameters(), grad_bits=8, **place)
+        if way == "in backward":
+            optimizer.step_in_backward()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1 + (way == "on two threads"))
+        for count in (10, 2000, 100):
+            optimizer.zero_grad()
+            table(torch.randint(3000, (2, count))).square().sum().backward()
+            optimizer.step()
+        torch.set_num_threads(threads)
+        return optimizer
+
+    assert_same_run(run(way), run("plainly"))
+
+
+def test_convert_knows_torchs_sparse_adam(tmp_path):
+    theirs = train(build("SparseAdam", make_params([(100, 48)]), torch.optim), 2)
+    torch.save(theirs.state_dict(), tmp_path / "in.pt")
+    main(["convert", str(tmp_path / "in.pt"), str(tmp_path / "out.pt"), "--to", "leanstep"])
+    converted, loaded = (SparseAdam(clone(params_of(theirs))) for _ in range(2))
+    converted.load_state_dict(torch.load(tmp_path / "out.pt"))
+    loaded.load_state_dict(theirs.state_dict())
+    assert_same_run(converted, loaded)

@@ -142,4 +142,5 @@ def _likeness(saved: Saved, cls: Any) -> tuple[int, ...] | None:
         return None
     options = optimizer._spec.parsers.keys() - set(optimizer._spec.if_on)
     present = options & saved.groups[0].keys()
-    return len(readable), -len(unknown), is_ours and present == options, len(present)
+    lacks_decay = "weight_decay" in options - present
+    return len(readable), -len(unknown), is_ours and present == options, len(present), not lacks_decay

@@ -34,9 +34,9 @@ class Window(Codec):
         bits, points = flush(values).view(torch.int32), (1 << self.bits) - 1
         top = bits.amax(1, keepdim=True)
         low = torch.where(bits > 0, bits, top).amin(1, keepdim=True)
-        shift = torch.full_like(top, self.finest)
-        for trial in range(self.finest, self.coarsest):
-            shift += -(-top >> trial) - (low >> trial) >= points
+        trials = torch.arange(self.finest, self.coarsest, dtype=torch.int32, device=top.device)
+        too_fine = -(-top >> trials) - (low >> trials) >= points
+        shift = too_fine.sum(1, keepdim=True, dtype=torch.int32) + self.finest
         base = (-(-top >> shift) - points).clamp(min=0) << shift
         codes = (bits - base + (noise >> (32 - shift)).int()) >> shift
         return torch.where(bits > 0, codes.clamp(min=1), 0).to(torch.uint8), base | shift

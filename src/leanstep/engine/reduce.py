@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import Partition
 from leanstep.backends import Inputs
-from leanstep.backends.reference import operations, widened
+from leanstep.backends.sweeps import operations, widened
 from leanstep.backends.upload import hyperparam_columns, upload
 from leanstep.engine import collectives, matrices
 from leanstep.engine.batches import Batch
@@ -200,7 +200,9 @@ def _write_optimizer_state(
     device = totals[0].device if totals else torch.device("cpu")
     stored = {name: _optimizer_value(groups[0], name).to(device) for name in names}
     values = [*hyperparam_columns(groups[0].hyperparams, [0], device)[:, 0], *totals, *stored.values()]
-    results = _optimizer_graph(program, tuple(names), tuple(changes.values())).evaluate(values, operations(values[0]))
+    results = _optimizer_graph(program, tuple(names), tuple(changes.values())).evaluate(
+        values, operations(values[0])
+    )
     kept = [
         torch.where(new.isfinite(), new, stored[old.detail])
         for old, new in zip(changes, results, strict=True)

@@ -1,8 +1,9 @@
 """The codec of each of a parameter's slots, and access to the slots a span at a time."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,16 +20,23 @@ Chunks = Iterable[tuple[slice, Mapping[str, Tensor]]]
 Descriptions = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 """The shape and dtype of a tensor, by its key."""
 
+LONGEST_SPAN = 7 << 17
+"""With so many elements, the temporaries of AdamW's step in torch stay under 64 MB."""
+
 
 def scale_key(name: str) -> str:
     """The state key of a slot's block scales."""
     return f"{name}_scale"
 
 
+def span_length(tensor: Tensor) -> int:
+    """A CPU wants temporaries to fit its cache; an accelerator wants few launches."""
+    return 1 << 17 if tensor.is_cpu else LONGEST_SPAN
+
+
 def spans(tensor: Tensor) -> Iterator[slice]:
     """Runs of whole blocks that cover `tensor`, short enough to keep temporaries small."""
-    # A CPU wants them to fit its cache; an accelerator wants few launches.
-    length = 1 << 17 if tensor.is_cpu else 1 << 21
+    length = span_length(tensor)
     size = tensor.numel()
     return (slice(first, min(first + length, size)) for first in range(0, size, length))
 
@@ -41,6 +49,12 @@ def to_blocks(flat: Tensor, length: int = BLOCK) -> Tensor:
 
 def _blocks_of(span: slice) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
+
+
+def _noise(span: slice, step: Tensor, device: torch.device, per_step: int) -> Tensor:
+    """For the whole blocks of `span`."""
+    index = torch.arange(span.start, count_blocks(span.stop) * BLOCK, device=device)
+    return dither.noise_at(index.view(-1, BLOCK), step, per_step)
 
 
 def code_shape(codec: Codec, shape: Sequence[int]) -> tuple[int, ...]:
@@ -144,21 +158,43 @@ class Layout(tuple[StoredSlot, ...]):
             for name, blocks in self.read_at(state, places).items():
                 values[name] = to_blocks(blocks[places.exists][first : first + size])
             return values
-        for slot in self.references_first():
-            codes, scales = slot.load(state, span, device)
-            reference = values[slot.reference] if slot.reference else codes
-            values[slot.name] = slot.codec.decode(codes, scales, reference)
-            if slot.codec.scale_dtype:  # padding need not decode to zero
-                values[slot.name].view(-1)[size:] = 0
+        values |= self.decode(lambda slot: slot.load(state, span, device))
+        for slot in (slot for slot in self if slot.codec.scale_dtype):  # padding need not decode to zero
+            values[slot.name].view(-1)[size:] = 0
         return values
 
-    def read_at(self, state: Mapping[str, Tensor], places: Places) -> dict[str, Tensor]:
+    def decode(self, load: Callable[[StoredSlot], tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+        """`load` gives a slot's codes and scales."""
         values: dict[str, Tensor] = {}
         for slot in self.references_first():
-            codes, scales = slot.load_at(state, places)
+            codes, scales = load(slot)
             reference = values[slot.reference] if slot.reference else codes
             values[slot.name] = slot.codec.decode(codes, scales, reference)
         return values
+
+    def encode(
+        self,
+        values: Mapping[str, Tensor],
+        noise: Callable[[int], Tensor],
+        loading: bool = False,
+        peaks: Mapping[str, Tensor] = {},
+    ) -> Iterator[tuple[StoredSlot, Tensor, Tensor | None]]:
+        """Each slot, with its codes and the scales of its blocks. `noise` takes its advance per step."""
+        rounded: dict[str | None, Tensor] = {}
+        for slot in self.references_first():
+            name, codec, reference_name, dither_per_step, *_ = slot
+            if isinstance(codec, Book) and codec.per_tensor:
+                yield slot, codec.encode_under(values[name], peaks[name]), None
+                continue
+            reference = rounded.get(reference_name, values[name])
+            encode = codec.restore if loading else codec.encode
+            codes, scales = encode(values[name], noise(dither_per_step), reference)
+            if any(other.reference == name for other in self):
+                rounded[name] = codec.decode(codes, scales, reference)
+            yield slot, codes, scales
+
+    def read_at(self, state: Mapping[str, Tensor], places: Places) -> dict[str, Tensor]:
+        return self.decode(lambda slot: slot.load_at(state, places))
 
     def write_at(
         self,
@@ -169,12 +205,7 @@ class Layout(tuple[StoredSlot, ...]):
         loading: bool = False,
     ) -> None:
         """As `write`, for the blocks that `places` has."""
-        rounded: dict[str | None, Tensor] = {}
-        for name, codec, reference_name, dither_per_step, *_ in self.references_first():
-            reference = rounded.get(reference_name, values[name])
-            encode = codec.restore if loading else codec.encode
-            codes, scales = encode(values[name], places.noise(step, dither_per_step), reference)
-            rounded[name] = codec.decode(codes, scales, reference)
+        for (name, *_), codes, scales in self.encode(values, functools.partial(places.noise, step), loading):
             places.put(state[name], codes)
             if scales is not None:
                 stored = state[scale_key(name)].data
@@ -223,21 +254,12 @@ class Layout(tuple[StoredSlot, ...]):
             self._write_rows(state, chunks, step, loading)
             return
         for span, values in chunks:
-            rounded: dict[str | None, Tensor] = {}
-            for slot in self.references_first():
-                name, codec, reference_name, dither_per_step, every, _ = slot
-                if isinstance(codec, Book) and codec.per_tensor:
-                    codes = codec.encode_under(values[name], peaks[name])
-                else:
-                    reference = rounded.get(reference_name, values[name])
-                    noise = dither.noise(values[name], span.start, step, dither_per_step)
-                    encode = codec.restore if loading else codec.encode
-                    codes, scales = encode(values[name], noise, reference)
-                    if any(other.reference == name for other in self):
-                        rounded[name] = codec.decode(codes, scales, reference)
-                    if scales is not None:
-                        state[scale_key(name)].data[_blocks_of(span)] = scales.view(-1)
+            device = values[self[0].name].device if self else step.device
+            noise = functools.partial(_noise, span, step, device)
+            for slot, codes, scales in self.encode(values, noise, loading, peaks):
+                if scales is not None:
+                    state[scale_key(slot.name)].data[_blocks_of(span)] = scales.view(-1)
                 part = slot.codes(state, span)
-                part.copy_(codes.view(-1)[slot.held(span) if every > 1 else slice(len(part))])
+                part.copy_(codes.view(-1)[slot.held(span) if slot.every > 1 else slice(len(part))])
         for name, peak in peaks.items():  # last, since `chunks` may have been decoding `state`
             state[scale_key(name)].data.copy_(peak)
