@@ -45,6 +45,41 @@ def test_strides_do_not_change_the_result(target, view):
     assert optimizer.memory()["backend"] == target.backend
 
 
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
+
+
+CONVOLUTIONS = [
+    (7, 3, 7, 7),
+    (45, 131, 3, 3),
+    (2, 9001, 5, 3),
+    (3, 2, 300, 301),
+    (5, 19, 3, 2, 4),
+    (64, 64, 1, 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {"max_grad_norm": 1.0}), (torch.bfloat16, {"weight_rounding": "compensated"})],
+)
+def test_channels_last_weights_and_gradients_step_in_place_on_the_cpu(dtype, options, monkeypatch):
+    plain = make_params(CONVOLUTIONS, dtype)
+    params = [torch.nn.Parameter(channels_last(x.detach().clone())) for x in plain[:-2]] + clone(plain[-2:])
+    expected, optimizer = (leanstep.AdamW(x, 0.1, backend="numba", **options) for x in (plain, params))
+    for step in range(3):
+        give_grads(plain, step)
+        plain[1].grad[3, 5, 1, 2] = torch.inf if step == 1 and dtype == torch.bfloat16 else 1
+        for k, (param, twin) in enumerate(zip(params, plain, strict=True)):
+            param.grad = channels_last(twin.grad) if (k + step) % 3 else twin.grad
+        expected.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "contiguous", lambda *_: pytest.fail("a tensor was copied"))
+            optimizer.step()
+    assert_same_run(optimizer, expected)
+    assert not params[0].is_contiguous()
+
+
 def test_empty_and_scalar_tensors_and_strides_on_an_axis_of_one(target):
     params = make_params([(0, 4), (), (2, 1, 2048), (0,)], device=target.device)
     theirs = train(torch.optim.AdamW(clone(params)), 1)

@@ -33,6 +33,8 @@ class KernelSpec(NamedTuple):
     grads: torch.dtype
     dithered: bool
     """Whether the weights are half precision and rounded stochastically."""
+    channels_last: bool = False
+    """The weights or gradients may be channels-last. Only the Numba back end is given those as they are."""
 
     @property
     def compensated(self) -> bool:

@@ -27,7 +27,7 @@ from leanstep.rule.tracing import Trace
 from leanstep.state import sharding
 from leanstep.state.config import HALVES, GroupConfig
 from leanstep.state.layout import Layout
-from leanstep.state.tensors import extent, is_ordinary, is_wrapper, ordinary
+from leanstep.state.tensors import extent, is_channels_last, is_ordinary, is_wrapper, ordinary
 
 Route = Literal["direct", "staged", "subclass", "segments", "strided segments", "sparse", "empty"]
 """How tensors reach a back end: where they lie, as plain contiguous copies, or by their sparse entries."""
@@ -118,6 +118,9 @@ def kind_of(config: GroupConfig, whole: Tensor, grad: Tensor, state: Mapping[str
     flattens = program.needs_matrix_shape and config.flattens
     shape = matrix_shape(param.shape, flattens) if program.needs_matrix_shape else (1, 1, 1)
     route = _route(config, specs, param, grad, state)
+    if route == "staged" and param.is_cpu and not (program.needs_shape or specs[-1].packed):
+        is_known = all(is_ordinary(x) or is_channels_last(x) for x in (param, grad))
+        specs = tuple(spec._replace(channels_last=is_known) for spec in specs)
     outline = (whole.shape, sharding.layout_of(whole)) if program.calls_on_matrix else None
     where = param.device, route, param.is_inference()
     return BatchKind(program, specs, config.backend, *where, shape, flattens, outline)
@@ -135,6 +138,8 @@ class Batch:
         self.backends = [*(backends.select(choice, spec, kind.device) for spec in reading), last]
         if kind.backend == "auto" and any((spec, kind.device) in backends.failures for spec in reading):
             self.backends = ["torch"] * len(kind.specs)
+        reorders = writing.channels_last and set(self.backends) == {"numba"}
+        self._is_direct = kind.route == "direct" or reorders
         self.positions: list[int] = []
         self.groups: dict[int, int] = {}
         """For each of the step's groups that has tensors here, its row of hyperparameters."""
@@ -150,7 +155,9 @@ class Batch:
             return (len(self.positions) + 1) * whole[0].numel() <= most
         if self.kind.route in _LAZY:
             return False
-        return self.kind.route not in _COPIED or self.elements + elements <= STAGED_ELEMENTS
+        return (
+            self._is_direct or self.kind.route not in _COPIED or self.elements + elements <= STAGED_ELEMENTS
+        )
 
     def add(self, position: int, group: int, elements: int) -> None:
         self.positions.append(position)
@@ -184,7 +191,7 @@ class Batch:
 
     def prepare(self, tensors: Tensors) -> None:
         """Build the tables now, so that running out of memory for them comes before any batch has stepped."""
-        if self.kind.route == "direct":
+        if self._is_direct:
             self._runners = [self._runner(k, self.pick(tensors)) for k in range(len(self.backends))]
         elif self.kind.route in _LAZY:
             backend = backends.get(self.backends[-1])
@@ -202,7 +209,7 @@ class Batch:
         """Run the pass of this number on this batch's `own` tensors."""
         spec = self.kind.specs[number]
         with self._mode():
-            if self.kind.route == "direct":
+            if self._is_direct:
                 return self._runners[number].run(own, inputs)
             if inputs.entries:
                 return self._run_sparse(number, own, inputs, inputs.entries)

@@ -44,6 +44,14 @@ def is_ordinary(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor))
 
 
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether it is a convolution's weight that would be ordinary, but for a channels-last memory format."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if not is_plain(tensor) or tensor.dim() not in formats or tensor.is_neg() or is_zero_tensor(tensor):
+        return False
+    return tensor.is_contiguous(memory_format=formats[tensor.dim()])
+
+
 def ordinary(tensor: Tensor) -> Tensor:
     """`tensor` if it is ordinary, or else a copy that is."""
     if is_ordinary(tensor):

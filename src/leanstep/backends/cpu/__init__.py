@@ -11,8 +11,8 @@ from torch import Tensor
 
 from leanstep.backends import factors, operands
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, accumulation, build_table
+from leanstep.backends.cpu import channels_last, factored, gradient, job, kernels, lines, segments
 from leanstep.backends.cpu import entries as entries
-from leanstep.backends.cpu import factored, gradient, job, kernels, lines, segments
 from leanstep.codecs.gradient import DITHER_PER_WRITE
 from leanstep.llvm import threads
 from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
@@ -89,6 +89,13 @@ class NumbaRunner:
         self._attach(job.SCALARS, np.zeros((len(rows), len(self.pass_.scalars)), np.float64))
         self._attach(job.COEFFICIENTS, np.zeros((len(rows), self.pass_.num_coefficients), np.float32))
         self._attach(job.SUMS, np.zeros((pieces, len(self.pass_.reductions)), np.float64))
+        self.scratches = 0
+        if spec.channels_last:
+            self.job[job.SCRATCH_LENGTH] = 2 * piece
+            pairs = zip(tensors.grads, tensors.params, strict=True)
+            self._attach(
+                job.CHANNELS, np.array([list(map(channels_last.describe, x)) for x in pairs], np.int64)
+            )
 
     def _attach(self, field: int, array: np.ndarray) -> None:
         self.arrays[field] = array
@@ -127,6 +134,9 @@ class NumbaRunner:
         return operands.Arrays(self.pass_, inputs, tensors.grads, 1, bands)
 
     def _sweep(self, team: int) -> None:
+        if self.scratches < team:
+            self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
+            self.scratches = team
         threads.run(self.kernels["sweep"], self.address, team)
 
 
@@ -141,14 +151,11 @@ class FactoredRunner(NumbaRunner):
         self._attach(job.OLD_EDGES, np.empty(edges + LANES, np.float32))
         self._attach(job.NEW_EDGES, np.empty(edges, np.float32))
         self._attach(job.LOCKS, np.zeros(len(matrices), np.int32))
-        self._attach(job.SCRATCH, np.zeros(0, np.int32))
         self.job[job.AXIS_COUNT] = len(axes)
         widest = max(row[factors.WIDTH] for row in matrices)
         self.job[job.SCRATCH_LENGTH] = min(widest, factored.PIECE) + LANES
 
     def _sweep(self, team: int) -> None:
-        if len(self.arrays[job.SCRATCH]) < team:
-            self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
         self.arrays[job.OLD_EDGES].fill(np.inf)
         self.arrays[job.NEW_EDGES].fill(0)
         self.kernels["gather"].ctypes(self.address)

@@ -57,16 +57,11 @@ def scatter(job: Pointer) -> None:
         accumulator.store(0, maximum(accumulator.load(0), edges.load(edge)))
 
 
-def claim_scratch(job: Pointer) -> Pointer:
-    """This thread's own column maxima, all zero between pieces."""
-    thread = job.atomic("add", fields.THREADS, constant(1, I64))
-    return Pointer(job.load(fields.SCRATCH), I32) + thread * job.load(fields.SCRATCH_LENGTH)
-
-
 class Piece:
     """A thread's piece of one matrix."""
 
     def __init__(self, job: Pointer, scratch: Pointer, tensor: Value, start: Value, stop: Value) -> None:
+        """`scratch` holds this thread's column maxima, and is all zero between pieces."""
         matrix = Pointer(job.load(fields.MATRICES), I64) + tensor * factors.MATRIX_FIELDS
         self.height, self.width, edge = (
             matrix.load(k) for k in (factors.HEIGHT, factors.WIDTH, factors.EDGE)

@@ -9,11 +9,17 @@ TENSORS, PIECES = range(6, 8)
 # Counters that start each run at zero: pieces claimed, threads started and elements skipped.
 CLAIMED, THREADS, SKIPPED = range(8, 11)
 
-# For accumulators. Addresses: of its two tables, the edges, a lock for each tensor and the threads'
-# scratch. Then the number of axes, and the length of one thread's scratch.
-MATRICES, AXES, OLD_EDGES, NEW_EDGES, LOCKS, SCRATCH, AXIS_COUNT, SCRATCH_LENGTH = range(11, 19)
+# The address of the threads' scratch, and the length of one thread's.
+SCRATCH, SCRATCH_LENGTH = range(11, 13)
+
+# For accumulators. Addresses: of its two tables, the edges and a lock for each tensor. Then the number
+# of axes.
+MATRICES, AXES, OLD_EDGES, NEW_EDGES, LOCKS, AXIS_COUNT = range(13, 19)
 
 # For sums of lines: the rows in a piece, the pieces in a matrix, and those in a tensor.
 HEIGHT, BANDS, PIECES_EACH = range(19, 22)
 
-FIELDS = 22
+# For channels-last tensors: the address of what `describe` says of each one's gradient and weights.
+CHANNELS = 22
+
+FIELDS = 23

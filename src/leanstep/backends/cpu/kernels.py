@@ -1,14 +1,14 @@
 """The CPU kernels, for any rule. Each takes a job."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 
 from leanstep.backends import operands
 from leanstep.backends.base import FIRST, GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
-from leanstep.backends.cpu import factored, gradient, lines
+from leanstep.backends.cpu import channels_last, factored, gradient, lines
 from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
@@ -42,6 +42,8 @@ class _Piece(NamedTuple):
     row: Pointer
     start: Value
     stop: Value
+    scratch: Pointer | None = None
+    """This thread's own memory, if the kernel needs any."""
 
 
 def piece_size(spec: KernelSpec) -> int:
@@ -78,6 +80,10 @@ def advance(spec: KernelSpec, job: Pointer) -> None:
 @contextmanager
 def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
     """Loop over the pieces that this thread wins."""
+    scratch = None
+    if spec.channels_last or spec.pass_.accumulator:
+        thread = job.atomic("add", fields.THREADS, constant(1, I64))
+        scratch = Pointer(job.load(fields.SCRATCH), I32) + thread * job.load(fields.SCRATCH_LENGTH)
     tensor = Variable(constant(0, I64))
     piece = Variable(job.atomic("add", fields.CLAIMED, constant(1, I64)))
 
@@ -89,14 +95,36 @@ def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
             tensor.value += 1
         row = _row(spec, job, tensor.value)
         stop = minimum(start() + piece_size(spec), row.load(SIZE))
-        yield _Piece(piece.value, tensor.value, row, start(), stop)
+        yield _Piece(piece.value, tensor.value, row, start(), stop, scratch)
         piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
+
+
+@contextmanager
+def _in_order(
+    spec: KernelSpec, job: Pointer, piece: _Piece, arrays: list[tuple[Pointer, int]]
+) -> Iterator[list[tuple[Pointer, int]]]:
+    """`arrays` start with the gradient, and end with the weights if the pass reads them."""
+    if not spec.channels_last:
+        yield arrays
+        return
+    assert piece.scratch
+    shapes = Pointer(job.load(fields.CHANNELS), I64) + 4 * piece.tensor
+    span = piece.start, piece.stop
+    ordered = arrays.copy()
+    with ExitStack() as stack:
+        grads = channels_last.in_order(arrays[0][0], shapes, *span, piece.scratch, writes=False)
+        ordered[0] = stack.enter_context(grads), BLOCK
+        if spec.pass_.reads_weights:
+            scratch = piece.scratch + piece_size(spec)
+            weights = channels_last.in_order(arrays[-1][0], shapes + 2, *span, scratch, spec.pass_.writes)
+            ordered[-1] = stack.enter_context(weights), BLOCK
+        yield ordered
 
 
 @contextmanager
 def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Value, Block, Noise]]:
     """Loop over a piece's blocks: each one's first index, the block, and the dither of its weights."""
-    _, tensor, row, start, stop = piece
+    _, tensor, row, start, stop, _ = piece
     order = order_for(spec)
     count = Pointer(row.load(STEP), I64).load(0)
     own = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * spec.pass_.num_coefficients
@@ -109,7 +137,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     arrays += [(codes[k], x.codec.codes_per_block) for k, x in enumerate(spec.layout) if x.every == 1]
     if spec.pass_.reads_weights:
         arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
-    with loop(start, stop, BLOCK) as first:
+    with _in_order(spec, job, piece, arrays) as arrays, loop(start, stop, BLOCK) as first:
         number = first >> (BLOCK.bit_length() - 1)
         parts = [(array + number * n, n) for array, n in arrays]
         nan = 0x80 if spec.packed else 0xFF  # so any rule skips the padding, whose state stays zero
@@ -183,9 +211,11 @@ def copy(spec: KernelSpec, job: Pointer) -> None:
 
 def step(spec: KernelSpec, job: Pointer) -> None:
     """Update weights and state, a block at a time."""
-    scratch = factored.claim_scratch(job) if spec.pass_.accumulator else None
     with _claimed_pieces(spec, job) as piece:
-        edges = factored.Piece(job, scratch, piece.tensor, piece.start, piece.stop) if scratch else None
+        edges = None
+        if spec.pass_.accumulator:
+            assert piece.scratch
+            edges = factored.Piece(job, piece.scratch, piece.tensor, piece.start, piece.stop)
         skipped = Variable(-(-piece.stop & (BLOCK - 1)))  # less the padding
         with _blocks(spec, job, piece) as (first, block, noise):
             if edges:
