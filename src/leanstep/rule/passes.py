@@ -94,6 +94,8 @@ class Pass:
         self.matrices = [x for x in nodes if x.op == "matrix"]
         self.elements = Graph([PARAM, GRAD, *state, *hoisted, *self.vectors, *self.matrices], outputs)
         self.uses_shape = bool(self.vectors or self.matrices) or self.sweep in ("lines", "copy")
+        self.spreads_nan = any(map(_spreads_nan, outputs))
+        """Whether some result is sure not to be finite where the gradient is not."""
         self.num_coefficients = len(hoisted)
         self.advances = self.writes or bool(hoisted)
         """Whether there is anything to do for each tensor before the sweep."""

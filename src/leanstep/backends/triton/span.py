@@ -6,10 +6,11 @@ import triton.language as tl
 from leanstep import codecs
 from leanstep.backends.triton.floats import join, narrow, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
-from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, noise, offsets, store
-from leanstep.codecs import dither
+from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, load_any, noise, offsets, store
+from leanstep.codecs import base, dither
 
 LIMIT = tl.constexpr(codecs.LIMIT)
+FLOAT16_PROBE_SCALE = tl.constexpr(base.FLOAT16_PROBE_SCALE)
 WEIGHT_DITHER_PER_STEP = tl.constexpr(dither.WEIGHT_DITHER_PER_STEP)
 
 
@@ -28,10 +29,12 @@ def evaluate(
     accumulators read as.
     """
     row, grad, coefficients, own = tensor
-    g = read_gradient(grad, span, FAST) if KERNEL.packed else widen(load(grad, span, KERNEL.grads, FAST))
-    weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, FAST) if KERNEL.reads_weights else g
+    weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, FAST) if KERNEL.reads_weights else 0
     rest = load(tl.load(row + KERNEL.columns - 2), span, tl.int8, FAST) if KERNEL.compensated else 0
-    p = join(weights, rest) if KERNEL.compensated else widen(weights)
+    g = read_gradient(grad, span, FAST) if KERNEL.packed else widen(load_any(grad, span, KERNEL.grads, FAST))
+    p = g
+    if KERNEL.reads_weights:
+        p = join(weights, rest) if KERNEL.compensated else widen(weights)
     old, results = RULE(row, span, p, g, bound, coefficients, own, FAST)
     return (weights, rest), g, old, results
 
@@ -62,13 +65,15 @@ def step_span(
         weights = narrow(p, noise(span, count, WEIGHT_DITHER_PER_STEP, FAST), KERNEL.weights, KERNEL.dithered)
 
     if FAST:
-        # A square overflows well before its value passes a limit. The sum also makes every warp finish
-        # reading before any writes.
-        probe = p * KERNEL.probe_scale
-        squares = g * g + probe * probe
+        # One sum of sizes tests them all. It also makes every warp finish reading before any writes.
+        sizes = tl.abs(p)
+        if KERNEL.weights == tl.float16:
+            sizes = (p * FLOAT16_PROBE_SCALE) * (p * FLOAT16_PROBE_SCALE)
+        if not KERNEL.spreads_nan:
+            sizes += tl.abs(g)
         for k in tl.static_range(1, KERNEL.results):
-            squares += new[k] * new[k]
-        done = tl.sum(squares) < INFINITY
+            sizes += tl.abs(new[k])
+        done = tl.sum(sizes) <= LIMIT
         kept = new
     else:
         live = offsets(span, FAST) < span[1]  # under any rule, the padding's state must stay zero

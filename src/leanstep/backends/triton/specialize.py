@@ -11,7 +11,6 @@ import triton.language as tl
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
 from leanstep.backends.triton import source
-from leanstep.codecs.base import FLOAT16_PROBE_SCALE
 from leanstep.rule.graph import Extent
 
 ELEMENTS = {
@@ -64,7 +63,7 @@ def specialize(spec: KernelSpec) -> Constants:
         grads=ELEMENTS.get(spec.grads, tl.int8),
         packed=spec.packed,
         largest=torch.finfo(spec.weights).max,
-        probe_scale=FLOAT16_PROBE_SCALE if spec.weights == torch.float16 else 1.0,
+        spreads_nan=pass_.spreads_nan,
         dithered=spec.dithered,
         compensated=spec.compensated,
     )

@@ -51,6 +51,21 @@ def load(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.con
 
 
 @triton.jit
+def load_any(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """As `load`, from an address that need not be aligned. The gradients in DDP's buckets are not."""
+    if FAST:
+        if address & 15 == 0:
+            values = load(address, span, ELEMENT, FAST)
+        elif len(span) > 3:
+            values = load(address, span, ELEMENT, False)
+        else:
+            values = tl.load(address.to(tl.pointer_type(ELEMENT)) + span[0] + offsets(span, FAST))
+    else:
+        values = load(address, span, ELEMENT, FAST)
+    return values
+
+
+@triton.jit
 def store(address: tl.tensor, span: tl.tuple, values: tl.tensor, FAST: tl.constexpr) -> None:
     start = address.to(tl.pointer_type(values.dtype)) + span[0]
     if FAST:
@@ -100,9 +115,11 @@ def store_codes(
 
 @triton.jit
 def aligned(tensor: tl.tuple, KERNEL: tl.constexpr) -> tl.tensor:
-    """Whether a tensor's weights, gradient, codes and matrices all allow 16-byte loads."""
+    """Whether a tensor's weights, codes and matrices all allow 16-byte loads."""
     row = tensor[0]
-    addresses = tensor[1] | tl.load(row + WEIGHTS)
+    addresses = tl.load(row + WEIGHTS)
+    if KERNEL.packed:
+        addresses |= tensor[1]
     for column in tl.static_range(KERNEL.first_matrix, KERNEL.last_matrix):
         addresses |= tl.load(tensor[3] + column)
     for column in tl.static_range(SLOTS, KERNEL.columns, 2):

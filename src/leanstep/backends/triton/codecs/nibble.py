@@ -103,5 +103,6 @@ def write_relative(
     size = ((tl.abs(ratio) * factor).to(tl.int32) + 1) >> 1
     place = tl.minimum(tl.minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
     codes = (place + bits_of(_quarters(noise) >> 16)) >> 16
-    _store(slot, span, tl.where(ratio < 0, -codes, codes), scales, FAST)
+    sign = bits_of(ratio) >> 31
+    _store(slot, span, (codes ^ sign) - sign, scales, FAST)
     return values

@@ -1,0 +1,112 @@
+"""What can be counted of AdamW's GPU step without a GPU: its instructions on sm_90, and its time on the host.
+
+It needs Triton on Linux, whose ptxas and nvdisasm it runs.
+"""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from common import print_header, print_machine, print_row
+
+import leanstep
+from leanstep.backends.triton.tiles import TILE
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from ptxemu import driver
+
+THREADS = 128
+
+
+def assemble(ptx: str) -> tuple[list[str], str]:
+    """The lines of SASS, which are instructions and labels, and ptxas's report."""
+    tools = triton.knobs.nvidia
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "step.ptx").write_text(ptx, encoding="utf-8")
+        command = [tools.ptxas.path, "-v", "-arch=sm_90a", "step.ptx", "-o", "step.cubin"]
+        report = subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
+        listing = subprocess.check_output([tools.nvdisasm.path, "-c", "step.cubin"], cwd=folder, text=True)
+    found = re.findall(r"^(?:\s+/\*[0-9a-f]{4}\*/\s+(.*?)\s*;|(\.L_\w+):)", listing, re.MULTILINE)
+    return [instruction or label for instruction, label in found], report
+
+
+def shortest_path(lines: list[str], start: int, goal: str) -> tuple[int, int]:
+    """The fewest instructions from `start` to one that begins with `goal`, and the line of that one."""
+    distances = {start: 0}
+    for k in range(start, len(lines)):
+        if k not in distances:
+            continue
+        if lines[k].startswith(goal):
+            return distances[k], k
+        following = [] if lines[k].startswith(("BRA", "EXIT")) else [k + 1]
+        following += [lines.index(label) for label in re.findall(r"BRA.*(\.L_\w+)", lines[k])]
+        distance = distances[k] + (not lines[k].startswith(".L_"))
+        for line in following:
+            distances[line] = min(distances.get(line, distance), distance)
+    raise ValueError(f"No path leads to {goal}.")
+
+
+def count(dtype: torch.dtype, bits: int) -> list[str]:
+    """Only the path for whole, aligned tiles stores 16 bytes at once, so such a store marks it."""
+    size = 2 * TILE.value
+    param = torch.nn.Parameter(torch.randn(size, dtype=dtype))
+    optimizer = leanstep.AdamW([param], state_bits=bits, backend="triton")
+    executed = []
+    with driver.emulated_gpu() as gpu:
+        for offset in (0, 1):
+            param.grad = torch.randn(offset + size, dtype=dtype)[offset:]
+            optimizer.step()
+            executed.append(gpu.launches[-1].opcodes.total())
+    lines, report = assemble(gpu.ptx["step"])
+    before, store = shortest_path(lines, 0, "STG.E.128")
+    after, _ = shortest_path(lines, store, "EXIT")
+    spills, registers = re.findall(r"(\d+) (?:bytes spill stores|registers)", report)
+    each = (before + after) * THREADS / TILE.value
+    return [f"{each:.1f}", registers, spills, f"{executed[1] / executed[0]:.2f}"]
+
+
+def host_seconds(grouped: bool) -> float:
+    """A step of 448 tensors with moved gradients and a new learning rate, whose launches run nothing."""
+    params = [torch.nn.Parameter(torch.randn(4096)) for _ in range(448)]
+    grads = [list(map(torch.randn_like, params)) for _ in range(2)]
+    optimizer = leanstep.AdamW([{"params": [x]} for x in params] if grouped else params, backend="triton")
+    times = []
+    data_ptr = torch.Tensor.data_ptr
+    with (
+        driver.emulated_gpu(),
+        mock.patch.object(driver.Launcher, "__call__", lambda *_: None),
+        mock.patch.object(torch.Tensor, "data_ptr", data_ptr),  # the emulator's is slow
+    ):
+        for step in range(500):
+            for param, grad in zip(params, grads[step % 2], strict=True):
+                param.grad = grad
+            for group in optimizer.param_groups:
+                group["lr"] = 1 / (1000 + step)
+            start = time.perf_counter()
+            optimizer.step()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main() -> None:
+    os.environ["LEANSTEP_SELF_CHECK"] = "0"
+    print_machine(torch.device("cpu"))
+    columns = "SASS per element", "registers", "bytes spilled", "PTX executed, unaligned gradient / aligned"
+    print_header(f"AdamW on sm_90, Triton {triton.__version__}", "weights", "bits", *columns)
+    for dtype, bits in [(torch.bfloat16, 8), (torch.float32, 8), (torch.bfloat16, 4)]:
+        print_row([dtype, bits, *count(dtype, bits)])
+    print_header("Host time for 448 tensors", "groups", "ms")
+    for groups in (1, 448):
+        print_row([groups, f"{host_seconds(groups > 1) * 1e3:.2f}"])
+
+
+if __name__ == "__main__":
+    main()
