@@ -1,12 +1,15 @@
 """Send short lists of numbers to a device without waiting for it."""
 
 import math
+import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from leanstep._compat.torch_private import add_to_each
+
+_FORMATS = {torch.int64: "q", torch.float64: "d"}
 
 
 def by_value(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -18,14 +21,21 @@ def by_value(numbers: Sequence[float], dtype: torch.dtype, device: torch.device)
     return result
 
 
+def _on_host(numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """In a fraction of the time that torch.tensor takes."""
+    result = torch.empty(len(numbers), dtype=dtype, device="cpu")
+    struct.pack_into(f"{len(numbers)}{_FORMATS[dtype]}", result.numpy().data, 0, *numbers)
+    return result
+
+
 def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A new tensor of `numbers` on `device`."""
     if device.type != "cuda":
-        return torch.tensor(numbers, dtype=dtype, device=device)
+        return _on_host(numbers, dtype).to(device)
     if torch.cuda.is_current_stream_capturing():
         return by_value(numbers, dtype, device)
     # torch keeps pinned memory from being reused until the copy has run.
-    return torch.tensor(numbers, dtype=dtype, device="cpu").pin_memory().to(device, non_blocking=True)
+    return _on_host(numbers, dtype).pin_memory().to(device, non_blocking=True)
 
 
 class Upload:
