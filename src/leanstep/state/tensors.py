@@ -37,19 +37,18 @@ def has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     """Whether the tensor is contiguous, with no pending negation or conjugation. It must be validated."""
     if tensor.layout != torch.strided or is_wrapper(tensor):
         return False
-    return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor))
+    is_contiguous = tensor.is_contiguous(memory_format=memory_format)
+    return is_contiguous and not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor))
 
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether it is a convolution's weight that would be ordinary, but for a channels-last memory format."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    if not is_plain(tensor) or tensor.dim() not in formats or tensor.is_neg() or is_zero_tensor(tensor):
-        return False
-    return tensor.is_contiguous(memory_format=formats[tensor.dim()])
+    return is_plain(tensor) and tensor.dim() in formats and is_ordinary(tensor, formats[tensor.dim()])
 
 
 def ordinary(tensor: Tensor) -> Tensor:

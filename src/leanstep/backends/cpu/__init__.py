@@ -89,7 +89,6 @@ class NumbaRunner:
         self._attach(job.SCALARS, np.zeros((len(rows), len(self.pass_.scalars)), np.float64))
         self._attach(job.COEFFICIENTS, np.zeros((len(rows), self.pass_.num_coefficients), np.float32))
         self._attach(job.SUMS, np.zeros((pieces, len(self.pass_.reductions)), np.float64))
-        self.scratches = 0
         if spec.channels_last:
             self.job[job.SCRATCH_LENGTH] = 2 * piece
             pairs = zip(tensors.grads, tensors.params, strict=True)
@@ -134,9 +133,8 @@ class NumbaRunner:
         return operands.Arrays(self.pass_, inputs, tensors.grads, 1, bands)
 
     def _sweep(self, team: int) -> None:
-        if self.scratches < team:
+        if len(self.arrays.get(job.SCRATCH, ())) < team:
             self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
-            self.scratches = team
         threads.run(self.kernels["sweep"], self.address, team)
 
 
