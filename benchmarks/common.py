@@ -48,6 +48,8 @@ OPTIMIZERS = {
     "optimi": Contender("optimi.AdamW"),
     "torch-compiled": Contender("common.CompiledAdamW"),
     "leanstep-compensated": Contender("leanstep.AdamW", {"weight_rounding": "compensated"}),
+    "leanstep-stochastic": Contender("leanstep.AdamW", {"weight_rounding": "stochastic"}),
+    "leanstep-nearest": Contender("leanstep.AdamW", {"weight_rounding": "nearest"}),
 }
 
 for name in ("came", "muon", "normuon", "prodigy", "schedule-free"):

@@ -1,142 +1,155 @@
-"""How far each optimizer strays from its fp32 form, on a GPT that learns Python's standard library.
+"""How far each optimizer strays from its fp32 form, on models that learn Python's standard library.
 
-Update error is ‖u − u₃₂‖ / ‖u₃₂‖ over the tensors with low-bit state, when every optimizer is fed the
-gradients of one fp32 AdamW run, averaged over the second half of that run. Loss is the held-out loss after
-training with the optimizer itself, less that of fp32 AdamW with the same seed, at the best of fp32's --lrs.
-The bf16 rows keep the weights in bfloat16. On a GPU the matrix products are in bfloat16.
+loss: the held-out loss after training with the optimizer, less that of fp32 AdamW with the same seed. Both
+    use the learning rate that is best for fp32 on the first seed. Each run is added to --results when it
+    ends, and is never repeated, so the study can be stopped and started again.
+error: ‖u − u₃₂‖ / ‖u₃₂‖ over the second half of one fp32 run, whose gradients every optimizer is fed.
+plot: the training losses that --results holds for the task.
+
+The pretrained models need transformers, and are downloaded.
 """
 
 import argparse
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from pathlib import Path
 
+import runs
 import torch
 from common import EXACT, OPTIMIZERS, make_parser, print_header, print_machine, print_row
+from tasks import TASKS, Training
 
-from leanstep.cli import corpus, training
-from leanstep.cli.gpt import GPT
+from leanstep.cli.training import schedule
+from leanstep.codecs import BLOCK
 
+LABELS = {
+    "torch": "fp32",
+    "leanstep": "leanstep, 8 bits",
+    "leanstep-grad8": "with 8-bit gradients",
+    "leanstep-stochastic": "with bf16 weights",
+    "leanstep-4": "leanstep, 4 bits",
+    "bitsandbytes": "bitsandbytes, 8 bits",
+    "torchao-4": "torchao, 4 bits",
+}
 
-def make_model(
-    arguments: argparse.Namespace, text: corpus.Corpus, seed: int
-) -> tuple[GPT, Callable[[], None]]:
-    """A model, and a function that gives it the clipped gradients of the next batch."""
-    torch.manual_seed(seed)
-    model = GPT(arguments.width, arguments.layers, arguments.context).to(arguments.device)
-    batches, on_gpu = text.batches(arguments.batch, model.context, seed), arguments.device.type == "cuda"
-    batch = next(batches)
-
-    def backward() -> None:
-        model.zero_grad()
-        with torch.autocast(
-            arguments.device.type, torch.bfloat16, on_gpu or arguments.autocast, cache_enabled=False
-        ):
-            loss = model(batch)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-
-    if on_gpu:  # so small a model would wait for Python
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            backward()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            backward()
-
-    def next_gradients() -> None:
-        batch.copy_(next(batches))
-        graph.replay() if on_gpu else backward()
-
-    return model, next_gradients
+SAMPLED = 1 << 22
+"""About so many elements are followed for the error, as random blocks from each tensor."""
 
 
-def update_errors(arguments: argparse.Namespace, text: corpus.Corpus, lr: float) -> dict[str, float]:
-    (model, next_gradients), steps = make_model(arguments, text, 0), arguments.error_steps
-    driver = OPTIMIZERS["torch"].build(model.parameters(), lr=lr)
-    scheduler = training.schedule(driver, steps)
-    params = [param for param in model.parameters() if param.numel() >= 4096]
+def loss(arguments: argparse.Namespace) -> None:
+    task = TASKS[arguments.task]
+    seeds = range(arguments.seeds)
+
+    def run(name: str, lr: float, seed: int) -> float:
+        return runs.find_or_train(arguments, task, name, lr, seed)["loss"]
+
+    print_header(f"{arguments.task}: fp32's held-out loss on the first seed", "lr", "loss")
+    for lr in (lrs := arguments.lrs or task.lrs):
+        print_row([f"{lr:g}", f"{run('torch', lr, 0):.4f}"])
+    lr = min(lrs, key=lambda lr: run("torch", lr, 0))
+    columns = [*(f"seed {seed}" for seed in seeds), "mean", "spread"]
+    print_header(
+        f"{arguments.task}: fp32's loss at lr {lr:g}, and the others' above it", "optimizer", *columns
+    )
+    for name in dict.fromkeys(["torch", *arguments.optimizers]):
+        is_gap = name != "torch"
+        values = [run(name, lr, seed) - is_gap * run("torch", lr, seed) for seed in seeds]
+        cells = [f"{value:{'+' * is_gap}.4f}" for value in (*values, statistics.mean(values))]
+        print_row([name, *cells, f"{max(values) - min(values):.4f}"])
+
+
+def _squares(arguments: argparse.Namespace, training: Training, blocks: dict[str, torch.Tensor]) -> dict:
+    """For each optimizer and sampled block, the sums of (u − u₃₂)² and of u₃₂²."""
+    task = TASKS[arguments.task]
+    params = dict(training.model.named_parameters())
+    driver = OPTIMIZERS["torch"].build(params.values(), lr=(arguments.lrs or task.lrs)[0])
+    scheduler = schedule(driver, task.steps)
     exact = {name: EXACT.get(name, "torch") for name in arguments.optimizers}
+    shape = sum(map(len, blocks.values())), BLOCK
     # Each follower steps weights that start from zero every time, so that they then hold its update.
-    sizes = [param.numel() for param in params]
-    updates = {name: torch.zeros(sum(sizes), device=arguments.device) for name in {*exact, *exact.values()}}
-    followers, errors = {}, defaultdict(list)
-    for name, update in updates.items():
-        own = [torch.nn.Parameter(x.view_as(p)) for x, p in zip(update.split(sizes), params, strict=True)]
-        followers[name] = OPTIMIZERS[name].build(own, lr=1.0, weight_decay=0.0)
-    for step in range(steps):
-        next_gradients()
+    updates = {name: torch.zeros(shape, device=arguments.device) for name in {*exact, *exact.values()}}
+    followers = {
+        name: OPTIMIZERS[name].build([update.requires_grad_()], lr=1.0, weight_decay=0.0)
+        for name, update in updates.items()
+    }
+    squares = defaultdict(int)
+    for step, _ in enumerate(training.losses()):
+        grad = torch.cat([params[name].grad.view(-1, BLOCK)[own] for name, own in blocks.items()])
         for name, follower in followers.items():
-            updates[name].zero_()
-            for own, param in zip(follower.param_groups[0]["params"], params, strict=True):
-                own.grad = param.grad
+            follower.zero_grad()
+            updates[name].data.zero_()
+            updates[name].backward(grad.clone())
             follower.step()
-        for name, twin in exact.items() if step >= steps // 2 else ():
-            errors[name].append((updates[name] - updates[twin]).norm() / updates[twin].norm())
+        for name, twin in exact.items() if step >= task.steps // 2 else ():
+            difference = updates[name].data - updates[twin].data
+            squares[name] += torch.stack([difference, updates[twin].data]).square().sum(2).double()
         driver.step()
         scheduler.step()
-    return {name: torch.stack(values).mean().item() for name, values in errors.items()}
+    return squares
 
 
-def final_loss(
-    arguments: argparse.Namespace, text: corpus.Corpus, name: str, lr: float, seed: int, rounding: str = ""
-) -> float:
-    model, next_gradients = make_model(arguments, text, seed)
-    dtype, options = (torch.bfloat16, {"weight_rounding": rounding}) if rounding else (torch.float32, {})
-    params = list(model.parameters())
-    kept = [torch.nn.Parameter(param.detach().to(dtype)) for param in params] if rounding else params
-    groups = kept if rounding else OPTIMIZERS[name].parameters_of(model, 0.01)
-    optimizer = OPTIMIZERS[name].build(groups, lr=lr, weight_decay=0.01, **options)
-    averages = hasattr(optimizer, "eval")  # a schedule-free optimizer warms itself up, and needs no decay
-    constant = torch.optim.lr_scheduler.ConstantLR
-    scheduler = constant(optimizer, 1) if averages else training.schedule(optimizer, arguments.loss_steps)
-    for _ in range(arguments.loss_steps):
-        next_gradients()
-        for own, param in zip(kept, params, strict=True):
-            own.grad = param.grad.to(dtype)
-        optimizer.step()
-        scheduler.step()
-        for own, param in zip(kept, params, strict=True) if rounding else ():
-            param.detach().copy_(own.detach())
-    if averages:
-        optimizer.eval()
-    with torch.no_grad():
-        return statistics.mean(model(part).item() for part in text.held_out(2048, model.context).split(128))
+def error(arguments: argparse.Namespace) -> None:
+    training = Training(TASKS[arguments.task], 0, arguments.device, arguments.autocast)
+    sizes = {name: x.numel() for name, x in training.model.named_parameters() if x.numel() >= 4096}
+    share = SAMPLED / sum(sizes.values())
+    blocks = {
+        name: torch.randperm(size // BLOCK)[: round(share * size / BLOCK)] for name, size in sizes.items()
+    }
+    squares = _squares(arguments, training, blocks)
+    parts = {name: own.split(list(map(len, blocks.values())), 1) for name, own in squares.items()}
+
+    def print_errors(label: str, members: list[int]) -> None:
+        totals = (sum(own[k].sum(1) for k in members) for own in parts.values())
+        print_row([label, *(f"{(missed / whole).sqrt():.2%}" for missed, whole in totals)])
+
+    kinds = defaultdict(list)
+    for k, name in enumerate(sizes):
+        kinds[re.sub(r"\.\d+\.", ".*.", name, count=1)].append(k)
+    print_header(f"{arguments.task}: update error", "tensors", *squares)
+    for label, members in {"all": list(range(len(sizes))), **kinds}.items():
+        print_errors(label, members)
+    print_header(f"{arguments.task}: update error by tensor", "tensor", *squares)
+    for k, name in enumerate(sizes):
+        print_errors(name, [k])
 
 
-def print_losses(label: str, losses: list[float], sign: str = "") -> None:
-    print_row([label, *(f"{loss:{sign}.4f}" for loss in (*losses, statistics.mean(losses)))])
+def plot(arguments: argparse.Namespace) -> None:
+    from matplotlib.figure import Figure
+
+    task = TASKS[arguments.task]
+    done = [
+        run for run in runs.read(arguments.results) if run.items() >= runs.setting(arguments, task).items()
+    ]
+    lr = min((x for x in done if (x["optimizer"], x["seed"]) == ("torch", 0)), key=lambda x: x["loss"])["lr"]
+    curves = {(run["optimizer"], run["seed"]): torch.tensor(run["curve"]) for run in done if run["lr"] == lr}
+    steps = torch.arange(1, runs.POINTS + 1) * task.steps / runs.POINTS
+    figure = Figure(figsize=(11, 3.6), dpi=110, layout="constrained")
+    losses, gaps = figure.subplots(1, 2)
+    for number, (name, label) in enumerate(LABELS.items()):
+        for seed in sorted(seed for own, seed in curves if own == name):
+            style = dict(
+                color=f"C{number - 1}" if number else "black", linewidth=1.1, linestyle="--" if seed else "-"
+            )
+            losses.plot(steps, curves[name, seed], label=None if seed else label, **style)
+            gaps.plot(steps, curves[name, seed] - curves["torch", seed], **style)
+    losses.set(title=f"Training loss, {arguments.task}", xlabel="Step")
+    gaps.set(title="Less fp32's on the same batches", xlabel="Step")
+    figure.legend(loc="outside right upper", title="Dashed: later seeds")
+    figure.savefig(arguments.output)
 
 
 def main() -> None:
-    parser = make_parser(__doc__, ["leanstep", "leanstep-4", "bitsandbytes", "torchao-4"])
-    sizes = dict(width=128, layers=4, context=64, batch=16, error_steps=2000, loss_steps=1200, seeds=3)
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
-    parser.add_argument("--lrs", type=float, nargs="+", default=[2e-3])
-    parser.add_argument("--autocast", action="store_true", help="bfloat16 products on the CPU too")
-    parser.add_argument("--bf16", action="store_true", help="add leanstep with bfloat16 weights")
+    studies = {study.__name__: study for study in (loss, error, plot)}
+    parser = make_parser(__doc__, list(LABELS)[1:])
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--output", type=Path, default=Path("loss.png"), help="the plot")
+    runs.add_arguments(parser, "fidelity.jsonl")
     arguments = parser.parse_args()
     print_machine(arguments.device)
-    print(", ".join(f"{name} {getattr(arguments, name)}" for name in [*sizes, "lrs"]))
-    text, lr = corpus.Corpus(corpus.python_source(), arguments.device), arguments.lrs[0]
-    if seeds := range(arguments.seeds):
-        print_header(
-            "Held-out loss, and then above fp32's", "optimizer", *(f"seed {k}" for k in seeds), "mean"
-        )
-        exact = {}
-        for lr in arguments.lrs:
-            exact[lr] = [final_loss(arguments, text, "torch", lr, seed) for seed in seeds]
-            print_losses(f"fp32 at lr {lr:g}", exact[lr])
-        lr = min(exact, key=lambda lr: sum(exact[lr]))
-        rows = [(name, "") for name in arguments.optimizers if name not in EXACT]
-        rows += [("leanstep", kind) for kind in ("compensated", "stochastic", "nearest") if arguments.bf16]
-        for name, rounding in rows:
-            gaps = [final_loss(arguments, text, name, lr, seed, rounding) - exact[lr][seed] for seed in seeds]
-            print_losses(f"{name}, bf16 {rounding}" if rounding else name, gaps, "+")
-    if arguments.error_steps:
-        print_header(f"Update error, at lr {lr:g}", "optimizer", "error")
-        for name, error in update_errors(arguments, text, lr).items():
-            print_row([name, f"{error:.1%}"])
+    studies[arguments.study](arguments)
 
 
 if __name__ == "__main__":

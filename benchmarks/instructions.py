@@ -46,7 +46,7 @@ def shortest_path(lines: list[str], start: int, goal: str) -> tuple[int, int]:
             continue
         if lines[k].startswith(goal):
             return distances[k], k
-        following = [] if lines[k].startswith(("BRA", "EXIT")) else [k + 1]
+        following = [] if lines[k].startswith(("BRA `", "EXIT")) else [k + 1]
         following += [lines.index(label) for label in re.findall(r"BRA.*(\.L_\w+)", lines[k])]
         distance = distances[k] + (not lines[k].startswith(".L_"))
         for line in following:

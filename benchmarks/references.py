@@ -5,15 +5,13 @@ library. Each optimizer takes the learning rate that is best for its 32-bit form
 """
 
 import argparse
-import json
 import statistics
-from pathlib import Path
 
+import runs
 from common import OPTIMIZERS, make_parser, print_header, print_machine, print_row
-from fidelity import final_loss
+from tasks import TASKS
 from workloads import parameters
 
-from leanstep.cli import corpus
 from leanstep.cli.training import timed
 
 REFERENCES = {
@@ -25,7 +23,7 @@ REFERENCES = {
     "prodigy-11": "prodigy-original-11",
     "schedule-free": "schedule-free-original",
 }
-SIZES = dict(width=256, layers=4, context=64, batch=16, loss_steps=600)
+TASK = TASKS["gpt-3.3m"]._replace(steps=600)
 RATES = {
     "came": (6e-5, 1.25e-4, 2.5e-4),
     "muon": (2e-3, 4e-3, 8e-3),
@@ -53,20 +51,10 @@ def time(arguments: argparse.Namespace) -> None:
 
 
 def loss(arguments: argparse.Namespace) -> None:
-    text = corpus.Corpus(corpus.python_source(), arguments.device)
-    print_header(f"Held-out loss after {arguments.loss_steps} steps", "optimizer", "lr", "seed", "loss")
-
-    setting = {name: getattr(arguments, name) for name in (*SIZES, "autocast")}
-    arguments.results.touch()
+    print_header(f"Held-out loss after {TASK.steps} steps", "optimizer", "lr", "seed", "loss")
 
     def run(name: str, lr: float, seed: int) -> float:
-        facts = {"optimizer": name, "lr": lr, "seed": seed, **setting}
-        done = map(json.loads, arguments.results.read_text().splitlines())
-        result = next((row["loss"] for row in done if row.items() >= facts.items()), None)
-        if result is None:
-            result = final_loss(arguments, text, name, lr, seed)
-            with arguments.results.open("a") as file:
-                print(json.dumps({**facts, "loss": result}), file=file)
+        result = runs.find_or_train(arguments, TASK, name, lr, seed)["loss"]
         print_row([name, f"{lr:g}", seed, f"{result:.4f}"])
         return result
 
@@ -82,11 +70,8 @@ def main() -> None:
     parser = make_parser(__doc__, [*REFERENCES, "normuon"])
     parser.add_argument("study", choices=("time", "loss"))
     parser.add_argument("--workloads", nargs="+", default=("llama-fp32", "llama-bf16"))
-    parser.add_argument("--lrs", type=float, nargs="+", help="the rates to try")
-    parser.add_argument("--autocast", action="store_true", help="bfloat16 products on the CPU too")
-    parser.add_argument("--results", type=Path, default=Path("losses.jsonl"), help="it resumes from this")
-    for name, default in {"rounds": 7, **SIZES}.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
+    parser.add_argument("--rounds", type=int, default=7)
+    runs.add_arguments(parser, "losses.jsonl")
     arguments = parser.parse_args()
     print_machine(arguments.device)
     (time if arguments.study == "time" else loss)(arguments)

@@ -119,7 +119,7 @@ def test_the_saved_samples_of_later_formats_open_whole(file, name):
         ("packed adam exp_avg=relative9 exp_avg_sq=window8", r"codec 'relative9'.*Upgrade"),
         (
             "packed other exp_avg=window8 exp_avg_sq=window8",
-            "'exp_avg' in window8, as the rule 'other' keeps",
+            "'exp_avg' in core_window8, as the rule 'other' keeps",
         ),
         ("packed adam exp_avg", "unknown form"),
         (4, "unknown form"),
@@ -128,7 +128,10 @@ def test_the_saved_samples_of_later_formats_open_whole(file, name):
 def test_a_checkpoint_that_names_other_codecs_is_refused(form, message):
     optimizer = train(leanstep.AdamW(make_params([(4096,)])), 1)
     saved = optimizer.state_dict()
-    assert saved["param_groups"][0]["leanstep_form"] == "packed adam exp_avg=relative8 exp_avg_sq=window8"
+    assert (
+        saved["param_groups"][0]["leanstep_form"]
+        == "packed adam exp_avg=core_relative8 exp_avg_sq=core_window8"
+    )
     saved["param_groups"][0]["leanstep_form"] = form
     with unchanged(optimizer), pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
@@ -219,7 +222,7 @@ DAMAGE = {
     "lacks 'exp_avg_sq_scale'": lambda saved: saved["state"][1].pop("exp_avg_sq_scale"),
     "lacks 'exp_avg'": lambda saved: saved["state"].update({1: {"momentum_buffer": torch.ones(67, 131)}}),
     "lacks 'max_exp_avg_sq'": edit_group(amsgrad=True),
-    "its group says relative8": cast_by_a_template,
+    "its group says core_relative8": cast_by_a_template,
     "its group says bfloat16": edit_group(state_bits=16),
     "saved decoded": edit_group(leanstep_form="decoded"),
     "unknown form": edit_group(leanstep_form="zipped"),

@@ -5,14 +5,14 @@ import torch
 from helpers import assert_identical
 
 from leanstep.codecs import dither
+from leanstep.codecs.core_window import CORE_WINDOW as WINDOW
 from leanstep.codecs.floats import BFLOAT16
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.relative import RELATIVE, root
-from leanstep.codecs.window import WINDOW
 
 
 def noise(like, step=1, slot=0):
-    return dither.noise(like, 0, torch.tensor(step), dither.dither_per_step(slot))
+    return dither.noise(like, 0, torch.tensor(step), dither.FIRST_SLOT + slot)
 
 
 def round_trip(code, values, step=1, anchor=None):
@@ -20,11 +20,14 @@ def round_trip(code, values, step=1, anchor=None):
 
 
 def random_moments(blocks=600):
-    """Blocks from 1e-44 to 1e30, narrow and wide, every other one with zeros."""
+    """Blocks from 1e-44 to 1e30, narrow and wide. Half of them have zeros, and a third outliers."""
     centre = torch.empty(blocks, 1, dtype=torch.float64).uniform_(-44, 30)
     spread = torch.rand(blocks, 1) ** 3 * 25
     zeros = torch.arange(blocks)[:, None] % 2 * 0.05
-    v = (10 ** (centre - spread * torch.rand(blocks, 256)) * (torch.rand(blocks, 256) >= zeros)).float()
+    is_outlier = torch.rand(blocks, 256) < (torch.arange(blocks)[:, None] % 3 == 0) * 0.008
+    outliers = is_outlier * torch.randn(blocks, 1) * 20 * torch.rand(blocks, 256)
+    exponents = (centre - spread * torch.rand(blocks, 256) + outliers).clamp(max=37)
+    v = (10**exponents * (torch.rand(blocks, 256) >= zeros)).float()
     return v.sqrt() * torch.randn(blocks, 256) * 10 ** -(4 * torch.rand(blocks, 1)), v
 
 
@@ -37,8 +40,10 @@ def test_stored_values_are_bfloat16_numbers_and_encode_to_themselves():
             assert_identical(stored.bfloat16().float(), stored)
             assert not ((stored != 0) & (stored.abs() < 2.0**-126)).any()
         for step in (2, 77, 10**9):
-            assert_identical(round_trip(code, stored_v, step), stored_v)
-            assert_identical(round_trip(RELATIVE, stored_m, step, stored_v), stored_m)
+            for own, stored in ((code, stored_v), (RELATIVE, stored_m)):
+                codes, scales = own.restore(stored, noise(v, step), stored_v)
+                assert_identical(own.decode(codes, scales, stored_v), stored)
+                assert scales is None or own.are_possible(codes, scales).all()
 
 
 def test_the_minifloat_restores_its_own_values_and_is_close_on_others():
@@ -83,8 +88,30 @@ def test_the_stored_format_is_pinned():
     assert codes[0, :5].tolist() == [191, 207, 127, 255, 0]
     assert scales.tolist() == [[0x40800000 - (255 << 18) + 18]]
     codes, scales = RELATIVE.encode(m, noise(m), v)
-    assert (codes[0, :5].tolist(), scales.tolist()) == ([64, -32, 32, 0, 0], [[2.0**-6]])
-    assert noise(v, step=3)[0, 2] == (2 * 0xC13FA9A9 + 3 * 0x6A09E667) % 2**32
+    # The peak is 64 units of 2⁻⁶, which leaves a core of 126 codes at half a unit.
+    assert (codes[0, :5].tolist(), scales.view(torch.int32).item()) == (
+        [127, -64, 64, 0, 0],
+        (121 << 23) + 126,
+    )
+    assert noise(v, step=3)[0, 2] == dither.RATES[34] * (3 + 0x354CDA56) % 2**32
+
+
+def test_the_format_of_a_core_is_pinned():
+    v = torch.ones(1, 256)
+    v[0, :3] = torch.tensor([2.0**-12, 1.5, 1 + 1 / 128])
+    codes, scales = WINDOW.encode(v, noise(v), None)
+    # The coarse gap is a quarter of a binade. The core has 128 codes to a binade, and ends at 1.5.
+    assert codes[0, :4].tolist() == [19, 255, 192, 191]
+    assert scales.item() == (0x3FC0 - 192 - 63 * 32 << 16) + (63 << 8) + (5 << 5) + 16
+    assert_identical(WINDOW.decode(codes, scales, None), v)
+
+
+def test_blocks_from_before_the_cores_decode_as_they_did():
+    codes = torch.arange(256)[None]
+    v = WINDOW.decode(codes.to(torch.uint8), torch.tensor([[0x30000000 + 21]], dtype=torch.int32), None)
+    assert v.view(torch.int32).tolist() == [[0, *(0x30000000 + (code << 21) for code in range(1, 256))]]
+    m = RELATIVE.decode((codes - 128).to(torch.int8), torch.tensor([[0.25]]), torch.ones(1, 256))
+    assert torch.equal(m, (codes - 128) / 4)
 
 
 def test_huge_values_stay_finite():

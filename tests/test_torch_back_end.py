@@ -34,7 +34,7 @@ def test_joined_tensors_step_as_they_do_one_by_one(dtype, options, monkeypatch):
             optimizer.step()
         return optimizer
 
-    monkeypatch.setattr("leanstep.backends.joined.LONGEST_SPAN", 5000)
+    monkeypatch.setattr("leanstep.backends.joined.MOST_JOINED", 5000)
     joined = run()
     monkeypatch.setattr("leanstep.backends.joined.span_length", lambda tensor: 0)
     apart = run()

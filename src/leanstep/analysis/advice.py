@@ -1,10 +1,10 @@
-"""Turn the report's bits for each tensor into name patterns for `parameter_groups`."""
+"""Find the report's tensors in a model: as parameters, or as name patterns for `parameter_groups`."""
 
 import fnmatch
 import glob
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -35,8 +35,8 @@ def _difference(drift: Drift, position: int, param: Tensor | None) -> str | None
     return f"had the shape {tuple(shape)}, and has {tuple(param.shape)} in this model"
 
 
-def patterns(drift: Drift, widths: Sequence[int], model: nn.Module) -> dict[str, int]:
-    """The exact names in `model` of the tensors that need more than 8 bits. Another model is refused."""
+def _match(drift: Drift, model: nn.Module) -> tuple[dict[int, str], Mapping[str, Tensor]]:
+    """Each observed tensor's name in `model`, and each name's parameter. Another model is refused."""
     params = {name: param for param, owners in owners_by_parameter(model).items() for _, name in owners}
     name_of = {key: name for name, key in names.keys(params).items()}
     keys = names.keys(drift.model or drift.names)
@@ -53,9 +53,22 @@ def patterns(drift: Drift, widths: Sequence[int], model: nn.Module) -> dict[str,
         warnings.warn(
             f"The observed model had no {added[0]!r}. What it lacked gets 8 bits without having been "
             "measured. Observe this model to judge all of it.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return {glob.escape(found[k]): bits for k, bits in _bits_by_position(drift, widths).items() if bits > 8}
+    return found, params
+
+
+def patterns(drift: Drift, widths: Sequence[int], model: nn.Module) -> dict[str, int]:
+    """The exact names in `model` of the tensors that do not get 8 bits."""
+    found, _ = _match(drift, model)
+    return {glob.escape(found[k]): bits for k, bits in _bits_by_position(drift, widths).items() if bits != 8}
+
+
+def measured_parameters(drift: Drift, widths: Sequence[int], model: nn.Module) -> dict[int, Tensor]:
+    """Those of `model` that are large and have had a gradient, by their position in the report."""
+    found, params = _match(drift, model)
+    measured = drift.measured
+    return {k: params[found[k]] for k in _bits_by_position(drift, widths) if measured[k]}
 
 
 def _portable_patterns(drift: Drift, widths: Sequence[int]) -> dict[str, int]:
@@ -85,7 +98,7 @@ def _portable_patterns(drift: Drift, widths: Sequence[int]) -> dict[str, int]:
         ordered.setdefault(pattern_of[position], bits)
 
     for position, bits in bits_of.items():
-        if bits > 8:
+        if bits != 8:
             add(position, [])
     return ordered
 

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from leanstep.codecs import BLOCK, books, dither
-from leanstep.codecs.floats import BFLOAT16
+from leanstep.codecs import BLOCK, books, dither, gradient
+from leanstep.codecs.core_window import CORE_WINDOW
+from leanstep.codecs.floats import BFLOAT16, FLOAT32
 from leanstep.codecs.minifloat import MINIFLOAT
+from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
 from leanstep.codecs.relative import RELATIVE
-from leanstep.codecs.window import WINDOW
 
 
 class Code(Protocol):
@@ -43,21 +44,37 @@ class Coding(NamedTuple):
         """Smaller tensors keep their moments in fp32."""
         return 0
 
+    @property
+    def clamps_momentum(self) -> bool:
+        """Whether the step holds m within the bound that exact moments obey."""
+        return self.first is NIBBLE_RELATIVE
+
+    def read_gradient(self, g: Tensor, index: Tensor, step: Tensor) -> Tensor:
+        """The gradient as the step gets it."""
+        return g
+
     def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
         """Store blocks of both moments, whose elements have these indices, and read them back."""
         stored = []
         reference = v
         for slot, code, values in ((1, self.second, v), (0, self.first, m)):
-            noise = dither.noise_at(index, step, dither.dither_per_step(slot))
+            noise = dither.noise_at(index, step, dither.FIRST_SLOT + slot)
             codes, scales = code.encode(values, noise, reference)
             reference = code.decode(codes, scales, reference)
             stored.append(Stored(codes, reference))
         return stored[1], stored[0]
 
 
-EIGHT_BIT = Coding(RELATIVE, WINDOW)
+class _PackedGradients(Coding):
+    def read_gradient(self, g: Tensor, index: Tensor, step: Tensor) -> Tensor:
+        return gradient.round_trip(g, dither.noise_at(index, step, dither.GRADIENTS))
+
+
+PACKED_GRADIENTS = _PackedGradients(FLOAT32, FLOAT32)
+FOUR_BIT = Coding(NIBBLE_RELATIVE, NIBBLE_WINDOW)
+EIGHT_BIT = Coding(RELATIVE, CORE_WINDOW)
 SIXTEEN_BIT = Coding(BFLOAT16, BFLOAT16)
-MINIFLOATS = Coding(MINIFLOAT, WINDOW)
+MINIFLOATS = Coding(MINIFLOAT, CORE_WINDOW)
 
 
 class NearestEntry(NamedTuple):

@@ -19,7 +19,7 @@ from leanstep.rule import parsers
 from leanstep.rule.wrappers import CLIP_EPS
 from leanstep.state import sharding
 
-EIGHT, SIXTEEN = "leanstep-8", "leanstep-16"
+EIGHT, SIXTEEN, FOUR, GRADIENTS = "leanstep-8", "leanstep-16", "leanstep-4", "leanstep-grad8"
 
 
 class Observer:
@@ -214,7 +214,7 @@ def observe(
         model: Gives the parameters their names. It may be compiled or wrapped.
         folder: Rank 0 writes drift.pt there. What an earlier run left moves to a subfolder.
         codes: Your own candidates by name, each a `Code` or a pair for the two moments. They join leanstep's
-            8 and 16 bits and bitsandbytes' 8.
+            4, 8 and 16 bits, its 8-bit gradients, and bitsandbytes' 8 bits.
         every: Steps between records.
         blocks: How many blocks of 256 to sample from each tensor. By default 32 to 256, by its size.
     """
@@ -233,6 +233,8 @@ def observe(
         EIGHT: codings.EIGHT_BIT,
         SIXTEEN: codings.SIXTEEN_BIT,
         bitsandbytes.NAME: bitsandbytes.CODING,
+        FOUR: codings.FOUR_BIT,
+        GRADIENTS: codings.PACKED_GRADIENTS,
     }
     for name, code in (codes or {}).items():
         if not isinstance(name, str) or name in candidates:

@@ -1,17 +1,19 @@
-"""Turn saved measurements into a verdict, and choose the bits of each tensor's state."""
+"""Turn saved measurements into a verdict, and into advice that an optimizer can follow."""
 
 import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from leanstep.analysis import advice, files, folders, layout, saved
-from leanstep.engine.hyperparams import COMMON, DEFAULT_GROUP_DECAY
+from leanstep.analysis import advice, applying, choice, files, folders, layout, saved
+from leanstep.analysis.drift import GRADIENTS
+from leanstep.engine.hyperparams import COMMON, DEFAULT_GROUP_DECAY, MACHINE_PARSERS
+from leanstep.engine.optimizer import Optimizer
 from leanstep.param_groups import parameter_groups
 from leanstep.rule import parsers
 
-_BYTES_PER_PARAM = {8: 2 + 1 / 32, 16: 4, 32: 8}
 _DEFAULT_MAX_ERROR = 0.1
 _MOST_NAMES = 8
 _KERNEL_NOTES = {
@@ -21,38 +23,11 @@ _KERNEL_NOTES = {
 }
 
 
-def _bytes(size: int, bits: int) -> float:
-    return size * _BYTES_PER_PARAM[bits]
-
-
-def _choose_bits(drift: saved.Drift, limit: float | None, budget: float | None) -> list[int]:
-    """Each tensor's bits: the fewest that keep its error within `limit`, or the best use of `budget`."""
-    errors = [{8: a, 16: b, 32: 0.0} for a, b in drift.by_tensor("error")[:2].nan_to_num(0.0).T.tolist()]
-    widths = [8 if size >= COMMON["min_quantized_numel"] else 32 for size in drift.sizes]
-    if budget is None:
-        pairs = zip(widths, errors, strict=True)
-        return [min(b for b in error if b >= least and error[b] <= (limit or 0)) for least, error in pairs]
-    left = budget - sum(map(_bytes, drift.sizes, widths))
-    if left < 0:
-        raise ValueError(f"max_bytes is too small: at 8 bits the state takes {budget - left:,.0f} bytes.")
-    # How much squared error each byte saves when a tensor's bits double.
-    gains = [
-        ((e[b] ** 2 - e[2 * b] ** 2) / (_BYTES_PER_PARAM[2 * b] - _BYTES_PER_PARAM[b]), k, b)
-        for k, e in enumerate(errors)
-        for b in (8, 16)
-    ]
-    for gain, k, bits in sorted(gains, reverse=True):
-        cost = _bytes(drift.sizes[k], 2 * bits) - _bytes(drift.sizes[k], bits)
-        if widths[k] == bits and gain > 0 and cost <= left:
-            widths[k] = 2 * bits
-            left -= cost
-    return widths
-
-
 def _drift_verdict(drift: saved.Drift, widths: list[int], limit: float | None) -> str:
     large = [k for k, size in enumerate(drift.sizes) if size >= COMMON["min_quantized_numel"]]
     wider = sum(widths[k] > 8 for k in large)
-    size = f"{sum(map(_bytes, drift.sizes, widths)) / sum(drift.sizes):.2f} bytes per parameter"
+    narrower = sum(widths[k] < 8 for k in large)
+    size = f"{choice.count_bytes(drift.sizes, widths) / sum(drift.sizes):.2f} bytes per parameter"
     run = f"By step {int(drift.step[-1]):,}"
     if not drift.weight.any():
         return f"{run}, no parameter had a gradient, so there is nothing to judge."
@@ -60,20 +35,34 @@ def _drift_verdict(drift: saved.Drift, widths: list[int], limit: float | None) -
     end = f"; {unmeasured} of the {len(large)} had no gradient, and went unmeasured." if unmeasured else "."
     some = f"{wider} of {len(large)} large tensors"
     if limit is None:
-        return f"{run}, the budget is best spent on widening {some}, for {size}{end}"
-    goal = f"within {limit * 100:g}% of fp32's update"
+        spent = f"giving {narrower} of {len(large)} large tensors 4 bits" if narrower else f"widening {some}"
+        return f"{run}, the budget is best spent on {spent}, for {size}{end}"
+    goal = f"within {limit * 100:g}% of fp32's update" + (f", and {narrower} can take 4" if narrower else "")
     if wider:
         return f"{run}, {some} need more than 8 bits to stay {goal}, at {size}{end}"
     kept = f"{len(large) - unmeasured} of {len(large)} large tensors" if unmeasured else "every large tensor"
     return f"{run}, 8-bit state keeps {kept} {goal}, at {size}{end}"
 
 
+def _gradient_note(drift: saved.Drift, takes: list[bool | None]) -> str:
+    if GRADIENTS not in drift.codes:
+        return "This file has no measures of 4-bit state or 8-bit gradients. Observe again for those."
+    whole = [name for name, own in zip(drift.names, takes, strict=True) if own is False]
+    count = takes.count(True)
+    note = f"{count} of {count + len(whole)} measured large tensors can take 8-bit gradients"
+    return f"{note}. These cannot: {_listed(whole)}." if whole else f"{note}."
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
 def _drift_notes(drift: saved.Drift) -> list[str]:
     """What a reader must know to trust the figures."""
     notes = []
     if idle := [name for name, measured in zip(drift.names, drift.measured, strict=True) if not measured]:
-        more = f" and {len(idle) - _MOST_NAMES} more" if len(idle) > _MOST_NAMES else ""
-        notes.append(f"Not measured, for want of a gradient: {', '.join(idle[:_MOST_NAMES])}{more}.")
+        notes.append(f"Not measured, for want of a gradient: {_listed(idle)}.")
     if not drift.kernels:
         notes.append(
             "An older leanstep wrote this file, and its figures for bitsandbytes can be far too high. "
@@ -97,6 +86,7 @@ class Report:
         verdict: The finding, in one sentence.
         state_bits: The bits of each parameter's state, by name. It is empty unless the observer has run. A
             parameter that never had a gradient has AdamW's default.
+        grad_bits: 8 for each parameter whose error stays within the limit with 8-bit gradients too, or None.
     """
 
     def __init__(self, folder: Path, limit: float | None, budget: float | None) -> None:
@@ -104,13 +94,19 @@ class Report:
         self._tables = saved.read_tables(folder)
         self._widths: list[int] = []
         self.state_bits: dict[str, int] = {}
+        self.grad_bits: dict[str, int | None] = {}
         earlier = folders.earlier_runs(folder)
         self._notes = [f"The run that had this folder before is in {earlier[-1]}."] if earlier else []
         if self._drift:
             limit = _DEFAULT_MAX_ERROR if limit is None and budget is None else limit
-            self._widths = _choose_bits(self._drift, limit, budget)
+            self._widths = choice.state_bits(self._drift, limit, budget)
             self.state_bits = dict(zip(self._drift.names, self._widths, strict=True))
+            takes = choice.take_packed_gradients(
+                self._drift, self._widths, _DEFAULT_MAX_ERROR if limit is None else limit
+            )
+            self.grad_bits = {x: 8 if own else None for x, own in zip(self._drift.names, takes, strict=True)}
             self.verdict = _drift_verdict(self._drift, self._widths, limit)
+            self._notes += [_gradient_note(self._drift, takes)] if any(self._drift.measured) else []
             self._notes += _drift_notes(self._drift)
         elif not self._tables:
             problem = f"{folder} holds no {files.DRIFT} and no tables."
@@ -127,12 +123,34 @@ class Report:
 
         The model must be the observed one or a copy. Either may be compiled or wrapped, whole or in part.
         """
+        patterns = advice.patterns(self._observed("groups", model), self._widths, model)
+        return parameter_groups(model, weight_decay, {**patterns, "*": 8})
+
+    def apply(
+        self, optimizer: torch.optim.Optimizer, model: nn.Module, *, grad_bits: int | None = None
+    ) -> Optimizer:
+        """Give a running Adam or AdamW the chosen `state_bits`, and return the optimizer to go on with.
+
+        Its moments, step counts, groups and hyperparameters stay, so its scheduler goes on working. One of
+        ours is changed in place. One of torch's hands its state over to a new one of ours.
+
+        Args:
+            grad_bits: With 8, the parameters that can take them also get 8-bit gradients.
+        """
+        drift = self._observed("apply", model)
+        packs = MACHINE_PARSERS["grad_bits"]("grad_bits", grad_bits)
+        if packs and GRADIENTS not in drift.codes:
+            raise ValueError(f"{self._folder} has no measures of 8-bit gradients. Observe the run again.")
+        params = advice.measured_parameters(drift, self._widths, model)
+        packed = {param for k, param in params.items() if self.grad_bits[drift.names[k]]} if packs else None
+        return applying.apply(optimizer, {param: self._widths[k] for k, param in params.items()}, packed)
+
+    def _observed(self, method: str, model: nn.Module) -> saved.Drift:
         if not self._drift:
             raise ValueError(_needs_drift(self._folder))
         if not isinstance(model, nn.Module):
-            raise TypeError(f"groups takes the model itself, not a {type(model).__name__}.")
-        wider = advice.patterns(self._drift, self._widths, model)
-        return parameter_groups(model, weight_decay, {**wider, "*": 8})
+            raise TypeError(f"{method} takes the model itself, not a {type(model).__name__}.")
+        return self._drift
 
     def __str__(self) -> str:
         return layout.as_text(self.verdict, self._drift, self._widths, self._tables, self._notes)

@@ -44,6 +44,13 @@ def _elements(tensor: Tensor, index: Tensor) -> Tensor:
     return tensor[tuple(coordinates)]
 
 
+def _clamp_momentum(m: Tensor, v: Tensor, hyper: Hyperparameters) -> None:
+    """As Adam does at 4 bits. Betas that give no bound are refused there, and leave no update here."""
+    bound = (1 - hyper.beta1) / ((1 - hyper.beta2) * (1 - hyper.beta1**2 / hyper.beta2)).sqrt()
+    most = torch.where(hyper.active > 0, v.sqrt() * bound.nan_to_num(0.0, 0.0), torch.inf)
+    m.clamp_(-most, most)
+
+
 class Sample:
     """The sampled blocks of some tensors on one device, stacked. Run 0 is fp32, and the formats follow."""
 
@@ -148,10 +155,14 @@ class Sample:
         written = self._in_tensor & (hyper.active > 0)
         is_valid = written & (g * g).isfinite()
         g = torch.where(is_valid, g, 0.0)
+        g = torch.stack([g, *(coding.read_gradient(g, self._index, self._steps) for coding in self._codings)])
         self._steps += hyper.active.long()
         steps = self._steps.clamp(min=1)
         self._m.lerp_(g, is_valid * (1 - hyper.beta1))
         self._v.lerp_(g * g, is_valid * (1 - hyper.beta2))
+        for run, coding in enumerate(self._codings, 1):
+            if coding.clamps_momentum:
+                _clamp_momentum(self._m[run], self._v[run], hyper)
         root = (self._v / (1 - hyper.beta2**steps)).sqrt_().add_(hyper.eps)
         u = torch.div(self._m, root, out=root).mul_(is_valid / (1 - hyper.beta1**steps))
         u.nan_to_num_(0.0, 0.0, 0.0)

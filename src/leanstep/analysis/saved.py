@@ -69,6 +69,12 @@ class Drift:
             return torch.where(self._later_half().any(0), largest, torch.nan)
         return self._weighted_mean(name, self.weight * self._later_half(), 0)
 
+    def errors(self, code: str) -> list[float]:
+        """Each tensor's error: NaN if it did not move, or if the file is older than this code."""
+        if code not in self.codes:
+            return [torch.nan] * len(self.names)
+        return self.by_tensor("error")[self.codes.index(code)].tolist()
+
     def over_time(self, name: str) -> Tensor:
         """The error, or a share, of the whole model, of shape (records, codes)."""
         sizes = torch.tensor(self.sizes).expand_as(self.weight)

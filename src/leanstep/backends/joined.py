@@ -10,9 +10,12 @@ from leanstep.backends.base import Inputs, KernelSpec, Tensors
 from leanstep.backends.sweeps import Part, Sweep
 from leanstep.backends.upload import upload
 from leanstep.codecs import BLOCK, dither
-from leanstep.state.layout import LONGEST_SPAN, scale_key, span_length
+from leanstep.state.layout import scale_key, span_length
 from leanstep.state.schema import local_real_view
 from leanstep.state.segments import count_blocks
+
+MOST_JOINED = 6 << 18
+"""With so many elements, the temporaries of AdamW's step stay under 64 MB."""
 
 
 def sort_out(spec: KernelSpec, tensors: Tensors) -> Iterator[tuple[list[int], bool]]:
@@ -29,7 +32,7 @@ def sort_out(spec: KernelSpec, tensors: Tensors) -> Iterator[tuple[list[int], bo
         if not (may_join and is_beside and 0 < size <= span_length(param) and (may_pad or size % BLOCK == 0)):
             yield [k], False
             continue
-        if (blocks + count_blocks(size)) * BLOCK > LONGEST_SPAN:
+        if (blocks + count_blocks(size)) * BLOCK > MOST_JOINED:
             yield waiting, True
             waiting = []
             blocks = 0
@@ -65,17 +68,17 @@ class JoinedSweep(Sweep):
         self.padding = sum(counts) * BLOCK - sum(sizes)
         repeats = upload(counts, torch.int64, device)
         owners = torch.repeat_interleave(repeats, output_size=sum(counts))[:, None]
-        numbers = torch.arange(len(owners), device=device)[:, None] - (repeats.cumsum(0) - repeats)[owners]
-        self.firsts = numbers * BLOCK
+        firsts = (repeats.cumsum(0) - repeats)[owners]
+        self.numbers = torch.arange(len(owners), device=device)[:, None] - firsts
         self.offsets = torch.arange(BLOCK, device=device)
         self.steps = torch.stack([state["step"] for state in tensors.states]).to(device)[owners]
         self.coefficients = list(coefficients.to(self.precision).to(device)[:, owners])
 
-    def noise(self, per_step: int) -> Tensor:
-        return dither.noise_at(self.firsts + self.offsets, self.steps, per_step)
+    def noise(self, stream: int) -> Tensor:
+        return dither.block_noise(self.numbers, self.steps, stream)
 
     def weight_noise(self, part: Part) -> Tensor:
-        return self.noise(dither.WEIGHT_DITHER_PER_STEP)
+        return self.noise(dither.WEIGHTS)
 
     def write(self) -> None:
         params, grads, states = self.tensors
@@ -86,7 +89,7 @@ class JoinedSweep(Sweep):
         weights = _padded(params, BLOCK, 0)
 
         def join(parts: list[Tensor]) -> Tensor:
-            return torch.cat(parts).view(len(self.firsts), -1)
+            return torch.cat(parts).view(len(self.numbers), -1)
 
         old = layout.decode(lambda x: (join(codes[x.name]), join(scales.get(x.name, codes[x.name]))))
         part = Part(None, self.offsets, join(weights), join(_padded(grads, BLOCK, math.nan)), old, [])

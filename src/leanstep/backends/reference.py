@@ -32,12 +32,11 @@ def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> "TorchRunner":
 
 
 def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
-    offset = writes * gradient.DITHER_PER_WRITE
+    count = step + writes * gradient.COUNT_PER_WRITE
     for span in spans(grad):
         values = grad.view(-1)[span].float()
         values = values + gradient.read(codes, span) if writes else values
-        noise = dither.noise(values, span.start, step, gradient.DITHER_PER_STEP)
-        gradient.write(codes, span, values, (noise + offset) & 0xFFFFFFFF)
+        gradient.write(codes, span, values, dither.noise(values, span.start, count, dither.GRADIENTS))
 
 
 def reaches_host(device: torch.device) -> bool:

@@ -150,7 +150,7 @@ class Sweep:
         return results
 
     def weight_noise(self, part: Part) -> Tensor:
-        return dither.noise_at(part.indices, self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+        return dither.noise_at(part.indices, self.state["step"], dither.WEIGHTS)
 
     def stepped(self, part: Part) -> tuple[Tensor, dict[str, Tensor], Tensor, Tensor]:
         """The new weights, slots and bound of the accumulators, and how many elements were skipped."""
@@ -172,7 +172,7 @@ class Sweep:
             else:
                 p = dither.round_dithered(p, noise, dtype)
         weights = torch.where(is_valid, p.to(dtype), part.weights)
-        return weights, slots, new[-1] if new else p, (~is_valid).sum()
+        return weights, slots, new[-1] if new else p, (~is_valid).count_nonzero()
 
     def chunks(self, write: bool) -> Chunks:
         for part in self.parts():
@@ -194,7 +194,7 @@ class SegmentSweep(Sweep):
     """The last pass over the segments that a sparse gradient touches."""
 
     def weight_noise(self, part: Part) -> Tensor:
-        return part.where.noise(self.state["step"], dither.WEIGHT_DITHER_PER_STEP)
+        return part.where.noise(self.state["step"], dither.WEIGHTS)
 
     def write(self) -> None:
         assert self.inputs.entries

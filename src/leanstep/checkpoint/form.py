@@ -1,4 +1,4 @@
-"""What a saved group says of its state, as in "packed adam exp_avg=relative8,float32 exp_avg_sq=window8".
+"""What a saved group says of its state, as in "packed adam exp_avg=bfloat16,float32 exp_avg_sq=window4".
 
 Formats 1 to 3 have at most the first word. It is all one value, since a distributed checkpoint must hold
 every key that the optimizer's state dict has: with a new key, no older one would load.
@@ -49,7 +49,10 @@ def read_form(group: Mapping[str, Any]) -> Form:
             f"The checkpoint has the unknown form {text!r:.60}. Load one that leanstep saved. "
             "Nothing was changed."
         )
-    codecs = {name: names.split(",") for name, _, names in (slot.partition("=") for slot in slots[:-1])}
+    codecs = {
+        name: [registry.EXTENDED_BY.get(codec, codec) for codec in names.split(",")]
+        for name, _, names in (slot.partition("=") for slot in slots[:-1])
+    }
     code = group.get(CODE_KEY, registry.DEFAULT_FOUR_BIT)
     unknown = [
         f"codec {name!r:.60}" for names in codecs.values() for name in names if name not in registry.names()

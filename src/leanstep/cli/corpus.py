@@ -1,9 +1,10 @@
 """Text to train on, split into training and held-out bytes."""
 
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,10 +42,10 @@ def read_text(path: Path) -> bytes:
 
 
 class Corpus:
-    """The last tenth of the text is held out."""
+    """Bytes or tokens, of which the last tenth is held out."""
 
-    def __init__(self, text: bytes, device: torch.device) -> None:
-        data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
+    def __init__(self, text: Sequence[int], device: torch.device) -> None:
+        data = torch.from_numpy(np.array(memoryview(text) if isinstance(text, bytes) else text)).to(device)
         self.size = len(data)
         self._training, self._held_out = data.tensor_split([self.size * 9 // 10])
 

@@ -8,7 +8,7 @@ from leanstep import analysis
 from leanstep.analysis import files
 from leanstep.cli.errors import UsageError
 
-SUMMARY = "Say which layers can keep low-bit state, from what observe() or AnalysisAdam saved."
+SUMMARY = "Say which layers can keep low-bit state and gradients, from what observe() or AnalysisAdam saved."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,9 +24,8 @@ CUBE = float(LARGEST**3)
 NAN_CODE = -128
 HEADER_BYTES = 8
 
-DITHER_PER_STEP = 0x5BE0CD19
-DITHER_PER_WRITE = 0x510E527F
-"""Advances of the noise for each step, and for each micro-batch within it: the fractions of √19 and √11."""
+COUNT_PER_WRITE = 0x510E527F
+"""What the dither adds to the step count for each micro-batch."""
 
 
 def count_bytes(size: int) -> int:
@@ -67,18 +66,28 @@ def read(codes: Tensor, span: slice) -> Tensor:
     return (_fractions(_blocks(own.float())) * _rows(codes, span).flip(0)[:, :1]).view(-1)[: len(own)]
 
 
-def write(codes: Tensor, span: slice, values: Tensor, noise: Tensor) -> None:
-    """Encode flat float32 values, with stochastic rounding by 32 bits of noise for each."""
-    blocks = _blocks(values)
+def _encode(blocks: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes as floats, and the peaks."""
     sizes = blocks.abs().nan_to_num(0.0, 0.0)
     peaks = sizes.amax(1, keepdim=True)
     peaks = torch.where(peaks < TINY, 1.0, peaks)
     cubes = sizes * peaks.reciprocal() * CUBE
     below = cubes.pow(1 / 3).floor().clamp(max=LARGEST - 1)
     gaps = 3 * below * (below + 1) + 1
-    rounded = below + ((_blocks(noise) >> 8) * 2.0**-24 * gaps < cubes - below * below * below)
+    rounded = below + ((noise >> 8) * 2.0**-24 * gaps < cubes - below * below * below)
     signed = torch.where(blocks.isinf(), LARGEST + 1, rounded).copysign(blocks)
-    signed = torch.where(blocks.isnan(), NAN_CODE, signed)
+    return torch.where(blocks.isnan(), NAN_CODE, signed), peaks
+
+
+def round_trip(blocks: Tensor, noise: Tensor) -> Tensor:
+    """What blocks of float32 read as, once they are written."""
+    signed, peaks = _encode(blocks, noise)
+    return _fractions(signed) * peaks
+
+
+def write(codes: Tensor, span: slice, values: Tensor, noise: Tensor) -> None:
+    """Encode flat float32 values, with stochastic rounding by 32 bits of noise for each."""
+    signed, peaks = _encode(_blocks(values), _blocks(noise))
     norms = _fractions(signed).square().sum(1, keepdim=True).sqrt() * peaks
     _rows(codes, span).copy_(torch.cat([peaks, norms], 1).flip(0))
     codes.view(torch.int8).view(-1)[span] = signed.view(-1)[: len(values)]

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from leanstep.codecs.base import BLOCK, LIMIT, TINY, Codec
-from leanstep.codecs.relative import Relative
-from leanstep.codecs.window import WINDOW
+from leanstep.codecs.relative import MIN_EXPONENT, Relative, exponents, ratios
+from leanstep.codecs.window import Window
 
 QUADS = BLOCK // 4
+
+WINDOW = Window(bits=8, finest=16, coarsest=21)
 
 
 def _merge(values: Tensor) -> Tensor:
@@ -43,7 +45,7 @@ class QuadWindow(Codec):
 
 
 class QuadRelative(Relative):
-    """The relative code without its two lowest bits.
+    """The relative code without a core, and without its two lowest bits.
 
     A block has three planes with a byte for each quad. Plane k holds the quad's k-th code, and in the spare
     bits the k-th pair of bits, from the top, of its last code.
@@ -55,13 +57,17 @@ class QuadRelative(Relative):
     codes_per_block = 3 * QUADS
     is_padded = True
     is_retired = True
-    spare = 2
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales = super().encode(values, noise, reference)
+        ratio = ratios(values, reference)
+        scales = exponents(ratio.abs().amax(1, keepdim=True), spare=2).clamp(min=MIN_EXPONENT) << 23
+        fixed_point = (ratio / scales.view(torch.float32) * 65536).int()
+        codes = (((fixed_point + (noise >> 14).int()) >> 16) & -4).to(torch.int8)
         *first, last = codes.view(torch.uint8).view(-1, QUADS, 4).unbind(2)
         planes = [code | ((last >> (6 - 2 * k)) & 3) for k, code in enumerate(first)]
-        return torch.cat(planes, 1), scales.view(torch.int32)
+        return torch.cat(planes, 1), scales
+
+    restore = encode
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None

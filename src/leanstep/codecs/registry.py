@@ -2,13 +2,13 @@
 
 from leanstep.codecs import books
 from leanstep.codecs.base import Codec
+from leanstep.codecs.core_window import CORE_WINDOW
 from leanstep.codecs.floats import BFLOAT16, FLOAT32, FLOAT64
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
 from leanstep.codecs.quad import QUAD_RELATIVE, QUAD_WINDOW
 from leanstep.codecs.relative import RELATIVE
 from leanstep.codecs.residual import RESIDUAL
-from leanstep.codecs.window import WINDOW
 
 FLOATS = FLOAT64, FLOAT32, BFLOAT16
 
@@ -17,12 +17,15 @@ FOUR_BIT = {"nibble4": (NIBBLE_RELATIVE, NIBBLE_WINDOW), "quad4": (QUAD_RELATIVE
 
 DEFAULT_FOUR_BIT = "nibble4"
 
+EXTENDED_BY = {"window8": CORE_WINDOW.name, "relative8": RELATIVE.name}
+"""Older codecs, whose blocks are those of a newer one that have no core."""
+
 
 def quantized(signed: bool, relative: bool, four_bit: str | None) -> Codec:
     """The codec of 8 bits or, with the name of a pair, of 4. A momentum that stands alone always gets 8."""
     if signed and not relative:
         return MINIFLOAT
-    momentum, square = FOUR_BIT[four_bit] if four_bit else (RELATIVE, WINDOW)
+    momentum, square = FOUR_BIT[four_bit] if four_bit else (RELATIVE, CORE_WINDOW)
     return momentum if signed else square
 
 

@@ -30,39 +30,65 @@ def ratios(values: Tensor, reference: Tensor) -> Tensor:
     return (values.clamp(-LIMIT, LIMIT).float() / root(reference)).clamp(-MAX_RATIO, MAX_RATIO)
 
 
-class Relative(Codec):
-    """An int8 multiple of `scale * root(reference)`, where the block's scale is a power of two.
+def exponents(peak: Tensor, spare: int = 0) -> Tensor:
+    """Biased, of the least power of two under which the peak has a code with `spare` low bits of zero."""
+    return ((peak.view(torch.int32) + ((PEAK_CARRY << spare) - 1)) >> 23) - 6
 
-    The error is thus even in Adam's update m / √v, and a large gradient cannot drown its neighbours.
+
+def _round(ratio: Tensor, noise: Tensor, exponent: Tensor, core: Tensor) -> tuple[Tensor, Tensor]:
+    reach = core * ((exponent - 1) << 23).view(torch.float32)
+    to_fixed_point = ((FIXED_POINT - exponent) << 23).view(torch.float32)
+    fixed_point = ratio.clamp(-reach, reach).add_(ratio).mul_(to_fixed_point).int()
+    fixed_point += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF)
+    return (fixed_point >> 16).to(torch.int8), ((exponent << 23) + core).view(torch.float32)
+
+
+def _fit(ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """The exponent of each block's unit, and the largest core with which code 127 reaches its peak."""
+    peak = ratio.abs().amax(1, keepdim=True)
+    exponent = exponents(peak).clamp(min=MIN_EXPONENT + 1)
+    halves = peak * ((FIXED_POINT - 15 - exponent) << 23).view(torch.float32)
+    return exponent, (254 - halves.ceil().int()).clamp(max=127)
+
+
+class Relative(Codec):
+    """A multiple of `root(reference)`, so that the error is even in Adam's update m / √v.
+
+    Codes are a unit apart, which is a power of two, and half a unit apart in the *core*, from -core to core.
+    A scale is the unit as a float32, with `core` in its lowest bits. Most values lie far below their peak, so
+    the codes that the peak leaves over are best spent there.
     """
 
-    name = "relative8"
+    name = "core_relative8"
     dtype = torch.int8
     scale_dtype = torch.float32
     is_relative = True
-    spare = 0
-    """The low bits of each code that are left zero."""
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         ratio = ratios(values, reference)
-        peak = ratio.abs().amax(1, keepdim=True).view(torch.int32)
-        # The least power of two with peak / scale <= 127.
-        exponent = (((peak + (PEAK_CARRY << self.spare) - 1) >> 23) - 6).clamp(min=MIN_EXPONENT)
-        scales = (exponent << 23).view(torch.float32)
-        fixed_point = (ratio / scales * 65536).int()
-        codes = (fixed_point + (noise >> (16 - self.spare)).int()) >> 16
-        return (codes & -(1 << self.spare)).to(torch.int8), scales
+        return _round(ratio, noise, *_fit(ratio))
+
+    def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        """As `encode`, but exact for values that were decoded. Their peak may have been rounded down."""
+        ratio = ratios(values, reference)
+        exponent, core = _fit(ratio)
+        trial = _round(ratio, noise, exponent, (core - 2).clamp(min=0))
+        is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
+        codes, scales = _round(ratio, noise, exponent, core)
+        return torch.where(is_exact, trial[0], codes), torch.where(is_exact, trial[1], scales)
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None
-        return codes * scales * root(reference)
+        core = scales.view(torch.int32) & 127
+        unit = (scales.view(torch.int32) - core).view(torch.float32)
+        return torch.add(codes, codes.clamp(-core, core).float(), alpha=-0.5).mul_(unit).mul_(root(reference))
 
     def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """For each block, whether its scale is a power of two that encoding can give."""
+        """For each block, whether its scale is one that encoding can give."""
         bits = scales.view(torch.int32)
         is_scale = (
             (bits >= MIN_EXPONENT << 23)
-            & (bits & 0x7FFFFF == 0)
+            & (bits & 0x7FFF80 == 0)
             & (bits.view(torch.float32) < MAX_RATIO / 16)
         )
         return torch.where(bits == 0, (codes == 0).all(1, keepdim=True), is_scale)

@@ -1,11 +1,27 @@
 """The window code: a few bits for a non-negative value."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep.codecs.base import Codec, flush
+
+
+def stalls(noise: Any, shift: Any) -> Any:
+    """Whether this is one of the rare steps at which a block's values cannot fall by under half a gap.
+
+    A value that decays would otherwise fall too fast: it leaves each code at that code's rate, and not at the
+    mean rate on the way to the next. With n codes to a binade, one step in 1.625·n + 0.75 stalls. That was
+    fitted to keep the mean of 1 / √v right. The arguments are tensors, or values in a kernel.
+    """
+    return (noise & 0xFFFF) * ((13 << (25 - shift)) + 24) < 1 << 21
+
+
+def least_offset(noise: Tensor, shift: Tensor) -> Tensor:
+    """What each block adds to the bits at least, before the lowest `shift` of them are dropped."""
+    return stalls(noise[:, :1].int(), shift) << (shift - 1)
 
 
 @dataclass(eq=False)
@@ -21,7 +37,6 @@ class Window(Codec):
     finest: int
     coarsest: int
 
-    name = "window8"
     dtype = torch.uint8
     scale_dtype = torch.int32
 
@@ -38,7 +53,8 @@ class Window(Codec):
         too_fine = -(-top >> trials) - (low >> trials) >= points
         shift = too_fine.sum(1, keepdim=True, dtype=torch.int32) + self.finest
         base = (-(-top >> shift) - points).clamp(min=0) << shift
-        codes = (bits - base + (noise >> (32 - shift)).int()) >> shift
+        offsets = (noise >> (32 - shift)).int().clamp_(min=least_offset(noise, shift))
+        codes = (bits - base + offsets) >> shift
         return torch.where(bits > 0, codes.clamp(min=1), 0).to(torch.uint8), base | shift
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
@@ -59,7 +75,3 @@ class Window(Codec):
         least, most = codes.aminmax(dim=1, keepdim=True)
         has_peak = (most >= (1 << self.bits) - 2) | (least == 0) | (base == 0)  # the window ends at the peak
         return torch.where(scales == 0, most == 0, is_scale & has_peak)
-
-
-WINDOW = Window(bits=8, finest=16, coarsest=21)
-"""At a shift of 16 every stored value is still a bfloat16. At 21 a block spans 64 binades."""

@@ -72,6 +72,8 @@ class Optimizer(Saving, StateAccess):
                 self._sync_state_with_options()  # a copy could not tell
             self._placement.wait()
             pickled = {**super().__getstate__(), "_skipped": self._stepper.skipped()}
+            if self._stepper.packer.whole:
+                pickled["_whole_gradients"] = list(self._stepper.packer.whole)
             if self._stepper.runs_elsewhere():  # pickle reads the tensors later
                 pickled["state"] = defaultdict(dict, extras.copied(dict(self.state)))
                 pickled["param_groups"] = [dict(group) for group in self.param_groups]
@@ -87,12 +89,14 @@ class Optimizer(Saving, StateAccess):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         skipped = state.pop("_skipped", 0)
+        whole_gradients = state.pop("_whole_gradients", ())
         if "_stepper" in state:  # as earlier releases pickled it
             skipped = sum(map(int, state.pop("_stepper").skipped.values()))
         super().__setstate__(state)
         if "defaults" in state:  # a copy, which takes memory of its own at its next step
             self.defaults.setdefault("grad_bits", None)
             self._stepper = Stepper(skipped_before=skipped)
+            self._stepper.packer.whole = set(whole_gradients)
             self._placement = Placement(*(self.defaults[name] for name in _PLACE))
             for param, own in self._param_states():
                 watch.trust(own, self._spec.rule.slots, param)

@@ -27,6 +27,8 @@ class Packer:
         self._params: dict[int, Tensor] = {}
         self._hooks: dict[int, RemovableHandle] = {}
         self.states: Mapping[Tensor, Any] = {}
+        self.whole: set[Tensor] = set()
+        """The parameters that a report's advice has left out."""
         self._backend = "auto"
         weakref.finalize(self, _remove, self._hooks.values()).atexit = False
 
@@ -38,6 +40,8 @@ class Packer:
         for group in optimizer.param_groups if optimizer.defaults["grad_bits"] else ():
             least = max(parsers.count("min_quantized_numel", group["min_quantized_numel"]), 1)
             wanted |= {id(p): p for p in group["params"] if p.requires_grad and p.numel() >= least}
+        for param in self.whole:
+            wanted.pop(id(param), None)
         new = [param for key, param in wanted.items() if key not in self._params or key not in _owners]
         check(new)
         _remove([self._hooks.pop(key) for key in self._params.keys() - wanted.keys()])

@@ -247,9 +247,9 @@ class Variable:
 
 
 @contextmanager
-def when(condition: Value) -> Iterator[None]:
-    """Emit an `if`, laid out for being rarely taken."""
-    with builder.get().if_then(condition.raw, likely=False):
+def when(condition: Value, likely: bool = False) -> Iterator[None]:
+    """Emit an `if`, laid out for being rarely taken unless it is `likely`."""
+    with builder.get().if_then(condition.raw, likely=likely):
         yield
 
 

@@ -33,7 +33,7 @@ _MOST_AXES = 64
 _SHORTEST_ROW = 5
 """For a shorter one, scales and 8-bit codes are no smaller than 16-bit floats."""
 
-_RESIDUAL = SlotInfo(residual.KEY, Slot(), dither_per_step=0, optional=True)
+_RESIDUAL = SlotInfo(residual.KEY, Slot(), stream=dither.WEIGHTS, optional=True)
 
 
 class GroupConfig(NamedTuple):
@@ -132,7 +132,7 @@ def _schema(
     if rule.needs_sparse and row < _SHORTEST_ROW:
         bits = max(bits, 16)
     slots = [
-        SlotInfo(name, kind, dither.dither_per_step(position), name in rule.optional, name not in used, row)
+        SlotInfo(name, kind, dither.FIRST_SLOT + position, name in rule.optional, name not in used, row)
         for position, (name, kind) in enumerate(declared.items())
         if name in used or name in present
     ]

@@ -51,10 +51,10 @@ def _blocks_of(span: slice) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
 
 
-def _noise(span: slice, step: Tensor, device: torch.device, per_step: int) -> Tensor:
+def _noise(span: slice, step: Tensor, device: torch.device, stream: int) -> Tensor:
     """For the whole blocks of `span`."""
-    index = torch.arange(span.start, count_blocks(span.stop) * BLOCK, device=device)
-    return dither.noise_at(index.view(-1, BLOCK), step, per_step)
+    numbers = torch.arange(span.start // BLOCK, count_blocks(span.stop), device=device)
+    return dither.block_noise(numbers[:, None], step.to(device), stream)
 
 
 def code_shape(codec: Codec, shape: Sequence[int]) -> tuple[int, ...]:
@@ -73,7 +73,8 @@ class StoredSlot(NamedTuple):
     codec: Codec
     reference: str | None
     """The slot that a relative codec measures this one against."""
-    dither_per_step: int
+    stream: int
+    """Of the dither."""
     every: int = 1
     """Above 1, the slot is flat floats, and holds only the elements whose index is a multiple of this."""
     row: int = 0
@@ -179,16 +180,16 @@ class Layout(tuple[StoredSlot, ...]):
         loading: bool = False,
         peaks: Mapping[str, Tensor] = {},
     ) -> Iterator[tuple[StoredSlot, Tensor, Tensor | None]]:
-        """Each slot, with its codes and the scales of its blocks. `noise` takes its advance per step."""
+        """Each slot, with its codes and the scales of its blocks. `noise` takes a stream."""
         rounded: dict[str | None, Tensor] = {}
         for slot in self.references_first():
-            name, codec, reference_name, dither_per_step, *_ = slot
+            name, codec, reference_name, stream, *_ = slot
             if isinstance(codec, Book) and codec.per_tensor:
                 yield slot, codec.encode_under(values[name], peaks[name]), None
                 continue
             reference = rounded.get(reference_name, values[name])
             encode = codec.restore if loading else codec.encode
-            codes, scales = encode(values[name], noise(dither_per_step), reference)
+            codes, scales = encode(values[name], noise(stream), reference)
             if any(other.reference == name for other in self):
                 rounded[name] = codec.decode(codes, scales, reference)
             yield slot, codes, scales

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from leanstep.codecs import Codec
+from leanstep.codecs.core_window import CORE_WINDOW
 from leanstep.codecs.relative import RELATIVE
-from leanstep.codecs.window import WINDOW
 from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic
 from leanstep.state import sharding
 from leanstep.state.layout import Descriptions, Layout, StoredSlot
@@ -50,7 +50,8 @@ class SlotInfo(NamedTuple):
 
     name: str
     kind: Slot
-    dither_per_step: int
+    stream: int
+    """Of the dither."""
     optional: bool
     """An option may switch it on in mid-run, so it may be missing."""
     idle: bool = False
@@ -60,8 +61,8 @@ class SlotInfo(NamedTuple):
 
     def stored_in(self, codec: Codec) -> StoredSlot:
         reference = self.kind.relative_to if codec.is_relative else None
-        row = self.row if codec in (RELATIVE, WINDOW) else 0
-        return StoredSlot(self.name, codec, reference, self.dither_per_step, self.kind.every, row)
+        row = self.row if codec in (RELATIVE, CORE_WINDOW) else 0
+        return StoredSlot(self.name, codec, reference, self.stream, self.kind.every, row)
 
 
 class AuxTensor(NamedTuple):

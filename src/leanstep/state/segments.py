@@ -65,9 +65,9 @@ class Places:
         """The blocks of `values`, which are those of the segments, end to end."""
         return values.new_zeros(self.shape).masked_scatter_(self.exists, values)
 
-    def noise(self, step: Tensor, per_step: int) -> Tensor:
+    def noise(self, step: Tensor, stream: int) -> Tensor:
         counts = dither_count(self._starts, step.to(self._starts.device))
-        return dither.noise_at(self._offsets, counts, per_step).view(self.shape)
+        return dither.noise_at(self._offsets, counts, stream).view(self.shape)
 
     def take(self, tensor: Tensor) -> Tensor:
         return self.padded(tensor.take(self._indices.to(tensor.device)).to(self.exists.device))

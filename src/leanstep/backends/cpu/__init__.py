@@ -13,7 +13,6 @@ from leanstep.backends import factors, operands
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, accumulation, build_table
 from leanstep.backends.cpu import channels_last, factored, gradient, job, kernels, lines, segments
 from leanstep.backends.cpu import entries as entries
-from leanstep.codecs.gradient import DITHER_PER_WRITE
 from leanstep.llvm import threads
 from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
 
@@ -58,7 +57,7 @@ def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> "SegmentRunner":
 
 def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
     addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
-    own = np.array([*addresses, grad.numel(), writes, writes * DITHER_PER_WRITE, 0], np.int64)
+    own = np.array([*addresses, grad.numel(), writes, 0], np.int64)
     team = 1 if grad.numel() <= gradient.PIECE else torch.get_num_threads()
     threads.run(load(accumulation(grad.dtype), grad.device)["sweep"], own.ctypes.data, team)
 

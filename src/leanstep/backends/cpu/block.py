@@ -1,16 +1,15 @@
 """One block of weights and state on the CPU: decode it, apply the rule, and encode it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 
 from leanstep.backends.base import KernelSpec
 from leanstep.backends.cpu import gradient
-from leanstep.backends.cpu.codecs.base import CodecEmitter
+from leanstep.backends.cpu.codecs.base import AHEAD, CodecEmitter
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, join, narrow, split, widen
 from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT, SMALL_SUM
@@ -27,6 +26,7 @@ from leanstep.llvm.vectors import (
     constant,
     either,
     loop,
+    when,
     where,
 )
 from leanstep.rule.graph import OPERATORS
@@ -49,7 +49,7 @@ def operations(element: Any, lanes: int) -> dict[str, Callable[..., Value]]:
 
 
 class Block(NamedTuple):
-    """Several short loops over it beat one long one, whose chain of instructions would stall the core."""
+    """One loop over it applies the rule, and others find the scales and encode."""
 
     spec: KernelSpec
     order: Order
@@ -64,7 +64,7 @@ class Block(NamedTuple):
     arrays: list[Pointer]
     """The values of the vectors and matrices, for each element."""
 
-    def _read(self, i: Value) -> tuple[list[Value], list[Value]]:
+    def _read(self, i: Value, is_plain: bool = False) -> tuple[list[Value], list[Value]]:
         """A vector's weights as stored, and its weights, gradients and state as float32."""
         stored = [array.load(i, LANES) for array in self.weights]
         g = self.grads.load(i, LANES)
@@ -72,29 +72,46 @@ class Block(NamedTuple):
         p = widen(stored[0], self.order) if stored else g
         if self.spec.compensated:
             p = join(stored[0], stored[1], self.order)
-        return stored, [p, g, *(emitter.get(i) for emitter in self.emitters.values())]
+        state: dict[str | None, Value] = {None: g}
+        for name, reference in self._references():
+            emitter = self.emitters[name]
+            state[name] = (emitter.decode_plain if is_plain else emitter.decode)(i, state[reference])
+        return stored, [p, g, *map(state.__getitem__, self.emitters)]
 
-    def _unpack(self, undecided: list[CodecEmitter]) -> None:
-        """Emit the first loop, once for each combination of the emitters' variants."""
-        if undecided:
-            for _ in undecided[0].variants():
-                self._unpack(undecided[1:])
-            return
-        with loop(0, BLOCK, WIDE) as i:
-            decoded: dict[str | None, Value] = {None: constant(0, F32).spread(WIDE)}
-            for slot in self.spec.slots.references_first():
-                decoded[slot.name] = self.emitters[slot.name].unpack(i, decoded[slot.reference])
+    def _references(self) -> Iterable[tuple[str, str | None]]:
+        """Each emitter's name, after that of its reference."""
+        slots = {slot.name: slot.reference for slot in self.spec.slots.references_first()}
+        return (slots | {name: None for name in self.emitters if name not in slots}).items()
 
-    @contextmanager
     def _vectors(self) -> Iterator[tuple[Value, Value, list[Value]]]:
-        """Loop over each vector's offset, its gradients, and the results of the pass."""
-        self._unpack(list(self.emitters.values()))
+        """Emit a loop over each vector's offset, its gradients, and the results of the pass.
+
+        It yields twice if blocks of plain state have shorter code of their own.
+        """
+        tests = [test for emitter in self.emitters.values() if (test := emitter.is_plain()) is not None]
+        if not tests:
+            yield from self._loop(False)
+            return
+        with either(reduce(Value.__and__, tests)) as branches:
+            for branch, is_plain in zip(branches, (True, False), strict=True):
+                with branch:
+                    yield from self._loop(is_plain)
+
+    def _prefetching(self) -> list[CodecEmitter]:
+        return [x for x in self.emitters.values() if x.prefetches and self.spec.pass_.writes]
+
+    def _upcoming(self) -> list[Pointer]:
+        """What the rule's loop prefetches. Only plain sums read so steadily that the CPU does that itself."""
+        if not (self.spec.pass_.writes or self.spec.pass_.uses_shape):
+            return []
+        codes = [emitter.codes for emitter in self.emitters.values() if emitter not in self._prefetching()]
+        return [self.grads, *codes, *([] if self._prefetching() else self.weights)]
+
+    def _loop(self, is_plain: bool) -> Iterator[tuple[Value, Value, list[Value]]]:
         with loop(0, BLOCK, LANES) as i:
-            # All but plain sums read memory in bursts, between which the CPU's own prefetching would rest.
-            arrays = self.grads, *self.weights, *(emitter.codes for emitter in self.emitters.values())
-            for array in arrays if self.spec.pass_.writes or self.spec.pass_.uses_shape else ():
-                array.prefetch(i + 2 * BLOCK, LANES)
-            _, old = self._read(i)
+            for array in self._upcoming():
+                array.prefetch(i + AHEAD, LANES)
+            _, old = self._read(i, is_plain)
             given = [*old, *self.coefficients, *(widen(x.load(i, LANES), self.order) for x in self.arrays)]
             results = self.spec.pass_.elements.evaluate(given, operations(F32, LANES))
             yield i, old[1], results
@@ -102,7 +119,7 @@ class Block(NamedTuple):
     def terms(self) -> list[Pointer]:
         """The results of the pass, with zero for those that are not finite."""
         buffers = [Pointer.on_stack(F32, BLOCK) for _ in self.spec.pass_.reductions]
-        with self._vectors() as (i, _, terms):
+        for i, _, terms in self._vectors():
             for buffer, term in zip(buffers, terms, strict=True):
                 buffer.store(i, where(abs(term) <= torch.finfo(torch.bfloat16).max, term, 0.0))
         return buffers
@@ -112,7 +129,7 @@ class Block(NamedTuple):
         squared = [reduction.op == "sum_squares" for reduction in self.spec.pass_.reductions]
         sums = [Variable(constant(0, F32).spread(LANES)) for _ in totals]
         bits = [Variable(constant(0, I32).spread(LANES)) for _ in totals]
-        with self._vectors() as (_, _, terms):
+        for _, _, terms in self._vectors():
             for k, term in enumerate(terms):
                 bits[k].value |= term.view(I32)
                 sums[k].value += term * term if squared[k] else term
@@ -125,11 +142,13 @@ class Block(NamedTuple):
             with usually:
                 for total, quick in zip(totals, sums, strict=True):
                     total.value += quick.value.convert("fpext", F64)
-            with otherwise, self._vectors() as (i, _, terms):
-                index = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64)
-                for k, term in enumerate(terms):
-                    wide = where((index < length) & (abs(term) < math.inf), term, 0.0).convert("fpext", F64)
-                    totals[k].value += wide * wide if squared[k] else wide
+            with otherwise:
+                for i, _, terms in self._loop(False):
+                    index = Pointer.of(self.order.elements(BLOCK), I32).load(i, LANES).convert("zext", I64)
+                    for k, term in enumerate(terms):
+                        is_counted = (index < length) & (abs(term) < math.inf)
+                        wide = where(is_counted, term, 0.0).convert("fpext", F64)
+                        totals[k].value += wide * wide if squared[k] else wide
 
     def step(self, noise: Noise, skipped: Variable) -> None:
         spec = self.spec
@@ -137,9 +156,10 @@ class Block(NamedTuple):
 
         # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
         squares = Variable(constant(0, F32).spread(LANES))
-        with self._vectors() as (i, g, (p, *new)):
+        for i, g, (p, *new) in self._vectors():
             moved.store(i, p)
-            probes = [g, p * FLOAT16_PROBE_SCALE if spec.weights == torch.float16 else p]
+            probes = [p * FLOAT16_PROBE_SCALE if spec.weights == torch.float16 else p]
+            probes += [] if spec.pass_.spreads_nan else [g]
             for emitter, values in zip(self.emitters.values(), new, strict=True):
                 emitter.new_values.store(i, values)
                 probes += [] if emitter.scans_range else [values]
@@ -150,22 +170,29 @@ class Block(NamedTuple):
             p = moved.load(i, lanes)
             if spec.compensated:
                 return [*split(p, spec.weights, noise.at(i, lanes), self.order)]
-            return [narrow(p, spec.weights, noise.at(i, lanes) if spec.dithered else None, self.order)]
+            return [narrow(p, spec.weights, noise.upper(i, lanes) if spec.dithered else None, self.order)]
 
         alarm = (~(squares.value < math.inf)).any()
         scanning = [emitter for emitter in self.emitters.values() if emitter.scans_range]
         for emitter in scanning:
             alarm |= emitter.scan_range()
-        with either(~alarm) as (usually, otherwise):
-            with usually, loop(0, BLOCK, WIDE) as i:
-                for array, values in zip(self.weights, rounded(i, WIDE), strict=True):
-                    array.store(i, values)
-            with otherwise:
-                with loop(0, BLOCK, LANES) as i:
-                    self._store_valid(i, moved.load(i, LANES), rounded(i, LANES), skipped)
-                for emitter in scanning:
-                    emitter.scan_range()
-        for emitter in sorted(self.emitters.values(), key=lambda emitter: not emitter.dependents):
+        with when(alarm):
+            with loop(0, BLOCK, LANES) as i:
+                self._store_valid(i, moved.load(i, LANES), rounded(i, LANES), skipped)
+            for emitter in scanning:
+                emitter.scan_range()
+        emitters = sorted(self.emitters.values(), key=lambda emitter: not emitter.dependents)
+        for emitter in self._prefetching()[-1:]:
+            emitter.upcoming += self.weights
+        for emitter in emitters[:1]:
+            emitter.plan()
+        with when(~alarm, likely=True):
+            for first in range(0, BLOCK, WIDE):  # as a loop, a plain copy would become a call of memcpy
+                for array, values in zip(self.weights, rounded(constant(first, I64), WIDE), strict=True):
+                    array.store(first, values)
+        for emitter in emitters:
+            if emitter is not emitters[0]:
+                emitter.plan()
             emitter.finish()
 
     def _store_valid(self, i: Value, p: Value, rounded: list[Value], skipped: Variable) -> None:

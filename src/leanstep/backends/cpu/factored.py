@@ -120,8 +120,8 @@ class Factored(CodecEmitter):
         )
         self.least = where(self.single, piece.old.load(self.row), 0x7F800000)
 
-    def get(self, i: Value, lanes: int = LANES) -> Value:
-        return minimum(self.codes.load(i, lanes), self.least).view(F32)
+    def decode(self, i: Value, reference: Value) -> Value:
+        return minimum(self.codes.load(i, LANES), self.least).view(F32)
 
     def _raise(self, columns: Pointer, i: Value, bits: Value) -> None:
         columns.store(i, maximum(columns.load(i, LANES), bits))

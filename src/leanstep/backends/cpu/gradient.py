@@ -8,8 +8,9 @@ from leanstep.backends.base import KernelSpec
 from leanstep.backends.cpu.codecs.base import Fold
 from leanstep.backends.cpu.order import PLAIN, Order
 from leanstep.backends.cpu.weights import ELEMENTS, Noise, whole_block, widen
+from leanstep.codecs import dither
 from leanstep.codecs.base import BLOCK, TINY
-from leanstep.codecs.gradient import CUBE, DITHER_PER_STEP, LARGEST, NAN_CODE
+from leanstep.codecs.gradient import COUNT_PER_WRITE, CUBE, LARGEST, NAN_CODE
 from leanstep.llvm.jit import LANES
 from leanstep.llvm.vectors import (
     F32,
@@ -29,8 +30,8 @@ from leanstep.llvm.vectors import (
     where,
 )
 
-# The fields of the job. OFFSET is added to the noise. CLAIMED counts the elements that threads have taken.
-CODES, GRAD, STEP, SIZE, WRITES, OFFSET, CLAIMED = range(7)
+# The fields of the job. CLAIMED counts the elements that threads have taken.
+CODES, GRAD, STEP, SIZE, WRITES, CLAIMED = range(6)
 
 PIECE = 128 * BLOCK
 
@@ -79,7 +80,7 @@ def _encode(values: Pointer, peak: Value, noise: Noise, codes: Pointer, header: 
     header.store(1, call("sqrt", squares.value.reduce(Value.__add__)) * peak)
 
 
-def _add_block(spec: KernelSpec, job: Pointer, first: Value) -> None:
+def _add_block(spec: KernelSpec, job: Pointer, first: Value, noise: Noise) -> None:
     own = header(job.load(CODES), first / BLOCK)
     arrays = [Pointer(job.load(GRAD), ELEMENTS[spec.grads]), Pointer(job.load(CODES), ELEMENTS[torch.int8])]
     with whole_block([(x + first, BLOCK) for x in arrays], job.load(SIZE) - first, True, 0) as (grads, codes):
@@ -94,14 +95,14 @@ def _add_block(spec: KernelSpec, job: Pointer, first: Value) -> None:
                     values.store(i, x)
                     peak.add(where(abs(x) < math.inf, abs(x), 0.0).view(I32))
         largest = peak.result().view(F32)
-        step = Pointer(job.load(STEP), I64).load(0)
-        noise = Noise(first, step * DITHER_PER_STEP + job.load(OFFSET), 1, PLAIN)
-        _encode(values, where(largest < TINY, 1.0, largest), noise, codes, own)
+        _encode(values, where(largest < TINY, 1.0, largest), noise.of_block(first / BLOCK), codes, own)
 
 
 def accumulate(spec: KernelSpec, job: Pointer) -> None:
+    count = Pointer(job.load(STEP), I64).load(0) + job.load(WRITES) * COUNT_PER_WRITE
+    noise = Noise.at_step(count, dither.GRADIENTS, PLAIN)
     start = Variable(job.atomic("add", CLAIMED, constant(PIECE, I64)))
     with repeat_while(lambda: start.value < job.load(SIZE)):
         with loop(start.value, minimum(start.value + PIECE, job.load(SIZE)), BLOCK) as first:
-            _add_block(spec, job, first)
+            _add_block(spec, job, first, noise)
         start.value = job.atomic("add", CLAIMED, constant(PIECE, I64))

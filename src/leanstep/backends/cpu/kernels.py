@@ -16,8 +16,7 @@ from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.codecs.sampled import Sampled
 from leanstep.backends.cpu.order import PLAIN, order_for
 from leanstep.backends.cpu.weights import ELEMENTS, Noise, narrow, whole_block
-from leanstep.codecs import BLOCK
-from leanstep.codecs.dither import WEIGHT_DITHER_PER_STEP
+from leanstep.codecs import BLOCK, dither
 from leanstep.llvm.jit import LANES
 from leanstep.llvm.vectors import (
     F32,
@@ -127,6 +126,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     _, tensor, row, start, stop, _ = piece
     order = order_for(spec)
     count = Pointer(row.load(STEP), I64).load(0)
+    streams = [dither.WEIGHTS, *(slot.stream for slot in spec.slots)]
+    noises = {stream: Noise.at_step(count, stream, order) for stream in streams}
     own = Pointer(job.load(fields.COEFFICIENTS), F32) + tensor * spec.pass_.num_coefficients
     coefficients = [own.load(k).spread(LANES) for k in range(spec.pass_.num_coefficients)]
     addresses = _operands(spec, job, tensor)
@@ -148,7 +149,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
             for k, slot in enumerate(spec.slots):
                 element = I64 if slot.codec.scale_dtype == torch.int64 else I32
                 scales = Pointer(row.load(column_of(k) + 1), element)
-                noise = Noise(first, count, slot.dither_per_step, order)
+                noise = noises[slot.stream].of_block(number)
                 if slot.every > 1:
                     emitters[slot.name] = Sampled(codes[k], slot.every, first, stop, noise)
                 else:
@@ -160,7 +161,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
                     emitters[slot.reference].dependents.append(emitters[slot.name])
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
             block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients, given)
-            yield first, block, Noise(first, count, WEIGHT_DITHER_PER_STEP, order)
+            yield first, block, noises[dither.WEIGHTS].of_block(number)
 
 
 def sums(spec: KernelSpec, job: Pointer) -> None:

@@ -24,7 +24,7 @@ class Order:
         return values.pick(map(self.elements(values.lanes).index, range(values.lanes)))
 
     def extend(self, codes: Value, instruction: str) -> Value:
-        """Bytes as 32-bit integers, by zext or sext."""
+        """Bytes or words as 32-bit integers, by zext or sext."""
         return codes.convert(instruction, I32)
 
     def lift(self, words: Value) -> Value:

@@ -3,29 +3,64 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from leanstep.backends.cpu.order import Order
-from leanstep.codecs import BLOCK, gradient
-from leanstep.codecs.dither import DITHER_PER_ELEMENT, HALF_TINY
+from leanstep.codecs import BLOCK, dither, gradient
+from leanstep.codecs.dither import HALF_TINY
 from leanstep.codecs.residual import REBIAS
-from leanstep.llvm.vectors import F16, F32, I8, I16, I32, Pointer, Value, call, maximum, when, where
+from leanstep.llvm.jit import LANES
+from leanstep.llvm.vectors import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    call,
+    constant,
+    loop,
+    maximum,
+    when,
+    where,
+)
 
 ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16}
 ELEMENTS |= dict.fromkeys((torch.int8, torch.uint8, gradient.DTYPE), I8)
 """How each dtype lies in memory."""
 
 
-class Noise:
-    """The dither of one block."""
+class Noise(NamedTuple):
+    """The dither of one stream at one step: that of block 0, and what a later block adds to it."""
 
-    def __init__(self, first: Value, step: Value, per_step: int, order: Order) -> None:
-        self._start = (first * DITHER_PER_ELEMENT + step * per_step).convert("trunc", I32)
-        self._table = Pointer.of([k * DITHER_PER_ELEMENT for k in order.elements(BLOCK)], I32)
+    table: Pointer
+    upper_halves: Pointer
+    start: Value
 
-    def at(self, i: Value, lanes: int) -> Value:
-        return self._table.load(i, lanes) + self._start
+    @classmethod
+    def at_step(cls, count: Value, stream: int, order: Order) -> "Noise":
+        first = dither.first_rate(stream)
+        rates = Pointer.of([dither.RATES[(first + k) % BLOCK] for k in order.elements(BLOCK)], I32)
+        count = (count + dither.first_count(stream)).convert("trunc", I32)
+        noise = cls(Pointer.on_stack(I32, BLOCK), Pointer.on_stack(I32, BLOCK), constant(0, I32))
+        with loop(0, BLOCK, LANES) as i:
+            noise.table.store(i, rates.load(i, LANES) * count)
+            noise.upper_halves.store(i, noise.table.load(i, LANES).unsigned_shift(16))
+        return noise
+
+    def of_block(self, number: Value) -> "Noise":
+        return self._replace(start=number.convert("trunc", I32) * dither.PER_BLOCK)
+
+    def at(self, i: Value | int, lanes: int) -> Value:
+        return self.table.load(i, lanes) + self.start
+
+    def upper(self, i: Value, lanes: int) -> Value:
+        """`at`, shifted down by 16 bits. The lower halves are all alike, so one sum of words does it."""
+        start = ((self.table.load(0) & 0xFFFF) + self.start).unsigned_shift(16).spread(lanes)
+        return (self.upper_halves.load(i, lanes).view(I16) + start.view(I16)).view(I32)
 
 
 def widen(stored: Value, order: Order) -> Value:
@@ -36,15 +71,14 @@ def widen(stored: Value, order: Order) -> Value:
 
 
 def narrow(values: Value, dtype: torch.dtype, noise: Value | None, order: Order) -> Value:
-    """float32 as it lies in memory in `dtype`: dithered by `noise`, or rounded to nearest without it."""
+    """float32 as it lies in memory in `dtype`: dithered by 16 bits of `noise`, or else rounded to nearest."""
     bits = values.view(I32)
     if dtype == torch.bfloat16:
-        nudge = ((bits >> 16) & 1) + 0x7FFF if noise is None else noise.unsigned_shift(16)
-        return order.upper(bits + nudge)
+        return order.upper(bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise))
     if dtype == torch.float16 and noise is not None:
-        lift = where(abs(values) < HALF_TINY, HALF_TINY, 0.0)
-        size = (((abs(values) + lift).view(I32) + noise.unsigned_shift(19)) & -(1 << 13)).view(F32) - lift
-        values = call("copysign", size, values)
+        lift = where(abs(values) < HALF_TINY, call("copysign", HALF_TINY, values), 0.0)
+        rounded = (((values + lift).view(I32) + (noise >> 3)) & -(1 << 13)).view(F32) - lift
+        values = (rounded.view(I32) | (bits & (1 << 31))).view(F32)  # a zero keeps the sign
     return order.restore(values).convert("fptrunc", ELEMENTS[dtype])
 
 

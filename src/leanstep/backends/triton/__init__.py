@@ -31,7 +31,7 @@ from leanstep.backends.triton import factored, gradient, kernels, lines, streami
 from leanstep.backends.triton.specialize import ELEMENTS, specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
-from leanstep.codecs import BLOCK
+from leanstep.codecs import BLOCK, dither
 from leanstep.state.segments import dither_count
 
 
@@ -65,7 +65,7 @@ def load(spec: KernelSpec, device: torch.device) -> None:
     with _on(device):  # a launch of no programs compiles and loads a kernel
         _check_capability()
         if spec.accumulates:
-            gradient.accumulate[(0,)](0, 0, 0, 0, 0, ELEMENTS[spec.grads])
+            gradient.accumulate[(0,)](0, 0, 0, 0, 0, dither.rates(device), ELEMENTS[spec.grads])
             return
         constants = specialize(spec)
         if spec.pass_.advances:
@@ -78,11 +78,13 @@ def load(spec: KernelSpec, device: torch.device) -> None:
             kernels.sums[(0,)](i64, i32, i64, f32, f64, **constants.sweep)
             kernels.add_up[(0,)](i64, f64, f64, 0, 0)
         elif spec.pass_.accumulator:
-            factored.step[(0,)](i64, i64, i32, i64, f32, i32, i32, i64, **constants.sweep)
+            factored.step[(0,)](
+                i64, i64, i32, i64, f32, i32, i32, i64, dither.rates(device), **constants.sweep
+            )
             for gather in (True, False):
                 factored.link[(0,)](i64, i32, i64, i32, i32, GATHER=gather)
         else:
-            kernels.step[(0,)](i64, i32, i64, f32, i64, **constants.sweep)
+            kernels.step[(0,)](i64, i32, i64, f32, i64, dither.rates(device), **constants.sweep)
 
 
 def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner:
@@ -117,7 +119,7 @@ def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
     addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
     with _on(grad.device):
         launch = gradient.accumulate[(triton.cdiv(grad.numel(), TILE.value),)]
-        launch(*addresses, grad.numel(), writes, ELEMENTS[grad.dtype])
+        launch(*addresses, grad.numel(), writes, dither.rates(grad.device), ELEMENTS[grad.dtype])
 
 
 def reaches_host(device: torch.device) -> bool:
@@ -140,6 +142,7 @@ class TritonRunner:
     def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
         self.device = tensors.params[0].device
         self.spec = spec
+        self.rates = dither.rates(self.device)
         self.constants = specialize(spec)
         self.rows, self.tiles = build_table(spec.layout, tensors, groups, TILE.value)
         self.table = _upload_table(self.rows, self.device)
@@ -202,7 +205,7 @@ class TritonRunner:
 
     def _update(self, tensors: Tensors, skipped: Tensor) -> None:
         for tiles, tables in self._launches(tensors):
-            kernels.step[(tiles,)](*tables, skipped, **self.constants.sweep)
+            kernels.step[(tiles,)](*tables, skipped, self.rates, **self.constants.sweep)
 
 
 class StreamingRunner(TritonRunner):
@@ -242,7 +245,9 @@ class FactoredRunner(TritonRunner):
         link = factored.link[(len(self.linkers),)]
         tables = self.table, self.matrices, self.steppers, self._addresses(tensors.grads), self.coefficients
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
-        factored.step[(len(self.steppers),)](*tables, *self.edges, skipped, **self.constants.sweep)
+        factored.step[(len(self.steppers),)](
+            *tables, *self.edges, skipped, self.rates, **self.constants.sweep
+        )
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=False)
 
 
@@ -271,6 +276,6 @@ class SegmentRunner(TritonRunner):
         table[:, STEP] = ranks * counts.itemsize + counts.data_ptr()
         grads = ranks * (segments.length * values.itemsize) + values.data_ptr()
         tables = table, _owners(table[:, FIRST], count * each), grads, self.coefficients.repeat(count, 1)
-        kernels.step[(count * each,)](*tables, inputs.skipped, **self.constants.sweep)
+        kernels.step[(count * each,)](*tables, inputs.skipped, self.rates, **self.constants.sweep)
         inputs.skipped.sub_(absent)
         return ()

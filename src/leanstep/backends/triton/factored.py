@@ -73,6 +73,7 @@ def step(
     old: tl.tensor,
     new: tl.tensor,
     skipped: tl.tensor,
+    rates: tl.tensor,
     RULE: tl.constexpr,
     WRITE: tl.constexpr,
     KERNEL: tl.constexpr,
@@ -101,7 +102,7 @@ def step(
                 rows = top + block_numbers(True) * rows_apart
                 given = tl.minimum(least, tl.load(old + rows)).to(tl.float32, bitcast=True)
                 span = first, stop - first, pitch
-                done, values = step_span(tensor, span, given, skipped, RULE, WRITE, KERNEL, True)
+                done, values = step_span(tensor, span, given, skipped, rates, RULE, WRITE, KERNEL, True)
                 if done:
                     bits = values.to(tl.int32, bitcast=True)
                     peaks = tl.maximum(peaks, bits)
@@ -122,7 +123,7 @@ def step(
                     tl.float32, bitcast=True
                 )
                 part_span = first, stop - first, pitch
-                part = step_span(tensor, part_span, part, skipped, RULE, WRITE, KERNEL, False)[1]
+                part = step_span(tensor, part_span, part, skipped, rates, RULE, WRITE, KERNEL, False)[1]
                 part_bits = part.to(tl.int32, bitcast=True)
                 part_peaks = tl.maximum(part_peaks, part_bits)
                 # A block's first and last row take one atomic each, and those between one for each element.

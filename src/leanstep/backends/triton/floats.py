@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.ptx import upper_words
 from leanstep.backends.triton.tiles import INFINITY
 from leanstep.codecs import base, dither, residual
 
@@ -35,7 +36,7 @@ def opaque(power_of_two: tl.tensor) -> tl.tensor:
 @triton.jit
 def widen(stored: tl.tensor) -> tl.tensor:
     """Floats as they lie in memory, as float32. bfloat16 lies as int16."""
-    return real(stored.to(tl.int32) << 16) if stored.dtype == tl.int16 else stored.to(tl.float32)
+    return real(upper_words(stored)) if stored.dtype == tl.int16 else stored.to(tl.float32)
 
 
 @triton.jit

@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.dither import GRADIENT_COUNT, GRADIENT_RATE, noise, open_stream
 from leanstep.backends.triton.floats import TINY, widen
-from leanstep.backends.triton.tiles import INFINITY, PART, TILE, by_block, load, noise, offsets, store
+from leanstep.backends.triton.tiles import INFINITY, PART, TILE, by_block, load, offsets, store
 from leanstep.codecs import gradient
 
 LARGEST = tl.constexpr(float(gradient.LARGEST))
 CUBE = tl.constexpr(gradient.CUBE)
 NAN_CODE = tl.constexpr(float(gradient.NAN_CODE))
 HEADER_BYTES = tl.constexpr(gradient.HEADER_BYTES)
-DITHER_PER_STEP = tl.constexpr(gradient.DITHER_PER_STEP)
-DITHER_PER_WRITE = tl.constexpr(gradient.DITHER_PER_WRITE)
+COUNT_PER_WRITE = tl.constexpr(gradient.COUNT_PER_WRITE)
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def _add(
     codes: tl.tensor,
     grad: tl.tensor,
     span: tl.tuple,
-    step: tl.tensor,
+    stream: tl.tuple,
     writes: tl.tensor,
     GRADS: tl.constexpr,
     FAST: tl.constexpr,
@@ -72,22 +72,28 @@ def _add(
         values += read(codes, span, FAST)
     if not FAST:  # the padding of a block whose peak is NaN decodes to NaN
         values = tl.where(offsets(span, FAST) < span[1], values, 0.0)
-    bits = noise(span, step, DITHER_PER_STEP, FAST) + writes.to(tl.uint32) * DITHER_PER_WRITE
-    _write(codes, span, values, bits, FAST)
+    _write(codes, span, values, noise(span, stream, FAST), FAST)
 
 
 @triton.jit(do_not_specialize=["codes", "grad", "counter", "size", "writes"])
 def accumulate(
-    codes: tl.int64, grad: tl.int64, counter: tl.int64, size: tl.int64, writes: tl.int64, GRADS: tl.constexpr
+    codes: tl.int64,
+    grad: tl.int64,
+    counter: tl.int64,
+    size: tl.int64,
+    writes: tl.int64,
+    rates: tl.tensor,
+    GRADS: tl.constexpr,
 ) -> None:
     """Add one tile. Its tensors come as plain addresses, since each gradient has a launch of its own."""
     first = tl.program_id(0).to(tl.int64) * TILE
     length = tl.minimum(size - first, TILE).to(tl.int32)
-    step = tl.load(counter.to(tl.pointer_type(tl.int64))).to(tl.uint32)
+    count = tl.load(counter.to(tl.pointer_type(tl.int64))) + writes * COUNT_PER_WRITE
+    stream = open_stream(rates, count, GRADIENT_RATE, GRADIENT_COUNT)
     if (length == TILE) & (grad & 15 == 0):
-        _add(codes, grad, (first, length, 1), step, writes, GRADS, True)
+        _add(codes, grad, (first, length, 1), stream, writes, GRADS, True)
     else:
         while length > 0:
-            _add(codes, grad, (first, length, 1), step, writes, GRADS, False)
+            _add(codes, grad, (first, length, 1), stream, writes, GRADS, False)
             first += PART
             length -= PART

@@ -73,6 +73,7 @@ def step(
     operands: tl.tensor,
     coefficients: tl.tensor,
     skipped: tl.tensor,
+    rates: tl.tensor,
     RULE: tl.constexpr,
     WRITE: tl.constexpr,
     KERNEL: tl.constexpr,
@@ -81,10 +82,10 @@ def step(
     tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
     done = (length == TILE) & aligned(tensor, KERNEL)
     if done:
-        done = step_span(tensor, (first, length, 1), 0, skipped, RULE, WRITE, KERNEL, True)[0]
+        done = step_span(tensor, (first, length, 1), 0, skipped, rates, RULE, WRITE, KERNEL, True)[0]
     if not done:
         while length > 0:
-            step_span(tensor, (first, length, 1), 0, skipped, RULE, WRITE, KERNEL, False)
+            step_span(tensor, (first, length, 1), 0, skipped, rates, RULE, WRITE, KERNEL, False)
             first += PART
             length -= PART
 

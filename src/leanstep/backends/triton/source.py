@@ -12,7 +12,8 @@ import triton.language as tl
 
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
-from leanstep.backends.triton import codecs, floats, tiles, vectors
+from leanstep.backends.triton import codecs, dither, floats, tiles, vectors
+from leanstep.codecs.dither import first_count, first_rate
 from leanstep.rule.graph import Extent, Graph
 from leanstep.state.layout import StoredSlot
 
@@ -41,7 +42,13 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, tl.log(base)), size)
 
 
-_NAMES = {"tl": tl, "TINY": floats.TINY, "power": power, "noise": tiles.noise, "__name__": __name__}
+_NAMES = {
+    "tl": tl,
+    "TINY": floats.TINY,
+    "power": power,
+    "open_stream": dither.open_stream,
+    "__name__": __name__,
+}
 _NAMES |= {"places": vectors.places, "read_vector": vectors.read, "load": tiles.load, "widen": floats.widen}
 for _codec, (_read, _write) in codecs.FUNCTIONS.items():
     _NAMES |= {f"read_{_codec}": _read, f"write_{_codec}": _write}
@@ -128,8 +135,8 @@ def write_slots(spec: KernelSpec) -> Any:
     lines = []
     for slot in spec.slots.references_first():
         k = spec.slots.index(slot)
-        noise = f"noise(span, count, {slot.dither_per_step}, FAST)"
+        stream = f"open_stream(rates, count, {first_rate(slot.stream)}, {first_count(slot.stream)})"
         codec, last = _codec_call(slot, names.get(slot.reference or "", "new[0]"))
-        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {noise}, {last}"
+        arguments = f"row + {column_of(k)}, span, new[{k + 1}], {stream}, {last}"
         lines.append(f"{names[slot.name]} = write_{codec}({arguments}, FAST)")
-    return _function("row, span, new, count, FAST: tl.constexpr", *lines, "return")
+    return _function("row, span, new, rates, count, FAST: tl.constexpr", *lines, "return")

@@ -4,14 +4,29 @@ import triton
 import triton.language as tl
 
 from leanstep import codecs
+from leanstep.backends.triton.dither import WEIGHT_COUNT, WEIGHT_RATE, noise, open_stream
 from leanstep.backends.triton.floats import join, narrow, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
-from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, load_any, noise, offsets, store
-from leanstep.codecs import base, dither
+from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, offsets, store
+from leanstep.codecs import base
 
 LIMIT = tl.constexpr(codecs.LIMIT)
 FLOAT16_PROBE_SCALE = tl.constexpr(base.FLOAT16_PROBE_SCALE)
-WEIGHT_DITHER_PER_STEP = tl.constexpr(dither.WEIGHT_DITHER_PER_STEP)
+
+
+@triton.jit
+def _load_floats(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """float32 from an address that need not be aligned. The gradients in DDP's buckets are not."""
+    if FAST:
+        if address & 15 == 0:
+            values = widen(load(address, span, ELEMENT, FAST))
+        elif len(span) > 3:
+            values = widen(load(address, span, ELEMENT, False))
+        else:
+            values = widen(tl.load(address.to(tl.pointer_type(ELEMENT)) + span[0] + offsets(span, FAST)))
+    else:
+        values = widen(load(address, span, ELEMENT, FAST))
+    return values
 
 
 @triton.jit
@@ -31,7 +46,7 @@ def evaluate(
     row, grad, coefficients, own = tensor
     weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, FAST) if KERNEL.reads_weights else 0
     rest = load(tl.load(row + KERNEL.columns - 2), span, tl.int8, FAST) if KERNEL.compensated else 0
-    g = read_gradient(grad, span, FAST) if KERNEL.packed else widen(load_any(grad, span, KERNEL.grads, FAST))
+    g = read_gradient(grad, span, FAST) if KERNEL.packed else _load_floats(grad, span, KERNEL.grads, FAST)
     p = g
     if KERNEL.reads_weights:
         p = join(weights, rest) if KERNEL.compensated else widen(weights)
@@ -45,6 +60,7 @@ def step_span(
     span: tl.tuple,
     bound: tl.tensor,
     skipped: tl.tensor,
+    rates: tl.tensor,
     RULE: tl.constexpr,
     WRITE: tl.constexpr,
     KERNEL: tl.constexpr,
@@ -59,10 +75,11 @@ def step_span(
     count = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
     before, g, old, new = evaluate(tensor, span, bound, RULE, KERNEL, FAST)
     p = new[0]
+    uniform = noise(span, open_stream(rates, count, WEIGHT_RATE, WEIGHT_COUNT), FAST)
     if KERNEL.compensated:
-        weights, rest = split(p, noise(span, count, WEIGHT_DITHER_PER_STEP, FAST), KERNEL.weights)
+        weights, rest = split(p, uniform, KERNEL.weights)
     else:
-        weights = narrow(p, noise(span, count, WEIGHT_DITHER_PER_STEP, FAST), KERNEL.weights, KERNEL.dithered)
+        weights = narrow(p, uniform, KERNEL.weights, KERNEL.dithered)
 
     if FAST:
         # One sum of sizes tests them all. It also makes every warp finish reading before any writes.
@@ -93,5 +110,5 @@ def step_span(
         store(tl.load(row + WEIGHTS), span, weights, FAST)
         if KERNEL.compensated:
             store(tl.load(row + KERNEL.columns - 2), span, rest, FAST)
-        WRITE(row, span, kept, count, FAST)
+        WRITE(row, span, kept, rates, count, FAST)
     return done, kept[KERNEL.results - 1]

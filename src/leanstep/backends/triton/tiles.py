@@ -12,11 +12,9 @@ import triton.language as tl
 
 from leanstep import codecs
 from leanstep.backends import base
-from leanstep.codecs import dither
 
 BLOCK = tl.constexpr(codecs.BLOCK)
 INFINITY = tl.constexpr(float("inf"))
-DITHER_PER_ELEMENT = tl.constexpr(dither.DITHER_PER_ELEMENT)
 SIZE, FIRST, WEIGHTS, STEP, GROUP, SLOTS = map(
     tl.constexpr, (base.SIZE, base.FIRST, base.WEIGHTS, base.STEP, base.GROUP, base.SLOTS)
 )
@@ -51,21 +49,6 @@ def load(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.con
 
 
 @triton.jit
-def load_any(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """As `load`, from an address that need not be aligned. The gradients in DDP's buckets are not."""
-    if FAST:
-        if address & 15 == 0:
-            values = load(address, span, ELEMENT, FAST)
-        elif len(span) > 3:
-            values = load(address, span, ELEMENT, False)
-        else:
-            values = tl.load(address.to(tl.pointer_type(ELEMENT)) + span[0] + offsets(span, FAST))
-    else:
-        values = load(address, span, ELEMENT, FAST)
-    return values
-
-
-@triton.jit
 def store(address: tl.tensor, span: tl.tuple, values: tl.tensor, FAST: tl.constexpr) -> None:
     start = address.to(tl.pointer_type(values.dtype)) + span[0]
     if FAST:
@@ -88,13 +71,6 @@ def by_block(
         blocks = block_numbers(FAST) * span[2]
         pointers, live = start + blocks * PITCH, (blocks * BLOCK < span[1]) | FAST
     return pointers, live
-
-
-@triton.jit
-def noise(span: tl.tuple, count: tl.tensor, PER_STEP: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    return offsets(span, FAST).to(tl.uint32) * DITHER_PER_ELEMENT + (
-        span[0].to(tl.uint32) * DITHER_PER_ELEMENT + count * PER_STEP
-    )
 
 
 @triton.jit

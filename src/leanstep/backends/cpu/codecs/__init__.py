@@ -5,8 +5,8 @@ from leanstep.backends.cpu.codecs import base, minifloat, nibble, relative, wind
 EMITTERS: dict[str, type[base.CodecEmitter]] = {
     "float32": base.Float32,
     "bfloat16": base.BFloat16,
-    "window8": window.Window,
-    "relative8": relative.Relative,
+    "core_window8": window.Window,
+    "core_relative8": relative.Relative,
     "minifloat8": minifloat.Minifloat,
     "window4": nibble.NibbleWindow,
     "relative4": nibble.NibbleRelative,

@@ -1,6 +1,7 @@
 """How a codec emits vector code, and the two codecs that are plain floats."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -22,6 +23,9 @@ from leanstep.llvm.vectors import (
     minimum,
     where,
 )
+
+AHEAD = 2 * BLOCK
+"""How many elements ahead memory is prefetched."""
 
 
 def flush(values: Value) -> Value:
@@ -49,11 +53,13 @@ class Fold:
 class CodecEmitter:
     """Emits the decoding and encoding of one slot in one block.
 
-    A first loop calls `unpack` for each WIDE vector. A second calls `get`, and leaves the new values in
-    `new_values`. `scan_range` looks them over, and `finish` stores them.
+    The rule's loop calls `decode`, and leaves the new values in `new_values`.
+    `scan_range` looks them over, and `plan` and `finish` store them.
     """
 
     scans_range = False
+    prefetches = False
+    """Whether `finish` loops by `vectors`."""
 
     def __init__(self, codes: Pointer, scale: Pointer, noise: Noise, order: Order) -> None:
         self.codes = codes
@@ -63,21 +69,23 @@ class CodecEmitter:
         self.new_values = Pointer.on_stack(F32, BLOCK)
         self.dependents: list[CodecEmitter] = []
         """The slots that are relative to this one."""
+        self.upcoming = [codes]
+        """The arrays that `vectors` prefetches."""
         self.begin()
 
     def begin(self) -> None:
         """Read the scale."""
 
-    def unpack(self, i: Value, reference: Value) -> Value:
-        """Decode ahead of `get`, and return the values, as the reference of `dependents`."""
-        return self.get(i, WIDE)
+    def decode(self, i: Value, reference: Value) -> Value:
+        """The old values of LANES elements."""
+        return widen(self.codes.load(i, LANES), self.order)
 
-    def get(self, i: Value, lanes: int = LANES) -> Value:
-        return widen(self.codes.load(i, lanes), self.order)
+    def is_plain(self) -> Value | None:
+        """Whether `decode_plain` serves this block, if that is quicker."""
+        return None
 
-    def variants(self) -> Iterator[None]:
-        """Yield once in each branch, if some blocks are quicker to unpack than others."""
-        yield
+    def decode_plain(self, i: Value, reference: Value) -> Value:
+        return self.decode(i, reference)
 
     def scan_range(self) -> Value:
         """With `scans_range`, gather what `finish` needs, and say if a value may be past the limit."""
@@ -86,9 +94,23 @@ class CodecEmitter:
     def reference(self, i: Value, stored: Value) -> None:
         """Take the rounded values of the reference. Only their exponents are sure to be as stored."""
 
+    def forget_reference(self) -> None:
+        """The reference is about to be encoded again."""
+
     def on_stored(self, i: Value, stored: Value) -> None:
         for dependent in self.dependents:
             dependent.reference(i, stored)
+
+    def plan(self) -> None:
+        """Find the scale. That is a long chain of single instructions, so other work should follow it."""
+
+    @contextmanager
+    def vectors(self) -> Iterator[Value]:
+        """Loop over WIDE vectors. Memory would idle if only the rule's loop asked for it."""
+        with loop(0, BLOCK, WIDE) as i:
+            for array in self.upcoming:
+                array.prefetch(i + AHEAD, WIDE)
+            yield i
 
     def finish(self) -> None:
         """Encode `new_values`, and report the rounded values to `on_stored`."""
@@ -107,27 +129,10 @@ class BFloat16(CodecEmitter):
     def finish(self) -> None:
         with loop(0, BLOCK, WIDE) as i:
             stored = narrow(
-                flush(self.new_values.load(i, WIDE)), torch.bfloat16, self.noise.at(i, WIDE), self.order
+                flush(self.new_values.load(i, WIDE)), torch.bfloat16, self.noise.upper(i, WIDE), self.order
             )
             self.codes.store(i, stored)
             self.on_stored(i, widen(stored, self.order))
-
-
-class BufferedEmitter(CodecEmitter):
-    """A codec that takes long enough to decode for that to have a loop of its own."""
-
-    def begin(self) -> None:
-        self.decoded = Pointer.on_stack(F32, BLOCK)
-
-    def decode(self, i: Value, reference: Value) -> Value:
-        raise NotImplementedError
-
-    def unpack(self, i: Value, reference: Value) -> Value:
-        self.decoded.store(i, values := self.decode(i, reference))
-        return values
-
-    def get(self, i: Value, lanes: int = LANES) -> Value:
-        return self.decoded.load(i, lanes)
 
 
 def to_bytes(codes: Value, low: int, high: int) -> Value:

@@ -1,23 +1,23 @@
 """`leanstep.codecs.minifloat` as vector code."""
 
-from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, to_bytes, word
 from leanstep.codecs import minifloat
 from leanstep.codecs.base import BLOCK, LIMIT_BITS
-from leanstep.llvm.jit import WIDE
+from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import F32, I32, Value, call, constant, loop, maximum, minimum
 
 
-class Minifloat(BufferedEmitter):
+class Minifloat(CodecEmitter):
     scans_range = True
+    prefetches = True
 
     def begin(self) -> None:
-        super().begin()
         scale = self.scale.load(0)
         self.unit, self.shift = (scale & ~3).view(F32), 21 - ((scale + 2) & 3)
         self.peak, self.total = Fold(maximum), Fold(Value.__add__)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        codes = self.order.extend(self.codes.load(i, WIDE), "sext")
+        codes = self.order.extend(self.codes.load(i, LANES), "sext")
         lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
         return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
@@ -39,7 +39,7 @@ class Minifloat(BufferedEmitter):
         shift = constant(23, I32) - width
         scale = maximum(((peak + (1 << shift) - 1) >> 23) - (1 << (7 - width)) + 2, width + 1) << 23
         self.scale.store(0, scale | (width & 3))
-        with loop(0, BLOCK, WIDE) as i:
+        with self.vectors() as i:
             size = abs(values := self.new_values.load(i, WIDE)) * (2 * minifloat.ONE - scale).view(F32)
             lifted = maximum((size + 1).view(I32), (size + size).view(I32))
             rounded = self.order.upper(lifted + self.noise.at(i, WIDE).unsigned_shift(32 - shift))

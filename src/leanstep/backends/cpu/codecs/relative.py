@@ -1,10 +1,10 @@
 """`leanstep.codecs.relative` as vector code."""
 
-from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, to_bytes
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import FIXED_POINT, INVERSE_ROOT, MIN_EXPONENT, PEAK_CARRY
-from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import F32, I32, Value, loop, maximum
+from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, maximum, minimum
 
 
 def _half_exponent(square: Value) -> Value:
@@ -13,7 +13,7 @@ def _half_exponent(square: Value) -> Value:
 
 
 def scaled_root(square: Value, scale: Value) -> Value:
-    """`root(square)` times a scale from 2⁻⁶³ up, which is given as its bits."""
+    """`root(square)` times a scale from 2⁻⁶⁴ up, which is given as its bits."""
     return (_half_exponent(square) + (scale - (63 << 23))).view(F32)
 
 
@@ -21,27 +21,42 @@ def inverse_root(square: Value) -> Value:
     return ((INVERSE_ROOT << 23) - _half_exponent(square)).view(F32)
 
 
-class Relative(BufferedEmitter):
+class Relative(CodecEmitter):
+    prefetches = True
+
     def begin(self) -> None:
-        super().begin()
+        scale = self.scale.load(0)
+        self.core = (scale & 127).convert("trunc", I8)
         # Fresh state has the scale zero, whose exponent would wrap around.
-        self.unit = maximum(self.scale.load(0), MIN_EXPONENT << 23)
+        self.half_unit = maximum(scale & ~127, MIN_EXPONENT << 23) - (1 << 23)
         self.peak = Fold(maximum)
+        self.ratios = Pointer.on_stack(F32, BLOCK)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        codes = self.order.extend(self.codes.load(i, WIDE), "sext").convert("sitofp", F32)
-        return codes * scaled_root(reference, self.unit)
+        codes = self.codes.load(i, LANES)
+        inside = minimum(maximum(codes, -self.core), self.core)
+        halves = self.order.extend((codes.convert("sext", I16) << 1) - inside.convert("sext", I16), "sext")
+        return halves.convert("sitofp", F32) * scaled_root(reference, self.half_unit)
 
     def reference(self, i: Value, stored: Value) -> None:
         ratio = self.new_values.load(i, stored.lanes) * inverse_root(stored)
-        self.new_values.store(i, ratio)
+        self.ratios.store(i, ratio)
         self.peak.add(abs(ratio).view(I32))
 
+    def forget_reference(self) -> None:
+        self.peak.reset()
+
     def finish(self) -> None:
-        exponent = maximum(((self.peak.result() + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT)
-        self.scale.store(0, exponent << 23)
+        peak = self.peak.result()
+        exponent = maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
         to_fixed_point = ((FIXED_POINT - exponent) << 23).view(F32)
-        with loop(0, BLOCK, WIDE) as i:
-            fixed_point = (self.new_values.load(i, WIDE) * to_fixed_point).convert("fptosi", I32)
-            codes = self.order.upper(fixed_point + self.noise.at(i, WIDE).unsigned_shift(16))
+        halves = call("ceil", peak.view(F32) * (to_fixed_point * 2.0**-15)).convert("fptosi", I32)
+        core = minimum(254 - halves, 127)
+        self.scale.store(0, (exponent << 23) + core)
+        reach = core.convert("sitofp", F32) * ((exponent - 1) << 23).view(F32)
+        with self.vectors() as i:
+            ratio = self.ratios.load(i, WIDE)
+            stretched = ratio + minimum(maximum(ratio, -reach), reach)
+            fixed_point = (stretched * to_fixed_point).convert("fptosi", I32)
+            codes = self.order.upper(fixed_point + self.noise.upper(i, WIDE))
             self.codes.store(i, to_bytes(codes, -128, 127))

@@ -35,8 +35,8 @@ class Sampled(CodecEmitter):
             value = self._stored.load(k)
             self._decoded.store(i, PLAIN.lift(value).view(F32) if value.element == I16 else value)
 
-    def get(self, i: Value, lanes: int = LANES) -> Value:
-        return self._decoded.load(i, lanes)
+    def decode(self, i: Value, reference: Value) -> Value:
+        return self._decoded.load(i, LANES)
 
     def finish(self) -> None:
         with self._samples() as (k, i):

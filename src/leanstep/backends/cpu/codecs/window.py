@@ -1,78 +1,155 @@
-"""`leanstep.codecs.window` as vector code."""
+"""`leanstep.codecs.window` and `core_window` as vector code."""
 
 from collections.abc import Iterator
 from functools import partial
 
-from leanstep.backends.cpu.codecs.base import BufferedEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, to_bytes, word
 from leanstep.codecs import window
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
-from leanstep.codecs.window import WINDOW
-from leanstep.llvm.jit import WIDE
-from leanstep.llvm.vectors import F32, I32, Value, call, either, loop, maximum, minimum, where
+from leanstep.codecs.core_window import CORE, CORE_WINDOW, DEEPEST, FEWEST_CELLS, HIGHEST_BITS, TAILS, Grid
+from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.vectors import (
+    F32,
+    I16,
+    I32,
+    Value,
+    Variable,
+    call,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    when,
+    where,
+)
 
 
 def fit_window(code: window.Window, top: Value, low: Value) -> tuple[Value, Value]:
     """The base and the shift for values whose bits lie from `low` to `top`."""
     # The span's exponent gives the right shift, or one too fine.
     guess = ((top - low).convert("sitofp", F32).view(I32) >> 23) - code.span_bias
-    shift, points = minimum(maximum(guess, code.finest), code.coarsest), (1 << code.bits) - 1
+    shift = minimum(maximum(guess, code.finest), code.coarsest)
+    points = (1 << code.bits) - 1
     too_fine = -(-top >> shift) - (low >> shift) >= points
     shift = minimum(shift + too_fine.convert("zext", I32), code.coarsest)
     return maximum(-(-top >> shift) - points, 0) << shift, shift
 
 
-class Window(BufferedEmitter):
+def least_offset(noise: Value, shift: Value) -> Value:
+    """From the noise of any element in the block."""
+    return window.stalls(noise, shift).convert("zext", I32) << (shift - 1)
+
+
+def _count(conditions: Iterator[Value]) -> Value:
+    return sum(x.convert("zext", I32) for x in conditions)  # type: ignore[return-value]
+
+
+def _fit_grid(top: Value, low: Value, mean: Value) -> Grid:
+    plain = fit_window(CORE_WINDOW, top, low)[1] - 16
+    nearer = minimum(-(-top >> 16) - mean, mean - (low >> 16))
+    fine = _count(nearer > CORE // 2 << k for k in range(6))
+    has_core = fine + 2 <= plain
+    cells = (-(-top >> (plain + k)) - (low >> (plain + k)) for k in (16, 17))
+    coarse = where(has_core, plain + _count(count > FEWEST_CELLS for count in cells), plain)
+    fine = where(has_core, maximum(fine, coarse - DEEPEST), plain)
+    base = maximum(-(-top >> (coarse + 16)) - ((CORE << fine) >> coarse) - TAILS, 0)
+    start = ((mean - (CORE // 2 << fine) + (1 << coarse >> 1)) >> coarse) - base
+    return Grid(fine, coarse, where(has_core, minimum(maximum(start, 1), TAILS), 0), base << coarse)
+
+
+class Window(CodecEmitter):
+    """Plain blocks without zeros, which most are, have shorter code of their own."""
+
     scans_range = True
-    has_zeros = True
+    prefetches = True
 
     def begin(self) -> None:
-        super().begin()
-        scale = self.scale.load(0)
-        self.shift, self.base = scale & 31, scale & ~31
-        self.highest, self.lowest = Fold(maximum), Fold(minimum, 0x7FFFFFFF)
+        self.grid = Grid.of(self.scale.load(0))
+        self.highest = Fold(maximum)
+        self.lowest = Fold(minimum, 0x7FFFFFFF)
 
-    def variants(self) -> Iterator[None]:
+    def is_plain(self) -> Value:
         least = self.codes.load(0, BLOCK).fold(partial(call, "umin"), WIDE)
-        with either(~(least == 0).any()) as branches:
-            for branch, has_zeros in zip(branches, (False, True), strict=True):
-                with branch:
-                    self.has_zeros = has_zeros
-                    yield
+        return ~(least == 0).any() & (self.grid.start == 0)
+
+    def decode_plain(self, i: Value, reference: Value) -> Value:
+        codes = self.codes.load(i, LANES).convert("zext", I16)
+        return self.order.lift((codes << word(self.grid.fine)) + word(self.grid.base)).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        above = self.order.extend(self.codes.load(i, WIDE), "zext") << self.shift
-        return (where(above == 0, 0, above + self.base) if self.has_zeros else above + self.base).view(F32)
+        fine, coarse, start, base = map(word, self.grid)
+        codes = self.codes.load(i, LANES).convert("zext", I16)
+        inside = minimum(maximum(codes - start, 0), CORE)
+        words = ((codes - inside) << coarse) + (inside << fine) + base
+        return self.order.lift(where(codes == 0, 0, words)).view(F32)
 
     def scan_range(self) -> Value:
         self.highest.reset()
         self.lowest.reset()
         with loop(0, BLOCK, WIDE) as i:
-            self.highest.add(bits := self.new_values.load(i, WIDE).view(I32))
+            bits = self.new_values.load(i, WIDE).view(I32)
+            self.highest.add(bits)
             self.lowest.add(bits)
         return (self.highest.result() > LIMIT_BITS) | (self.lowest.result() < 0)  # NaN has either sign
 
-    def finish(self) -> None:
-        top, low = self.highest.result(), self.lowest.result()
-        with either((low >= TINY_BITS) & (top - low < 250 << WINDOW.coarsest)) as (usually, otherwise):
-            with usually:
-                self._encode(top, low, True)
-            with otherwise:
-                lowest = Fold(partial(call, "umin"), -1)
-                with loop(0, BLOCK, WIDE) as i:  # zero and denormals wrap around, out of the way
-                    lowest.add(self.new_values.load(i, WIDE).view(I32) - TINY_BITS)
-                extremes = top, lowest.result() + TINY_BITS
-                top, low = (where(top < TINY_BITS, 0, extreme) for extreme in extremes)
-                self._encode(top, low, False)
+    def plan(self) -> None:
+        self.top = self.highest.result()
+        self.low = self.lowest.result()
+        self.base, self.shift = fit_window(CORE_WINDOW, self.top, self.low)
+        self.least = least_offset(self.noise.at(0, 1), self.shift)
 
-    def _encode(self, top: Value, low: Value, inside: bool) -> None:
-        """`inside` says that every value lies within the window."""
-        base, shift = fit_window(WINDOW, top, low)
-        self.scale.store(0, base | shift)
+    def finish(self) -> None:
+        is_done = Variable(self.low >= TINY_BITS)
+        with when(is_done.value, likely=True):
+            # A sum of codes is quicker than one of values, and gives their mean to within a code.
+            mean = self._encode_plain()
+            highest, lowest = ((x - self.base) >> self.shift for x in (self.top, self.low))
+            nearer = minimum(highest - mean, mean - lowest)
+            is_done.value = (self.shift < 18) | (nearer > CORE // 8 + 3)
+        with when(~is_done.value):
+            for dependent in self.dependents:
+                dependent.forget_reference()
+            self._encode(self._fit(where(self.top < TINY_BITS, 0, self.top)))
+
+    def _encode_plain(self) -> Value:
+        """Return the mean code."""
+        self.scale.store(0, self.base | self.shift)
+        total = Variable(constant(0, I16).spread(LANES))
+        with self.vectors() as i:
+            offsets = maximum(self.noise.at(i, WIDE).unsigned_shift(32 - self.shift), self.least)
+            rounded = self.new_values.load(i, WIDE).view(I32) + offsets
+            codes = (self.order.upper(rounded) - word(self.base >> 16)) >> word(self.shift - 16)
+            total.value += codes.fold(Value.__add__, LANES)
+            self.codes.store(i, to_bytes(codes, 0, 255))
+            self.on_stored(i, rounded.view(F32))
+        return total.value.reduce(Value.__add__).convert("zext", I32) >> 8
+
+    def _fit(self, top: Value) -> Grid:
+        """The grid for the values that are neither zero nor denormal."""
+        lowest = Fold(minimum, 0x7FFFFFFF)
+        total = Fold(Value.__add__)
+        count = Fold(Value.__add__)
         with loop(0, BLOCK, WIDE) as i:
             bits = self.new_values.load(i, WIDE).view(I32)
-            rounded = bits + self.noise.at(i, WIDE).unsigned_shift(32 - shift)
-            if not inside:
-                rounded = maximum(rounded, base + (1 << shift)) & (bits >= TINY_BITS).convert("sext", I32)
-            words = self.order.upper(rounded)
-            self.codes.store(i, to_bytes((words - word(base >> 16)) >> word(shift - 16), 0, 255))
+            lowest.add(where(bits >= TINY_BITS, bits, top))
+            total.add(where(bits >= TINY_BITS, bits >> 16, 0))
+            count.add((bits >= TINY_BITS).convert("zext", I32))
+        return _fit_grid(top, lowest.result(), total.result() / maximum(count.result(), 1))
+
+    def _encode(self, grid: Grid) -> None:
+        self.scale.store(0, grid.scale)
+        fine, coarse, start, base = grid
+        first = base + (start << coarse)
+        highest = where(coarse > 7, constant(HIGHEST_BITS, I32), LIMIT_BITS)
+        least = [least_offset(self.noise.at(0, 1), shift + 16) for shift in (fine, coarse)]
+        with self.vectors() as i:
+            bits = minimum(self.new_values.load(i, WIDE).view(I32), highest)
+            is_inside = ((bits >> 16) >= first) & ((bits >> 16) < first + (CORE << fine))
+            shift = where(is_inside, fine, coarse) + 16
+            offsets = maximum(self.noise.at(i, WIDE).unsigned_shift(32 - shift), where(is_inside, *least))
+            is_positive = bits >= TINY_BITS
+            rounded = where(is_positive, (bits + offsets) >> shift << shift, 0)
+            inside = minimum(maximum((rounded >> 16) - first, 0), CORE << fine)
+            codes = (((rounded >> 16) - inside - base) >> coarse) + (inside >> fine)
+            self.codes.store(i, to_bytes(self.order.upper(where(is_positive, codes, 0) << 16), 0, 255))
             self.on_stored(i, rounded.view(F32))

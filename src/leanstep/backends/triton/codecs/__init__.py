@@ -1,7 +1,8 @@
 """The codecs in Triton, by their names.
 
 Values are tiles of shape (blocks, BLOCK), and `slot` points to the addresses of the codes and scales. `write`
-takes the values, their noise and their rounded reference, and returns the values as a reference for others.
+takes the values, their stream of noise and their rounded reference, and returns the values as a reference for
+others.
 """
 
 from leanstep.backends.triton.codecs import floats, minifloat, nibble, relative, sampled, window
@@ -9,8 +10,8 @@ from leanstep.backends.triton.codecs import floats, minifloat, nibble, relative,
 FUNCTIONS = {
     "float32": (floats.read_float32, floats.write_float32),
     "bfloat16": (floats.read_bfloat16, floats.write_bfloat16),
-    "window8": (window.read, window.write),
-    "relative8": (relative.read, relative.write),
+    "core_window8": (window.read, window.write),
+    "core_relative8": (relative.read, relative.write),
     "minifloat8": (minifloat.read, minifloat.write),
     "window4": (nibble.read_window, nibble.write_window),
     "relative4": (nibble.read_relative, nibble.write_relative),

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.dither import noise
 from leanstep.backends.triton.floats import TINY, narrow, widen
 from leanstep.backends.triton.tiles import load, store
 
@@ -17,7 +18,7 @@ def write_float32(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
@@ -36,10 +37,10 @@ def write_bfloat16(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    stored = narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise, tl.int16, True)
+    stored = narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise(span, stream, FAST), tl.int16, True)
     store(tl.load(slot), span, stored, FAST)
     return widen(stored)

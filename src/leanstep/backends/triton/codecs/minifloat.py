@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.dither import noise
 from leanstep.backends.triton.floats import SIGN, bits_of, real
 from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import minifloat
@@ -26,7 +27,7 @@ def write(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
@@ -41,8 +42,7 @@ def write(
     shift = 23 - width
     scales = tl.maximum(((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2, width + 1) << 23
     size = tl.abs(values) * real(-scales + 2 * ONE)
-    codes = (
-        bits_of(tl.maximum(size + 1, 2 * size)) - ONE + bits_of(noise >> (32 - shift).to(tl.uint32))
-    ) >> shift
+    offsets = bits_of(noise(span, stream, FAST) >> (32 - shift).to(tl.uint32))
+    codes = (bits_of(tl.maximum(size + 1, 2 * size)) - ONE + offsets) >> shift
     store_codes(slot, span, tl.where(values < 0, -codes, codes).to(tl.int8), scales | (width & 3), FAST)
     return values

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from leanstep.backends.triton.codecs.minifloat import ONE
 from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
-from leanstep.backends.triton.codecs.window import encode_window
+from leanstep.backends.triton.codecs.window import TINY_BITS, find_range, fit_window, offsets
+from leanstep.backends.triton.dither import lower_halves, noise
 from leanstep.backends.triton.floats import SIGN, bits_of, real
 from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block
 from leanstep.codecs import nibble
@@ -25,7 +26,8 @@ def _quarters(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def _bytes(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
     pointers, _ = by_block(address, span, tl.uint8, BLOCK // 2, FAST)
-    pairs = tl.arange(0, BLOCK // 2)[None, :]
+    # Eight codes to a thread, as it has eight weights. More would send every value through shared memory.
+    pairs = tl.max_contiguous(tl.arange(0, BLOCK // 2), 4)[None, :]
     return pointers + pairs, (block_numbers(FAST) * span[2] * BLOCK + 2 * pairs < span[1]) | FAST
 
 
@@ -67,14 +69,19 @@ def write_window(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    held = _quarters(tl.minimum(values, HIGHEST))
-    codes, scales, stored = encode_window(held, _quarters(noise), 4, FINEST, COARSEST)
-    _store(slot, span, codes, (scales >> 16) + (scales & 31) - FINEST, FAST)
-    return stored.reshape(values.shape[0], BLOCK)
+    bits = bits_of(_quarters(tl.minimum(values, HIGHEST)))
+    top, low = find_range(bits)
+    base, shift = fit_window(top, low, 4, FINEST, COARSEST)
+    uniform = _quarters(noise(span, stream, FAST))
+    rounded = bits + offsets(uniform, lower_halves(span, stream, FAST, 4), shift)
+    # As a reference, only its exponent matters.
+    rounded = tl.where(bits < TINY_BITS, 0, tl.maximum(rounded, base + (1 << shift)))
+    _store(slot, span, tl.maximum(rounded - base, 0) >> shift, (base >> 16) + shift - FINEST, FAST)
+    return real(rounded).reshape(values.shape[0], BLOCK)
 
 
 @triton.jit
@@ -92,7 +99,7 @@ def write_relative(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
@@ -102,7 +109,7 @@ def write_relative(
     factor = tl.div_rn(tl.full(scales.shape, 1 << 18, tl.float32), real(scales << 16))
     size = ((tl.abs(ratio) * factor).to(tl.int32) + 1) >> 1
     place = tl.minimum(tl.minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
-    codes = (place + bits_of(_quarters(noise) >> 16)) >> 16
+    codes = (place + bits_of(_quarters(noise(span, stream, FAST)) >> 16)) >> 16
     sign = bits_of(ratio) >> 31
     _store(slot, span, (codes ^ sign) - sign, scales, FAST)
     return values

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.dither import noise
 from leanstep.backends.triton.floats import bits_of, opaque, real
+from leanstep.backends.triton.ptx import byte_at, bytes_as_floats, clamp_size
 from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import relative
 
@@ -21,7 +23,7 @@ def _half_exponent(square: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scaled_root(square: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """`root(square)` times scales from 2⁻⁶³ up."""
+    """`root(square)` times scales from 2⁻⁶⁴ up."""
     return real(_half_exponent(square) * opaque(1 << 23) + (scales - (63 << 23)))
 
 
@@ -34,7 +36,10 @@ def inverse_root(square: tl.tensor) -> tl.tensor:
 def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     codes, scales = load_codes(slot, span, tl.int8, FAST)
     # Fresh state has the scale zero, whose exponent would wrap around.
-    return codes.to(tl.float32) * scaled_root(reference, tl.maximum(scales, MIN_EXPONENT << 23))
+    half_units = tl.maximum(scales & -128, MIN_EXPONENT << 23) - (1 << 23)
+    core = (scales & 127).to(tl.float32)
+    wide = bytes_as_floats(codes)
+    return tl.fma(wide, 2.0, clamp_size(wide, core * -1.0)) * scaled_root(reference, half_units)
 
 
 @triton.jit
@@ -42,13 +47,17 @@ def write(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
     ratio = values * inverse_root(reference)
-    peak = bits_of(tl.max(tl.abs(ratio), 1, keep_dims=True))
-    exponent = tl.maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT)
-    fixed_point = (ratio * real((-exponent + FIXED_POINT) << 23)).to(tl.int32)
-    store_codes(slot, span, ((fixed_point + bits_of(noise >> 16)) >> 16).to(tl.int8), exponent << 23, FAST)
+    peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
+    exponent = tl.maximum(((bits_of(peak) + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
+    to_fixed_point = real((-exponent + FIXED_POINT) << 23)
+    core = tl.minimum(254 - tl.ceil(peak * (to_fixed_point * 2.0**-15)).to(tl.int32), 127)
+    reach = core.to(tl.float32) * real((exponent - 1) << 23)
+    fixed_point = ((ratio + clamp_size(ratio, reach)) * to_fixed_point).to(tl.int32)
+    codes = byte_at(fixed_point + bits_of(noise(span, stream, FAST) >> 16), 2)
+    store_codes(slot, span, codes, (exponent << 23) + core, FAST)
     return values

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.dither import noise
 from leanstep.backends.triton.floats import TINY, narrow, widen
 from leanstep.backends.triton.tiles import offsets
 
@@ -30,15 +31,12 @@ def write(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     ELEMENT: tl.constexpr,
     EVERY: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
     pointers, is_held = _samples(slot, span, ELEMENT, EVERY, FAST)
-    tl.store(
-        pointers,
-        narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise, ELEMENT, tl.int16 == ELEMENT),
-        mask=is_held,
-    )
+    flushed = tl.where(tl.abs(values) < TINY, 0.0, values)
+    tl.store(pointers, narrow(flushed, noise(span, stream, FAST), ELEMENT, tl.int16 == ELEMENT), mask=is_held)
     return values

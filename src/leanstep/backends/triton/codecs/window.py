@@ -1,44 +1,100 @@
-"""`leanstep.codecs.window` in Triton."""
+"""`leanstep.codecs.window` and `core_window` in Triton."""
 
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton.dither import lower_halves, noise
 from leanstep.backends.triton.floats import bits_of, opaque, real
+from leanstep.backends.triton.ptx import byte_at, multiply_add_unless_zero
 from leanstep.backends.triton.tiles import load_codes, store_codes
-from leanstep.codecs import base, window
+from leanstep.codecs import base, core_window
 
 TINY_BITS = tl.constexpr(base.TINY_BITS)
-WINDOW_FINEST = tl.constexpr(window.WINDOW.finest)
-WINDOW_COARSEST = tl.constexpr(window.WINDOW.coarsest)
-SPAN_BIAS = tl.constexpr(window.WINDOW.span_bias - window.WINDOW.bits)
+LIMIT_BITS = tl.constexpr(base.LIMIT_BITS)
+WINDOW_FINEST = tl.constexpr(core_window.CORE_WINDOW.finest)
+WINDOW_COARSEST = tl.constexpr(core_window.CORE_WINDOW.coarsest)
+SPAN_BIAS = tl.constexpr(core_window.CORE_WINDOW.span_bias - core_window.CORE_WINDOW.bits)
+CORE = tl.constexpr(core_window.CORE)
+TAILS = tl.constexpr(core_window.TAILS)
+DEEPEST = tl.constexpr(core_window.DEEPEST)
+FEWEST_CELLS = tl.constexpr(core_window.FEWEST_CELLS)
+HIGHEST_BITS = tl.constexpr(core_window.HIGHEST_BITS)
 
 
 @triton.jit
-def encode_window(
-    values: tl.tensor, noise: tl.tensor, BITS: tl.constexpr, FINEST: tl.constexpr, COARSEST: tl.constexpr
-) -> tuple:
-    POINTS: tl.constexpr = (1 << BITS) - 1
-    bits = bits_of(values)
+def find_range(bits: tl.tensor) -> tuple:
+    """The largest and the least of each row that are neither zero nor denormal, or zeros."""
     top = tl.max(bits, 1, keep_dims=True)
     top = tl.where(top < TINY_BITS, 0, top)
     # Zero and denormals wrap around, out of the way.
     low = bits_of(tl.min((bits - TINY_BITS).to(tl.uint32, bitcast=True), 1, keep_dims=True)) + TINY_BITS
-    low = tl.where(top == 0, 0, low)
+    return top, tl.where(top == 0, 0, low)
+
+
+@triton.jit
+def fit_window(
+    top: tl.tensor, low: tl.tensor, BITS: tl.constexpr, FINEST: tl.constexpr, COARSEST: tl.constexpr
+) -> tuple:
+    """The base and the shift."""
+    POINTS: tl.constexpr = (1 << BITS) - 1
     # The span's exponent gives the right shift, or one too fine.
     guess = (bits_of((top - low).to(tl.float32)) >> 23) - (SPAN_BIAS + BITS)
     shift = tl.minimum(tl.maximum(guess, FINEST), COARSEST)
     shift = tl.minimum(shift + (-(-top >> shift) - (low >> shift) >= POINTS).to(tl.int32), COARSEST)
-    base = tl.maximum(-(-top >> shift) - POINTS, 0) << shift
-    rounded = tl.maximum(bits + bits_of(noise >> (32 - shift).to(tl.uint32)), base + (1 << shift))
-    rounded = tl.where(bits < TINY_BITS, 0, rounded)  # as a reference, only its exponent matters
-    return (tl.maximum(rounded - base, 0) >> shift).to(tl.uint8), base | shift, real(rounded)
+    return tl.maximum(-(-top >> shift) - POINTS, 0) << shift, shift
+
+
+@triton.jit
+def offsets(uniform: tl.tensor, lower: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """From the noise, and the lower half of its block's."""
+    least = (lower * ((13 << (25 - shift)) + 24) < 1 << 21).to(tl.int32) << (shift - 1)
+    return tl.maximum(bits_of(uniform >> (32 - shift).to(tl.uint32)), least)
+
+
+@triton.jit
+def _nearer(top: tl.tensor, low: tl.tensor, mean: tl.tensor) -> tl.tensor:
+    return tl.minimum(-(-top >> 16) - mean, mean - (low >> 16))
+
+
+@triton.jit
+def _encode(bits: tl.tensor, uniform: tl.tensor, lower: tl.tensor) -> tuple:
+    """The codes, scales and rounded bits of any blocks."""
+    top, low = find_range(bits)
+    is_positive = bits >= TINY_BITS
+    count = tl.maximum(tl.sum(is_positive.to(tl.int32), 1, keep_dims=True), 1)
+    mean = tl.sum(tl.where(is_positive, bits >> 16, 0), 1, keep_dims=True) // count
+    plain = fit_window(top, low, 8, WINDOW_FINEST, WINDOW_COARSEST)[1] - 16
+    fine = tl.zeros_like(plain)
+    for k in tl.static_range(6):
+        fine += (_nearer(top, low, mean) > CORE // 2 << k).to(tl.int32)
+    has_core = fine + 2 <= plain
+    coarse = plain
+    for k in tl.static_range(16, 18):
+        coarse += (has_core & (-(-top >> (plain + k)) - (low >> (plain + k)) > FEWEST_CELLS)).to(tl.int32)
+    fine = tl.where(has_core, tl.maximum(fine, coarse - DEEPEST), plain)
+    length = CORE * (1 << fine)
+    cell = tl.maximum(-(-top >> (coarse + 16)) - (length >> coarse) - TAILS, 0)
+    start = ((mean - (length >> 1) + (1 << coarse >> 1)) >> coarse) - cell
+    start = tl.where(has_core, tl.minimum(tl.maximum(start, 1), TAILS), 0)
+    first = (cell + start) << coarse
+
+    held = tl.minimum(bits, tl.where(coarse > 7, HIGHEST_BITS, LIMIT_BITS))
+    shift = tl.where((held >> 16 >= first) & (held >> 16 < first + length), fine, coarse) + 16
+    rounded = tl.where(is_positive, (held + offsets(uniform, lower, shift)) >> shift << shift, 0)
+    inside = tl.minimum(tl.maximum((rounded >> 16) - first, 0), length)
+    codes = tl.where(is_positive, (((rounded >> 16) - inside) >> coarse) - cell + (inside >> fine), 0)
+    return codes, (cell << (coarse + 16)) + (start << 8) + ((coarse - fine) << 5) + fine + 16, rounded
 
 
 @triton.jit
 def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     codes, scales = load_codes(slot, span, tl.uint8, FAST)
     wide = codes.to(tl.int32)
-    return real(tl.where(wide == 0, 0, wide * opaque(1 << (scales & 31)) + (scales & -32)))
+    fine = 1 << (scales & 31)
+    coarse = fine << ((scales >> 5) & 7)
+    start = (scales >> 8) & 255
+    inside = tl.maximum(tl.minimum(wide + opaque(-start), opaque(CORE)), 0)
+    return real(multiply_add_unless_zero(wide, coarse, inside * (fine - coarse) + (scales & -65536)))
 
 
 @triton.jit
@@ -46,10 +102,24 @@ def write(
     slot: tl.tensor,
     span: tl.tuple,
     values: tl.tensor,
-    noise: tl.tensor,
+    stream: tl.tuple,
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    codes, scales, stored = encode_window(values, noise, 8, WINDOW_FINEST, WINDOW_COARSEST)
-    store_codes(slot, span, codes, scales, FAST)
-    return stored
+    """A tile of plain blocks without zeros, which most are, has shorter code of its own."""
+    bits = bits_of(values)
+    uniform = noise(span, stream, FAST)
+    lower = lower_halves(span, stream, FAST)
+    top = tl.max(bits, 1, keep_dims=True)
+    low = tl.min(bits, 1, keep_dims=True)
+    base, shift = fit_window(top, low, 8, WINDOW_FINEST, WINDOW_COARSEST)
+    nearer = _nearer(top, low, tl.sum(bits >> 16, 1, keep_dims=True) >> 8)
+    is_plain = (low >= TINY_BITS) & ((shift < 18) | (nearer << 16 > (CORE // 8) * (1 << shift)))
+    if FAST and tl.min(is_plain.to(tl.int32)) > 0:
+        rounded = bits + offsets(uniform, lower, shift)  # as a reference, only its exponent matters
+        codes = byte_at(rounded * opaque(1 << (24 - shift)) - (base << (24 - shift)), 3)
+        store_codes(slot, span, codes, base | shift, FAST)
+    else:
+        wide, scales, rounded = _encode(bits, uniform, lower)
+        store_codes(slot, span, wide.to(tl.int8), scales, FAST)
+    return real(rounded)

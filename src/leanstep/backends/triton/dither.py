@@ -1,0 +1,42 @@
+"""`leanstep.codecs.dither` in Triton. A stream is a pointer to its first rate, and its count."""
+
+import triton
+import triton.language as tl
+
+from leanstep.backends.triton.tiles import BLOCK, PART, TILE
+from leanstep.codecs import dither
+
+PER_BLOCK = tl.constexpr(dither.PER_BLOCK)
+LOWER_HALF = tl.constexpr(dither.LOWER_HALF)
+GRADIENT_RATE = tl.constexpr(dither.first_rate(dither.GRADIENTS))
+GRADIENT_COUNT = tl.constexpr(dither.first_count(dither.GRADIENTS))
+WEIGHT_RATE = tl.constexpr(dither.first_rate(dither.WEIGHTS))
+WEIGHT_COUNT = tl.constexpr(dither.first_count(dither.WEIGHTS))
+
+
+@triton.jit
+def open_stream(rates: tl.tensor, count: tl.tensor, RATE: tl.constexpr, COUNT: tl.constexpr) -> tuple:
+    return rates + RATE, count.to(tl.uint32) + COUNT
+
+
+@triton.jit
+def _rows(FAST: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, (TILE if FAST else PART) // BLOCK * PARTS)[:, None]
+
+
+@triton.jit
+def _by_block(span: tl.tuple, FAST: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    return ((span[0] >> 8).to(tl.uint32) + (_rows(FAST, PARTS) // PARTS * span[2]).to(tl.uint32)) * PER_BLOCK
+
+
+@triton.jit
+def noise(span: tl.tuple, stream: tl.tuple, FAST: tl.constexpr) -> tl.tensor:
+    # Loaded as a whole tile, so that it gets the layout of the others.
+    rates = tl.load(stream[0] + tl.arange(0, BLOCK)[None, :] + 0 * _rows(FAST, 1))
+    return rates.to(tl.uint32, bitcast=True) * stream[1] + _by_block(span, FAST, 1)
+
+
+@triton.jit
+def lower_halves(span: tl.tuple, stream: tl.tuple, FAST: tl.constexpr, PARTS: tl.constexpr = 1) -> tl.tensor:
+    """Of each block's noise, in so many rows for each."""
+    return ((stream[1] * LOWER_HALF + _by_block(span, FAST, PARTS)) & 0xFFFF).to(tl.int32)

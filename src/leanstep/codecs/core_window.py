@@ -1,0 +1,155 @@
+"""The 8-bit window code. A block with outliers keeps most of its codes for a finer *core*.
+
+In a plain block, all gaps are 2^fine in the float32 bit pattern. A block with a core has the gap 2^coarse up
+to the code `start`, then CORE gaps of 2^fine, and then coarse ones again. A scale holds, from its lowest bit
+up: `fine` in 5 bits, `coarse - fine` in 3, `start` in 8, and the upper half of the pattern that code 0 would
+have. The arithmetic is on such upper halves, the *words*: a stored value is a bfloat16, with no other bits.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep.codecs.base import LIMIT_BITS, flush
+from leanstep.codecs.window import Window, least_offset
+
+CORE = 192
+TAILS = 255 - CORE
+DEEPEST = 6
+"""The largest `coarse - fine`. The core must be a whole number of coarse gaps."""
+
+FEWEST_CELLS = TAILS - 1 + (CORE >> DEEPEST)
+"""How many coarse gaps every window spans, from code 1 up."""
+
+HIGHEST_BITS = 252 << 23
+"""The largest value where a gap is over a binade. LIMIT itself is not on those grids."""
+
+
+class Grid(NamedTuple):
+    """A block's codes. The fields are tensors, or values in a kernel. Shifts are those of words."""
+
+    fine: Any
+    coarse: Any
+    start: Any
+    base: Any
+
+    @classmethod
+    def of(cls, scale: Any) -> "Grid":
+        fine = scale & 15
+        return cls(fine, fine + ((scale >> 5) & 7), (scale >> 8) & 255, scale >> 16)
+
+    @property
+    def scale(self) -> Any:
+        return (self.base << 16) + (self.start << 8) + ((self.coarse - self.fine) << 5) + self.fine + 16
+
+
+class _Range(NamedTuple):
+    """Of each block's positive values."""
+
+    top: Tensor
+    low: Tensor
+    plain: Tensor
+    """The finest shift at which a plain block spans them."""
+    coarse: Tensor
+    """The finest at which any block with a core does."""
+
+
+def _trials(like: Tensor) -> Tensor:
+    return torch.arange(10, dtype=torch.int32, device=like.device)
+
+
+def _count(conditions: Tensor) -> Tensor:
+    return conditions.sum(1, keepdim=True, dtype=torch.int32)
+
+
+def _find_range(bits: Tensor, is_positive: Tensor, trials: Tensor) -> _Range:
+    top = bits.amax(1, keepdim=True)
+    low = torch.where(is_positive, bits, top).amin(1, keepdim=True) >> 16
+    top = (top + 0xFFFF) >> 16
+    cells = -(-top >> trials) - (low >> trials)
+    return _Range(top, low, _count(cells > 254), _count(cells > FEWEST_CELLS))
+
+
+def _fit(values: _Range, has_core: Tensor, fine: Tensor, first: Tensor) -> Grid:
+    """A core begins at the coarse point below the word `first`, or as near to that as it can."""
+    coarse = torch.where(has_core, values.coarse, values.plain)
+    fine = torch.where(has_core, fine.clamp(min=coarse - DEEPEST), coarse)
+    base = (-(-values.top >> coarse) - (CORE >> (coarse - fine)) - TAILS).clamp(min=0)
+    start = ((first >> coarse) - base).clamp(1, TAILS) * has_core
+    return Grid(fine, coarse, start, base << coarse)
+
+
+def _round(bits: Tensor, is_positive: Tensor, noise: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """It overwrites `bits`, and works in place where it can: this is where a step needs the most memory."""
+    fine, coarse, start, base = grid
+    first = base + (start << coarse)
+    length = CORE << fine
+    bits.clamp_(max=torch.where(coarse > 7, HIGHEST_BITS, LIMIT_BITS).int())
+    is_inside = (bits >> 16).sub_(first).bitwise_and_(0xFFFF) < length
+    shift = torch.where(is_inside, fine, coarse)
+    offsets = noise.int().bitwise_right_shift_(1).bitwise_and_(0x7FFFFFFF).bitwise_right_shift_(15 - shift)
+    least = least_offset(noise, torch.cat([fine, coarse], 1) + 16)
+    bits += offsets.clamp_(min=torch.where(is_inside, least[:, :1], least[:, 1:]))
+    del offsets
+    words = bits.bitwise_right_shift_(16).bitwise_and_(-1 << shift)
+    inside = torch.sub(words, first, out=shift).clamp_(min=0).clamp_(max=length)
+    codes = words.sub_(inside).sub_(base).bitwise_right_shift_(coarse).add_(inside >> fine)
+    return codes.to(torch.uint8).mul_(is_positive), grid.scale
+
+
+class CoreWindow(Window):
+    """A block gets a core if one of a quarter of the plain gap reaches from its mean to the nearer extreme.
+
+    So a few tiny or huge values do not coarsen their neighbours. Every positive value is in the window.
+    """
+
+    name = "core_window8"
+
+    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        bits = flush(values).view(torch.int32).clamp_(min=0)
+        is_positive = bits > 0
+        trials = _trials(bits)
+        found = _find_range(bits, is_positive, trials)
+        mean = _count(bits >> 16) // _count(is_positive).clamp(min=1)
+        fine = _count(CORE // 2 << trials < torch.minimum(found.top - mean, mean - found.low))
+        first = mean - (CORE // 2 << fine.clamp(min=found.coarse - DEEPEST)) + (1 << found.coarse >> 1)
+        return _round(bits, is_positive, noise, _fit(found, fine + 2 <= found.plain, fine, first))
+
+    def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+        """As `encode`, but exact for values that were decoded. Rounding may have moved their mean."""
+        codes, scales = self.encode(values, noise, reference)
+        bits = flush(values).view(torch.int32).clamp_(min=0)
+        is_positive = bits > 0
+        trials = _trials(bits)
+        found = _find_range(bits, is_positive, trials)
+        words = bits >> 16
+        lowest_bit = torch.where(is_positive, words & -words, 1 << 16).amin(1, keepdim=True)
+        fine = _count(2 << trials <= lowest_bit)
+        is_inside = words & ((1 << found.coarse) - 1) > 0
+        first = torch.where(is_inside, words, found.top).amin(1, keepdim=True)
+        trial = _round(bits, is_positive, noise, _fit(found, fine < found.plain, fine, first))
+        is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
+        return torch.where(is_exact, trial[0], codes), torch.where(is_exact, trial[1], scales)
+
+    def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
+        fine, coarse, start, base = Grid.of(scales)
+        inside = (codes - start).clamp_(0, CORE)
+        words = ((codes - inside) << coarse).add_(inside << fine).add_(base)
+        return (words << 16).mul_(codes > 0).view(torch.float32)
+
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        fine, coarse, start, base = Grid.of(scales)
+        has_core = (
+            (scales > 0)
+            & (scales & 16 > 0)
+            & (coarse > fine)
+            & (coarse <= (fine + DEEPEST).clamp(max=9))
+            & (start == start.clamp(1, TAILS))
+            & (base >> coarse << coarse == base)
+        )
+        return has_core | super().are_possible(codes, scales)
+
+
+CORE_WINDOW = CoreWindow(bits=8, finest=16, coarsest=23)
+"""At a shift of 16 every stored value is still a bfloat16. At 23 a block spans all of float32."""
