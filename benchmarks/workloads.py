@@ -36,6 +36,7 @@ def workloads(device: torch.device) -> dict[str, tuple[Shapes, torch.dtype]]:
     return {
         "llama-bf16": (shapes[0], torch.bfloat16),
         "llama-fp32": (shapes[0], torch.float32),
+        "llama-fp16": (shapes[0], torch.float16),
         "gpt2": (shapes[1], torch.float32),
         "lora": (shapes[2], torch.float32),
     }

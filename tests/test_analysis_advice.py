@@ -54,10 +54,13 @@ def folder(tmp_path):
     """Within 10%, the first three tensors need 4, 8 and 16 bits. The fourth has had no gradient."""
     model = bag()
     optimizer = torch.optim.AdamW(model.parameters())
-    with observe(optimizer, model, tmp_path):
+    with observe(optimizer, model, tmp_path, every=1):
         model[0].grad, model[1].grad, model[2].grad = torch.randn(3, 4096)
         optimizer.step()
+        optimizer.step()
+    assert 4 not in report(tmp_path, max_error=0.9).state_bits.values()  # it is too early to tell
     saved = torch.load(tmp_path / "drift.pt")
+    saved["step"] *= 100
     errors = {
         "leanstep-4": [0.05, 0.3, 0.5],
         "leanstep-8": [0.01, 0.09, 0.2],

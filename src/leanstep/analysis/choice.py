@@ -10,6 +10,9 @@ from leanstep.engine.hyperparams import COMMON
 
 _BYTES_PER_PARAM = {4: 1 + 1 / 16, 8: 2 + 1 / 32, 16: 4, 32: 8}
 
+_FEWEST_STEPS = 100
+"""The first steps have next to no error at any width, so a shorter watch does not earn 4 bits."""
+
 Errors = dict[int, float]
 """A tensor's error at each width that it may have, the narrowest first."""
 
@@ -21,8 +24,12 @@ def count_bytes(sizes: Sequence[int], widths: Sequence[int]) -> float:
 def _errors(drift: Drift) -> list[Errors]:
     """A small tensor keeps 32 bits, and one that was not measured gets the default."""
     found = []
-    for size, *errors in zip(drift.sizes, *map(drift.errors, (FOUR, EIGHT, SIXTEEN)), strict=True):
+    for size, span, *errors in zip(
+        drift.sizes, drift.spans, *map(drift.errors, (FOUR, EIGHT, SIXTEEN)), strict=True
+    ):
         measured = {bits: x for bits, x in zip((4, 8, 16), errors, strict=True) if not math.isnan(x)}
+        if span < _FEWEST_STEPS:
+            measured.pop(4, None)
         is_large = size >= COMMON["min_quantized_numel"]
         found.append(({**measured, 32: 0.0} if measured else {8: 0.0}) if is_large else {32: 0.0})
     return found

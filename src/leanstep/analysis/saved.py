@@ -45,6 +45,12 @@ class Drift:
         """Whether each tensor has had an update."""
         return (self.weight > 0).any(0).tolist()
 
+    @property
+    def spans(self) -> list[int]:
+        """For each tensor, the steps from the first record in which it moved to the last."""
+        moved = (self.step[own > 0] for own in self.weight.T)
+        return [int(steps[-1] - steps[0]) if len(steps) else 0 for steps in moved]
+
     def _weighted_mean(self, name: str, weights: Tensor, over: int) -> Tensor:
         values = self.measures[name].double()
         weights = weights[:, None].double() * ~values.isnan()

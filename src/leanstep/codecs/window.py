@@ -21,7 +21,7 @@ def stalls(noise: Any, shift: Any) -> Any:
 
 def least_offset(noise: Tensor, shift: Tensor) -> Tensor:
     """What each block adds to the bits at least, before the lowest `shift` of them are dropped."""
-    return stalls(noise[:, :1].int(), shift) << (shift - 1)
+    return stalls(noise[:, :1].int(), shift).int() << (shift - 1)
 
 
 @dataclass(eq=False)
