@@ -38,10 +38,10 @@ def train(task: Task, name: str, lr: float, seed: int, device: torch.device, aut
         scheduler.step()
         for param, half in halves.items():
             param.detach().copy_(half.detach())
-        losses.append(loss)
+        losses.append(loss.item())
     if averages:
         optimizer.eval()
-    curve = [round(part.mean().item(), 4) for part in torch.stack(losses).tensor_split(POINTS)]
+    curve = [round(part.mean().item(), 4) for part in torch.tensor(losses).tensor_split(POINTS)]
     return {"loss": round(training.held_out_loss(), 5), "curve": curve}
 
 
