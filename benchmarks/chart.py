@@ -21,7 +21,7 @@ PANELS = [
         "CPU step time, fp32 weights\n(torch fused = 1, logarithmic)",
         "{:.2f}",
     ),
-    ("fidelity-cpu.md", "Update error", 1, "Update error against fp32", "{:.1f}%"),
+    ("error-gpt.md", "gpt-0.9m: update error", 1, "Update error against fp32", "{:.1f}%"),
 ]
 
 
@@ -29,7 +29,9 @@ def column(file: str, heading: str, index: int) -> dict[str, float]:
     """One column of the first table under this heading, by optimizer."""
     text = (ROOT / "benchmarks" / "results" / file).read_text(encoding="utf-8")
     table = text.split(f"## {heading}")[1].split("\n\n")[1]
-    rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
+    if rows[0][0] == "tensors":  # the optimizers are its columns
+        rows = list(map(list, zip(rows[0], rows[2], strict=True)))
     return {row[0]: float(row[index].rstrip("%")) for row in rows if row[0] in LABELS}
 
 

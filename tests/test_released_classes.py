@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import DATA, assert_identical, params_of, train
+from helpers import DATA, assert_identical, flat, params_of, train
 
 import leanstep
 import leanstep.bnb as bnb
@@ -36,5 +36,12 @@ def test_it_opens_whole_and_takes_the_same_steps(name, release, way):
     sample = SAMPLES[name] | RESAVED[release][name]
     optimizer = pickle.loads(sample["pickle"]) if way == "pickle" else from_checkpoint(name, sample)
     assert_identical([optimizer.moments(param) for param in params_of(optimizer)], sample["moments"])
-    torch.testing.assert_close(params_of(train(optimizer, 2, 3)), sample["next_weights"])
+    params = params_of(train(optimizer, 2, 3))
+    if any(x.itemsize == 1 for x in optimizer.state[params[0]].values()):
+        # The rounding noise is not that release's. It moves the state a little, and a weight by a gap or two.
+        actual, expected, start = map(flat, (params, sample["next_weights"], sample["weights"]))
+        gaps = 2 * torch.finfo(params[0].dtype).eps * expected.abs()
+        assert ((actual - expected).abs() - gaps).clamp(min=0).norm() < 0.05 * (expected - start).norm()
+    else:
+        torch.testing.assert_close(params, sample["next_weights"])
     assert optimizer.skipped() == 0

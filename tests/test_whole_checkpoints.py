@@ -146,7 +146,7 @@ SCALES = {
     "negative": torch.neg,
     "zero": torch.zeros_like,
     "cast": lambda x: x.int() if x.is_floating_point() else x.float(),
-    "a bit flipped": lambda x: (x.view(torch.int32) ^ (0x10 if x.itemsize == 4 else 0x8002)).view(x.dtype),
+    "a bit flipped": lambda x: (x.view(torch.int32) ^ (0x110 if x.itemsize == 4 else 0x8002)).view(x.dtype),
 }
 
 
