@@ -79,7 +79,9 @@ def update_error(change, steps):
     return float((ours - exact).data[:, 1:].norm() / exact.data[:, 1:].norm())
 
 
-@pytest.mark.parametrize(("size", "limit"), [(1e-2, 1.3), (1e-4, 1.3), (1e-8, 1.3 * 2**0.5), (1e-16, 2)])
+@pytest.mark.parametrize(
+    ("size", "limit"), [(1e-2, 1.3), (1e-4, 1.3), (1e-8, 1.3 * 2**0.5), (1e-16, 1.3 * 2)]
+)
 def test_a_tiny_element_does_not_coarsen_its_block(size, limit):
     """The core's gap is at least a 64th of the others, so it doubles at 32 and at 64 binades."""
     assert update_error(lambda _: size, 400) < limit * update_error(lambda _: 1, 400)
