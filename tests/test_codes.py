@@ -12,7 +12,7 @@ from leanstep.codecs.relative import RELATIVE, root
 
 
 def noise(like, step=1, slot=0):
-    return dither.noise(like, 0, torch.tensor(step), dither.FIRST_SLOT + slot)
+    return dither.noise(like, 0, torch.tensor(step), dither.Stream.of_slot(slot, signed=False))
 
 
 def round_trip(code, values, step=1, anchor=None):

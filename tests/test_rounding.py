@@ -11,8 +11,10 @@ from leanstep.codecs import BLOCK, dither
 # would resonate with.
 PERIODS = [
     1,
+    2,
     3,
     5,
+    7,
     8,
     13,
     21,
@@ -21,6 +23,7 @@ PERIODS = [
     41,
     55,
     56,
+    68,
     70,
     89,
     144,
@@ -40,11 +43,11 @@ PERIODS = [
 @pytest.mark.parametrize("name", ROUNDED)
 def test_no_period_resonates_and_most_gain(name):
     updates, weights = resonance(name, PERIODS, width=2048, steps=2000)
-    has_momentum = "minifloat" in name or "Adam" in name
     errors = updates if "weights" not in name and "gradients" not in name else weights
     assert errors.max() <= 1.25 and errors.median() < 1
-    # At short periods a momentum's rounding depends on the one before, and so does the dither.
-    assert weights[torch.tensor(PERIODS) > (50 if has_momentum else 0)].max() <= 1.25
+    # At the shortest periods, a minifloat's rounding depends on the one before, and so does the dither.
+    assert weights[torch.tensor(PERIODS) > (8 if "minifloat" in name else 0)].max() <= 1.25
+    assert weights.max() < 2
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
@@ -57,7 +60,7 @@ def test_the_mean_update_is_within_a_hundredth_of_fp32s(name, beta2):
 def test_the_noise_is_even_in_time_for_every_element_and_differs_between_streams():
     index = torch.arange(2 * BLOCK)
     steps = torch.arange(1000)[:, None]
-    streams = torch.stack([dither.noise_at(index, steps, stream) for stream in range(16)]) / 2**32
+    streams = torch.stack([dither.noise_at(index, steps, dither.Stream(k, False)) for k in range(16)]) / 2**32
     assert ((streams < 0.1).sum(1) - 100).abs().max() <= 6  # random numbers would be off by up to 35
     centred = streams - 0.5
     correlations = 12 * torch.einsum("ati,bti->abi", centred, centred) / len(steps)

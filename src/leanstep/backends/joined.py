@@ -74,7 +74,7 @@ class JoinedSweep(Sweep):
         self.steps = torch.stack([state["step"] for state in tensors.states]).to(device)[owners]
         self.coefficients = list(coefficients.to(self.precision).to(device)[:, owners])
 
-    def noise(self, stream: int) -> Tensor:
+    def noise(self, stream: dither.Stream) -> Tensor:
         return dither.block_noise(self.numbers, self.steps, stream)
 
     def weight_noise(self, part: Part) -> Tensor:

@@ -8,6 +8,7 @@ but any one rate resonates with data of some periods. So each place in a block h
 """
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,21 +43,48 @@ RATES = [int(upper, 16) << 16 | LOWER_HALF for upper in _UPPER_HALVES.split()]
 PER_BLOCK = 0xC13FA9A9
 """Advance of the noise from block to block: 2³² over the plastic number."""
 
-GRADIENTS, WEIGHTS, FIRST_SLOT = range(3)
-"""Each array that is rounded has its own *stream* of noise. A rule's slots have those from FIRST_SLOT on."""
+EPOCH_BITS = 5
+ROTATION = 100
+"""Every 2^EPOCH_BITS steps, the rates of a stream that rotates move on by so many places.
+
+As a multiple of 4, it keeps a GPU's loads of them aligned.
+"""
 
 HALF_TINY = 2.0**-14
 """The smallest normal float16. Subnormals have the same gaps as the binade that starts here."""
 
 
-def first_rate(stream: int) -> int:
-    """The place in RATES for a block's first element. The others follow, and wrap around."""
-    return 16 * stream % BLOCK
+class Stream(NamedTuple):
+    """Each array that is rounded has its own stream of noise."""
+
+    number: int
+    rotates: bool
+    """Whether the elements trade their rates now and then.
+
+    Where a value swings by many gaps at each step, as a momentum does, each rate gives it a bias of its own
+    under gradients that repeat. Values that creep gain more from keeping one rate.
+    """
+
+    @classmethod
+    def of_slot(cls, position: int, signed: bool) -> "Stream":
+        return cls(2 + position, signed)
+
+    @property
+    def first_count(self) -> int:
+        """What is added to the step count. Without it, a block's elements would start with like noise."""
+        return 0x3C6EF372 * (self.number + 1) % (1 << 30)
+
+    def first_rate(self, step: Any) -> Any:
+        """The place in RATES for a block's first element. The others follow, and wrap around.
+
+        `step` is a number, a tensor, or a value in a kernel.
+        """
+        rotation = (step >> EPOCH_BITS) * ROTATION if self.rotates else 0
+        return (16 * self.number + rotation) & (BLOCK - 1)
 
 
-def first_count(stream: int) -> int:
-    """What is added to the step count. Without it, a block's elements would start with like noise."""
-    return 0x3C6EF372 * (stream + 1) % (1 << 30)
+GRADIENTS = Stream(0, rotates=True)
+WEIGHTS = Stream(1, rotates=False)
 
 
 @functools.cache
@@ -66,24 +94,25 @@ def rates(device: torch.device) -> Tensor:
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
 
 
-def noise(like: Tensor, first: int, step: Tensor, stream: int) -> Tensor:
+def noise(like: Tensor, first: int, step: Tensor, stream: Stream) -> Tensor:
     """32 uniform bits, as int64, for each element of `like`, whose first has the index `first`."""
     index = torch.arange(first, first + like.numel(), device=like.device)
     return noise_at(index.view(like.shape), step, stream)
 
 
-def noise_at(index: Tensor, step: Tensor, stream: int) -> Tensor:
+def noise_at(index: Tensor, step: Tensor, stream: Stream) -> Tensor:
     """The noise of the elements with these indices."""
-    return _noise(index // BLOCK, rates(index.device)[first_rate(stream) :][index % BLOCK], step, stream)
+    return _noise(index // BLOCK, rates(index.device)[index % BLOCK + stream.first_rate(step)], step, stream)
 
 
-def block_noise(numbers: Tensor, step: Tensor, stream: int) -> Tensor:
+def block_noise(numbers: Tensor, step: Tensor, stream: Stream) -> Tensor:
     """The noise of whole blocks, from a column of their numbers."""
-    return _noise(numbers, rates(numbers.device)[first_rate(stream) :][:BLOCK], step, stream)
+    own_rates = rates(numbers.device).unfold(0, BLOCK, 1)[stream.first_rate(step.view(-1))]
+    return _noise(numbers, own_rates, step, stream)
 
 
-def _noise(blocks: Tensor, own_rates: Tensor, step: Tensor, stream: int) -> Tensor:
-    return torch.addcmul(blocks * PER_BLOCK, own_rates.long(), step + first_count(stream)).bitwise_and_(
+def _noise(blocks: Tensor, own_rates: Tensor, step: Tensor, stream: Stream) -> Tensor:
+    return torch.addcmul(blocks * PER_BLOCK, own_rates.long(), step + stream.first_count).bitwise_and_(
         0xFFFFFFFF
     )
 

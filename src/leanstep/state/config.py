@@ -132,7 +132,14 @@ def _schema(
     if rule.needs_sparse and row < _SHORTEST_ROW:
         bits = max(bits, 16)
     slots = [
-        SlotInfo(name, kind, dither.FIRST_SLOT + position, name in rule.optional, name not in used, row)
+        SlotInfo(
+            name,
+            kind,
+            dither.Stream.of_slot(position, kind.signed),
+            name in rule.optional,
+            name not in used,
+            row,
+        )
         for position, (name, kind) in enumerate(declared.items())
         if name in used or name in present
     ]

@@ -51,7 +51,7 @@ def _blocks_of(span: slice) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
 
 
-def _noise(span: slice, step: Tensor, device: torch.device, stream: int) -> Tensor:
+def _noise(span: slice, step: Tensor, device: torch.device, stream: dither.Stream) -> Tensor:
     """For the whole blocks of `span`."""
     numbers = torch.arange(span.start // BLOCK, count_blocks(span.stop), device=device)
     return dither.block_noise(numbers[:, None], step.to(device), stream)
@@ -73,7 +73,7 @@ class StoredSlot(NamedTuple):
     codec: Codec
     reference: str | None
     """The slot that a relative codec measures this one against."""
-    stream: int
+    stream: dither.Stream
     """Of the dither."""
     every: int = 1
     """Above 1, the slot is flat floats, and holds only the elements whose index is a multiple of this."""
@@ -176,7 +176,7 @@ class Layout(tuple[StoredSlot, ...]):
     def encode(
         self,
         values: Mapping[str, Tensor],
-        noise: Callable[[int], Tensor],
+        noise: Callable[[dither.Stream], Tensor],
         loading: bool = False,
         peaks: Mapping[str, Tensor] = {},
     ) -> Iterator[tuple[StoredSlot, Tensor, Tensor | None]]:

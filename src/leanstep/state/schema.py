@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.codecs import Codec
+from leanstep.codecs import Codec, dither
 from leanstep.codecs.core_window import CORE_WINDOW
 from leanstep.codecs.relative import RELATIVE
 from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic
@@ -50,8 +50,7 @@ class SlotInfo(NamedTuple):
 
     name: str
     kind: Slot
-    stream: int
-    """Of the dither."""
+    stream: dither.Stream
     optional: bool
     """An option may switch it on in mid-run, so it may be missing."""
     idle: bool = False

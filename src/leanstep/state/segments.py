@@ -65,7 +65,7 @@ class Places:
         """The blocks of `values`, which are those of the segments, end to end."""
         return values.new_zeros(self.shape).masked_scatter_(self.exists, values)
 
-    def noise(self, step: Tensor, stream: int) -> Tensor:
+    def noise(self, step: Tensor, stream: dither.Stream) -> Tensor:
         counts = dither_count(self._starts, step.to(self._starts.device))
         return dither.noise_at(self._offsets, counts, stream).view(self.shape)
 

@@ -41,13 +41,12 @@ class Noise(NamedTuple):
     start: Value
 
     @classmethod
-    def at_step(cls, count: Value, stream: int, order: Order) -> "Noise":
-        first = dither.first_rate(stream)
-        rates = Pointer.of([dither.RATES[(first + k) % BLOCK] for k in order.elements(BLOCK)], I32)
-        count = (count + dither.first_count(stream)).convert("trunc", I32)
+    def at_step(cls, count: Value, stream: dither.Stream, order: Order) -> "Noise":
+        rates = Pointer.of(2 * dither.RATES, I32) + stream.first_rate(count)
+        count = (count + stream.first_count).convert("trunc", I32)
         noise = cls(Pointer.on_stack(I32, BLOCK), Pointer.on_stack(I32, BLOCK), constant(0, I32))
         with loop(0, BLOCK, LANES) as i:
-            noise.table.store(i, rates.load(i, LANES) * count)
+            noise.table.store(i, order.arrange(rates.load(i, LANES)) * count)
             noise.upper_halves.store(i, noise.table.load(i, LANES).unsigned_shift(16))
         return noise
 

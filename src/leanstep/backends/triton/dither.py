@@ -8,15 +8,24 @@ from leanstep.codecs import dither
 
 PER_BLOCK = tl.constexpr(dither.PER_BLOCK)
 LOWER_HALF = tl.constexpr(dither.LOWER_HALF)
-GRADIENT_RATE = tl.constexpr(dither.first_rate(dither.GRADIENTS))
-GRADIENT_COUNT = tl.constexpr(dither.first_count(dither.GRADIENTS))
-WEIGHT_RATE = tl.constexpr(dither.first_rate(dither.WEIGHTS))
-WEIGHT_COUNT = tl.constexpr(dither.first_count(dither.WEIGHTS))
+EPOCH_BITS = tl.constexpr(dither.EPOCH_BITS)
+
+
+def constants(stream: dither.Stream) -> tuple[int, int, int]:
+    """What `open_stream` takes."""
+    return stream.first_rate(0), dither.ROTATION * stream.rotates, stream.first_count
+
+
+GRADIENT_STREAM = tl.constexpr(constants(dither.GRADIENTS))
+WEIGHT_STREAM = tl.constexpr(constants(dither.WEIGHTS))
 
 
 @triton.jit
-def open_stream(rates: tl.tensor, count: tl.tensor, RATE: tl.constexpr, COUNT: tl.constexpr) -> tuple:
-    return rates + RATE, count.to(tl.uint32) + COUNT
+def open_stream(rates: tl.tensor, count: tl.tensor, STREAM: tl.constexpr) -> tuple:
+    first = STREAM[0]
+    if STREAM[1]:
+        first = tl.multiple_of(((count.to(tl.int32) >> EPOCH_BITS) * STREAM[1] + first) & (BLOCK - 1), 4)
+    return rates + first, count.to(tl.uint32) + STREAM[2]
 
 
 @triton.jit

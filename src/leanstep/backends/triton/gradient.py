@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.dither import GRADIENT_COUNT, GRADIENT_RATE, noise, open_stream
+from leanstep.backends.triton.dither import GRADIENT_STREAM, noise, open_stream
 from leanstep.backends.triton.floats import TINY, widen
 from leanstep.backends.triton.tiles import INFINITY, PART, TILE, by_block, load, offsets, store
 from leanstep.codecs import gradient
@@ -89,7 +89,7 @@ def accumulate(
     first = tl.program_id(0).to(tl.int64) * TILE
     length = tl.minimum(size - first, TILE).to(tl.int32)
     count = tl.load(counter.to(tl.pointer_type(tl.int64))) + writes * COUNT_PER_WRITE
-    stream = open_stream(rates, count, GRADIENT_RATE, GRADIENT_COUNT)
+    stream = open_stream(rates, count, GRADIENT_STREAM)
     if (length == TILE) & (grad & 15 == 0):
         _add(codes, grad, (first, length, 1), stream, writes, GRADS, True)
     else:

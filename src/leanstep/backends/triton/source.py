@@ -13,7 +13,6 @@ import triton.language as tl
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
 from leanstep.backends.triton import codecs, dither, floats, tiles, vectors
-from leanstep.codecs.dither import first_count, first_rate
 from leanstep.rule.graph import Extent, Graph
 from leanstep.state.layout import StoredSlot
 
@@ -135,7 +134,7 @@ def write_slots(spec: KernelSpec) -> Any:
     lines = []
     for slot in spec.slots.references_first():
         k = spec.slots.index(slot)
-        stream = f"open_stream(rates, count, {first_rate(slot.stream)}, {first_count(slot.stream)})"
+        stream = f"open_stream(rates, count, {dither.constants(slot.stream)})"
         codec, last = _codec_call(slot, names.get(slot.reference or "", "new[0]"))
         arguments = f"row + {column_of(k)}, span, new[{k + 1}], {stream}, {last}"
         lines.append(f"{names[slot.name]} = write_{codec}({arguments}, FAST)")

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from leanstep import codecs
-from leanstep.backends.triton.dither import WEIGHT_COUNT, WEIGHT_RATE, noise, open_stream
+from leanstep.backends.triton.dither import WEIGHT_STREAM, noise, open_stream
 from leanstep.backends.triton.floats import join, narrow, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
 from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, offsets, store
@@ -75,7 +75,7 @@ def step_span(
     count = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
     before, g, old, new = evaluate(tensor, span, bound, RULE, KERNEL, FAST)
     p = new[0]
-    uniform = noise(span, open_stream(rates, count, WEIGHT_RATE, WEIGHT_COUNT), FAST)
+    uniform = noise(span, open_stream(rates, count, WEIGHT_STREAM), FAST)
     if KERNEL.compensated:
         weights, rest = split(p, uniform, KERNEL.weights)
     else:
