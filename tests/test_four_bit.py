@@ -71,9 +71,11 @@ def test_a_steady_gradient_keeps_its_pace_and_one_that_ends_comes_to_rest(code):
     runs = adam(params[0], code), torch.optim.Adam(params[1:], 1)
     steady = torch.linspace(1, 3, 4096)
     steady[5::16] = 0
+    # A fifth of the moving elements share their quad's second moment with a zero.
+    excess = ((4 / 3) ** 0.5 - 1) / 5 if code == "quad4" else 0
     for step in range(1000):
         if step == 600:
-            assert (params[0].sum() / params[1].sum() - 1).abs() < 0.03
+            assert (params[0].sum() / params[1].sum() - 1 - excess).abs() < 0.003
             steady[::2] = 0
         if step == 800:
             resting = params[0][::2].clone()

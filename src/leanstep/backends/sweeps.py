@@ -23,6 +23,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "minimum": torch.fmin,
     "maximum": torch.fmax,
+    "clamp_size": lambda x, limit: x.clamp(-limit, limit),
 }
 
 

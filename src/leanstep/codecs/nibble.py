@@ -23,6 +23,9 @@ HIGHEST = LIMIT / 2
 LEAST_SCALE = 65 << 7
 """The bfloat16 bits of 2⁻⁶². Half of it, times the smallest root, is still a normal float."""
 
+HALF_OFFSET = 32
+"""Half of what the noise's least bit adds to a float32. With it, a quotient's error moves no exact value."""
+
 
 def _quarters(values: Tensor) -> Tensor:
     return values.reshape(-1, QUARTER)
@@ -67,10 +70,10 @@ def _window_scales(scales: Tensor) -> Tensor:
 
 
 def _round(ratio: Tensor, noise: Tensor, scales: Tensor) -> Tensor:
-    """Signed codes. The rounding is in integers, so that no back end can fuse it into another result."""
-    size = ((ratio.abs() * (2.0**18 / (scales << 16).view(torch.float32))).int() + 1) >> 1
-    place = torch.minimum(torch.minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
-    codes = (place + (_quarters(noise) >> 16).int()) >> 16
+    """Signed codes. The product comes last, so that no back end can fuse it into a sum."""
+    unit = (scales << 16).view(torch.float32)
+    lifted = (ratio.abs() + torch.maximum(ratio.abs(), unit)) * (2 / unit)
+    codes = ((lifted.view(torch.int32) + (_quarters(noise) >> 16 << 6).int() + HALF_OFFSET) >> 22) & 7
     return torch.where(ratio < 0, -codes, codes)
 
 

@@ -22,6 +22,8 @@ LANES = 32 if "+avx512f" in _FEATURES else 16
 WIDE = 2 * LANES
 """Elements per turn of the codes' loops, which need fewer registers for each."""
 
+HAS_AVX512 = {"+avx512bw", "+avx512dq"} <= _FEATURES
+
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 """Without the instructions, LLVM would call a runtime library that Numba does not link."""
 

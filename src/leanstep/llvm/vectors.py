@@ -123,6 +123,22 @@ class Value:
         other = self if more is None else more
         return Value(builder.get().shuffle_vector(self.raw, other.raw, vector(list(lanes), I32).raw))
 
+    def split(self, lanes: int) -> list[Value]:
+        return [self.pick(range(first, first + lanes)) for first in range(0, self.lanes, lanes)]
+
+    def look_up(self, table: list[int]) -> Value:
+        """Each lane's entry in a table of 16 bytes. LLVM makes one byte shuffle of 16 such lanes."""
+        b = builder.get()
+        entries = vector(table, I8).raw
+        parts = []
+        for indices in self.split(16):
+            part = entries
+            for lane in map(I32, range(16)):
+                index = b.zext(b.extract_element(indices.raw, lane), I64)
+                part = b.insert_element(part, b.extract_element(entries, index), lane)
+            parts.append(Value(part))
+        return concatenate(parts)
+
     def fold(self, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
         """Combine the halves, in a fixed order, until so many lanes are left."""
         value = self
@@ -133,7 +149,15 @@ class Value:
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes into a scalar."""
-        return Value(builder.get().extract_element(self.fold(combine, 1).raw, I32(0)))
+        pair = self.fold(combine, 2).raw
+        return combine(*(Value(builder.get().extract_element(pair, I32(k))) for k in range(2)))
+
+
+def concatenate(parts: list[Value]) -> Value:
+    """Of a power of two of like vectors."""
+    while len(parts) > 1:
+        parts = [a.pick(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 def call(intrinsic: str, *operands: Value | float) -> Value:

@@ -57,7 +57,7 @@ def clamp_momentum(state: State, hp: Hyperparams, root: Value) -> None:
     """No gradients can take exact moments further than this, by the Cauchy–Schwarz inequality."""
     beta1, beta2 = hp.betas
     most = root * ((1 - beta1) / ops.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
-    state.exp_avg = ops.maximum(ops.minimum(state.exp_avg, most), -most)
+    state.exp_avg = ops.clamp_size(state.exp_avg, most)
 
 
 def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tuple[Value, Value, Value]:

@@ -98,6 +98,8 @@ def carries_sign(value: Node) -> bool:
         return any(factors.count(x) % 2 and carries_sign(x) for x in factors)
     if value.op in ("add", "sub", "neg", "div", "div_positive", "sign", "minimum", "where"):
         return any(map(carries_sign, value.args[-2:]))
+    if value.op == "clamp_size":
+        return carries_sign(value.args[0])
     return value.op in ("param", "grad", "state")
 
 

@@ -128,6 +128,8 @@ log: Callable[[Operand], Value] = _operation("log")
 sign: Callable[[Operand], Value] = _operation("sign")
 minimum: Callable[[Operand, Operand], Value] = _operation("minimum")
 maximum: Callable[[Operand, Operand], Value] = _operation("maximum")
+clamp_size: Callable[[Value, Value], Value] = _operation("clamp_size")
+"""Not public: clamp each element to ±limit. Back ends differ where either is NaN."""
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Value:

@@ -14,6 +14,7 @@ from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, join, narrow, split, widen
 from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT, SMALL_SUM
 from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.sizes import clamp_size
 from leanstep.llvm.vectors import (
     F32,
     F64,
@@ -37,6 +38,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "exact_sqrt": partial(call, "sqrt"),
     "minimum": partial(call, "minnum"),
     "maximum": partial(call, "maxnum"),
+    "clamp_size": clamp_size,
     "sign": lambda x: where(x > 0, constant(1, x.element), where(x < 0, constant(-1, x.element), 0.0)),
     "where": where,
     "broadcast": lambda x: x,

@@ -4,7 +4,7 @@ import torch
 
 from leanstep.backends.base import KernelSpec
 from leanstep.codecs.floats import FLOAT32
-from leanstep.llvm.jit import LANES
+from leanstep.llvm.jit import HAS_AVX512, LANES
 from leanstep.llvm.vectors import I16, I32, Value
 
 
@@ -33,6 +33,8 @@ class Order:
 
     def upper(self, bits: Value) -> Value:
         """The upper halves of 32 bits, as 16-bit words."""
+        if HAS_AVX512:
+            return bits.view(I16).pick(range(1, 2 * bits.lanes, 2))
         return bits.unsigned_shift(16).convert("trunc", I16)
 
 

@@ -32,6 +32,8 @@ ELEMENTS = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16}
 ELEMENTS |= dict.fromkeys((torch.int8, torch.uint8, gradient.DTYPE), I8)
 """How each dtype lies in memory."""
 
+HALF_TINY_BITS = (127 + int(math.log2(HALF_TINY))) << 23
+
 
 class Noise(NamedTuple):
     """The dither of one stream at one step: that of block 0, and what a later block adds to it."""
@@ -75,9 +77,9 @@ def narrow(values: Value, dtype: torch.dtype, noise: Value | None, order: Order)
     if dtype == torch.bfloat16:
         return order.upper(bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise))
     if dtype == torch.float16 and noise is not None:
-        lift = where(abs(values) < HALF_TINY, call("copysign", HALF_TINY, values), 0.0)
-        rounded = (((values + lift).view(I32) + (noise >> 3)) & -(1 << 13)).view(F32) - lift
-        values = (rounded.view(I32) | (bits & (1 << 31))).view(F32)  # a zero keeps the sign
+        lifted = abs(values) + maximum(abs(values).view(I32), HALF_TINY_BITS).view(F32)
+        size = order.upper((lifted.view(I32) << 3) + noise) - (HALF_TINY_BITS >> 13)
+        return (size | (order.upper(bits) & 0x8000)).view(F16)
     return order.restore(values).convert("fptrunc", ELEMENTS[dtype])
 
 

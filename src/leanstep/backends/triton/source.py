@@ -12,7 +12,7 @@ import triton.language as tl
 
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
-from leanstep.backends.triton import codecs, dither, floats, tiles, vectors
+from leanstep.backends.triton import codecs, dither, floats, ptx, tiles, vectors
 from leanstep.rule.graph import Extent, Graph
 from leanstep.state.layout import StoredSlot
 
@@ -21,6 +21,7 @@ _EXPRESSIONS = {
     **{op: f"{{}} {symbol} {{}}" for op, symbol in (_SYMBOLS | {"and": "&", "or": "|"}).items()},
     **{op: f"tl.{op}({{}})" for op in ("sqrt", "exp", "log", "abs")},
     **{op: f"tl.{op}({{}}, {{}})" for op in ("minimum", "maximum")},
+    "clamp_size": "clamp_size({}, {})",
     "not": "~{}",
     "neg": "{} * -1.0",
     "where": "tl.where({}, {}, {})",
@@ -45,6 +46,7 @@ _NAMES = {
     "tl": tl,
     "TINY": floats.TINY,
     "power": power,
+    "clamp_size": ptx.clamp_size,
     "open_stream": dither.open_stream,
     "__name__": __name__,
 }

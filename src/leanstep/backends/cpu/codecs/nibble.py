@@ -9,12 +9,53 @@ from leanstep.backends.cpu.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.cpu.codecs.window import fit_window, least_offset
 from leanstep.backends.cpu.weights import widen
 from leanstep.codecs import nibble
-from leanstep.codecs.base import BLOCK, TINY_BITS
+from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, loop, maximum, minimum, where
+from leanstep.llvm.sizes import larger_size, raise_size
+from leanstep.llvm.vectors import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    concatenate,
+    constant,
+    either,
+    maximum,
+    minimum,
+    when,
+    where,
+)
 
 _HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
+
+_HALVES = [0, 1, 2, 3, 4, 6, 8, 12, -16, -12, -8, -6, -4, -3, -2, -1]
+"""Twice the level of each relative code."""
+
+
+class ByQuarter:
+    """A 32-bit number for each quarter of a block. It lies in memory, from where spreading it is free."""
+
+    def __init__(self, numbers: Value) -> None:
+        self._table = Pointer.on_stack(numbers.element, 4)
+        self._table.store(0, numbers)
+
+    def at(self, i: Value) -> Value:
+        return self._table.load(i >> (QUARTER.bit_length() - 1))
+
+
+class WordsByQuarter(ByQuarter):
+    """For 16-bit lanes."""
+
+    def __init__(self, numbers: Value) -> None:
+        super().__init__((numbers << 16) | numbers)
+
+    def spread(self, i: Value, lanes: int) -> Value:
+        return self.at(i).spread(lanes // 2).view(I16)
 
 
 class Nibbles(CodecEmitter):
@@ -22,85 +63,111 @@ class Nibbles(CodecEmitter):
 
     prefetches = True
 
-    def begin(self) -> None:
-        self.scales = Pointer(self.scale.address, I16)
+    def _load_scales(self) -> Value:
+        return Pointer(self.scale.address, I16).load(0, 4).convert("zext", I32)
 
-    def _load(self, i: Value) -> tuple[Value, Value]:
-        """A vector's codes, each in a byte, and their scale."""
+    def _store_scales(self, scales: Value) -> None:
+        Pointer(self.scale.address, I16).store(0, word(scales))
+
+    def _load(self, i: Value) -> Value:
+        """A vector's codes, each in a byte."""
         pairs = self.codes.load(i >> 1, LANES // 2).convert("zext", I16)
-        return ((pairs | (pairs << 4)) & 0x0F0F).view(I8), self.scales.load(_quarter(i)).convert("zext", I32)
+        return ((pairs | (pairs << 4)) & 0x0F0F).view(I8)
 
     def _store(self, i: Value, words: Value) -> None:
-        """Store codes that are given in 16 bits."""
+        """Store codes that are given in the lowest bits of 16."""
         pairs = words.convert("trunc", I8).view(I16)
         self.codes.store(i >> 1, ((pairs & 15) | ((pairs >> 4) & 0xF0)).convert("trunc", I8))
 
-    def _by_quarter(self, measure: Callable[[Value], Value]) -> Value:
-        """A number from each quarter of `new_values`."""
-        numbers = Pointer.on_stack(I32, 4)
-        with loop(0, BLOCK, QUARTER) as i:
-            numbers.store(_quarter(i), measure(self.new_values.load(i, QUARTER)))
-        return numbers.load(0, 4)
-
-
-def _quarter(i: Value) -> Value:
-    return i >> (QUARTER.bit_length() - 1)
-
-
-def _table(values: Value) -> Pointer:
-    (table := Pointer.on_stack(values.element, values.lanes)).store(0, values)
-    return table
+    def _reduce(self, combine: Callable[[Value, Value], Value], offset: int = 0) -> Value:
+        """Reduce the bits of each quarter of `new_values`, less `offset`."""
+        quarters = (self.new_values.load(i, QUARTER).view(I32) - offset for i in range(0, BLOCK, QUARTER))
+        values = concatenate([quarter.fold(combine, LANES // 2) for quarter in quarters])
+        while values.lanes > 4:
+            half = values.lanes // 8
+            lower = [k for k in range(values.lanes) if k // half % 2 == 0]
+            values = combine(values.pick(lower), values.pick(k + half for k in lower))
+        return values
 
 
 class NibbleWindow(Nibbles):
+    """Blocks whose values all lie in their windows, which most do, have shorter code of their own."""
+
+    scans_range = True
+
+    def begin(self) -> None:
+        scales = self._load_scales()
+        self.old_gaps = WordsByQuarter((1 << (nibble.WINDOW.finest - 16)) << (scales & 7))
+        self.old_bases = WordsByQuarter(scales & ~7)
+        self.tops = Variable(constant(0, I32).spread(4))
+        self.lows = Variable(constant(0, I32).spread(4))
+
     def decode(self, i: Value, reference: Value) -> Value:
-        codes, scale = self._load(i)
-        shift, base = (scale & 7) + (nibble.WINDOW.finest - 16), scale & ~7
-        above = codes.convert("zext", I16) << word(shift)
-        return widen(where(above == 0, 0, above + word(base)), self.order)
+        codes = self._load(i).convert("zext", I16)
+        words = codes * self.old_gaps.spread(i, LANES) + self.old_bases.spread(i, LANES)
+        return widen(where(codes == 0, 0, words), self.order)
+
+    def scan_range(self) -> Value:
+        self.tops.value = self._reduce(maximum)
+        self.lows.value = self._reduce(minimum)
+        return ((self.tops.value > LIMIT_BITS) | (self.lows.value < 0)).any()  # NaN has either sign
 
     def plan(self) -> None:
-        top = minimum(self._by_quarter(lambda x: x.view(I32).reduce(maximum)), _HIGHEST_BITS)
-        # Zero and denormals wrap around, out of the way.
-        low = self._by_quarter(lambda x: (x.view(I32) - TINY_BITS).reduce(partial(call, "umin"))) + TINY_BITS
-        top, low = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
-        base, shift = fit_window(nibble.WINDOW, top, low)
-        self.scales.store(0, word((base >> 16) + shift - nibble.WINDOW.finest))
-        self.tables = list(map(_table, (word(base >> 16), shift, least_offset(self.noise.at(0, 1), shift))))
+        top = minimum(self.tops.value, _HIGHEST_BITS)
+        is_usual = ~((self.lows.value < TINY_BITS) | (self.tops.value > _HIGHEST_BITS)).any()
+        base, shift = map(Variable, fit_window(nibble.WINDOW, top, self.lows.value))
+        with when(~is_usual):
+            # Zero and denormals wrap around, out of the way.
+            low = self._reduce(partial(call, "umin"), TINY_BITS) + TINY_BITS
+            extremes = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
+            base.value, shift.value = fit_window(nibble.WINDOW, *extremes)
+        self._store_scales((base.value >> 16) + shift.value - nibble.WINDOW.finest)
+        self.fits = is_usual & ~(self.lows.value < base.value + (1 << shift.value)).any()
+        self.bases = WordsByQuarter(base.value >> 16)
+        self.shifts = WordsByQuarter(shift.value - 16)
+        self.noise_shifts = ByQuarter(32 - shift.value)
+        self.least = ByQuarter(least_offset(self.noise.at(0, 1), shift.value))
+
+    def _offsets(self, i: Value) -> Value:
+        return maximum(self.noise.at(i, WIDE).unsigned_shift(self.noise_shifts.at(i)), self.least.at(i))
 
     def finish(self) -> None:
-        with self.vectors() as i:
-            base, shift, least = (table.load(_quarter(i)) for table in self.tables)
-            bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
-            offsets = maximum(self.noise.at(i, WIDE).unsigned_shift(32 - shift), least)
-            rounded = self.order.upper(bits + offsets)
-            positive = (self.order.upper(bits) >= TINY_BITS >> 16).convert("sext", I16)
-            above = maximum(rounded - base, 1 << word(shift - 16))
-            self._store(i, (above & positive) >> word(shift - 16))
-            self.on_stored(i, widen((above + base) & positive, self.order))
+        with either(self.fits) as (usually, otherwise):
+            with usually, self.vectors() as i:
+                rounded = self.new_values.load(i, WIDE).view(I32) + self._offsets(i)
+                above = self.order.upper(rounded) - self.bases.spread(i, WIDE)
+                self._store(i, above >> word(self.shifts.at(i)))
+                self.on_stored(i, rounded.view(F32))
+            with otherwise, self.vectors() as i:
+                base = self.bases.spread(i, WIDE)
+                shift = word(self.shifts.at(i))
+                bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
+                positive = (self.order.upper(bits) >= TINY_BITS >> 16).convert("sext", I16)
+                above = maximum(self.order.upper(bits + self._offsets(i)) - base, 1 << shift)
+                self._store(i, (above & positive) >> shift)
+                self.on_stored(i, widen((above + base) & positive, self.order))
 
 
 class NibbleRelative(Nibbles):
+    def begin(self) -> None:
+        self.half_units = ByQuarter((maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16)
+
     def decode(self, i: Value, reference: Value) -> Value:
-        codes, scale = self._load(i)
-        signed = (codes ^ 8) - 8
-        size = maximum(signed, -signed)
-        halves = maximum(maximum(size, 2 * size - 4), 4 * size - 16)
-        levels = self.order.extend(where(signed < 0, -halves, halves), "sext").convert("sitofp", F32)
-        return levels * scaled_root(reference, (maximum(scale, nibble.LEAST_SCALE) - (1 << 7)) << 16)
+        halves = self.order.extend(self._load(i).look_up(_HALVES), "sext")
+        return halves.convert("sitofp", F32) * scaled_root(reference, self.half_units.at(i))
 
     def reference(self, i: Value, stored: Value) -> None:
         self.new_values.store(i, self.new_values.load(i, stored.lanes) * inverse_root(stored))
 
     def finish(self) -> None:
-        peak = self._by_quarter(lambda x: abs(x).view(I32).reduce(maximum)).view(F32)
-        scale = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
-        self.scales.store(0, word(scale))
-        factors = _table(2.0**18 / (scale << 16).view(F32))
+        peak = self._reduce(larger_size).view(F32)
+        scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
+        self._store_scales(scales)
+        units = ByQuarter((scales << 16).view(F32))
+        factors = ByQuarter(2 / (scales << 16).view(F32))
         with self.vectors() as i:
             ratio = self.new_values.load(i, WIDE)
-            size = ((abs(ratio) * factors.load(_quarter(i))).convert("fptosi", I32) + 1) >> 1
-            place = minimum(minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
-            codes = self.order.upper(place + self.noise.upper(i, WIDE))
-            sign = self.order.upper(ratio.view(I32)) >> 15
-            self._store(i, (codes ^ sign) - sign)
+            lifted = (ratio + raise_size(ratio, units.at(i))) * factors.at(i)
+            words = self.order.upper(lifted.view(I32) + (self.noise.upper(i, WIDE) << 6) + nibble.HALF_OFFSET)
+            sign = words >> 15
+            self._store(i, ((words >> 6) ^ sign) - sign)

@@ -4,6 +4,7 @@ from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, to_bytes
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import FIXED_POINT, INVERSE_ROOT, MIN_EXPONENT, PEAK_CARRY
 from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.sizes import clamp_size, larger_size
 from leanstep.llvm.vectors import F32, I8, I16, I32, Pointer, Value, call, maximum, minimum
 
 
@@ -29,7 +30,7 @@ class Relative(CodecEmitter):
         self.core = (scale & 127).convert("trunc", I8)
         # Fresh state has the scale zero, whose exponent would wrap around.
         self.half_unit = maximum(scale & ~127, MIN_EXPONENT << 23) - (1 << 23)
-        self.peak = Fold(maximum)
+        self.peak = Fold(larger_size)
         self.ratios = Pointer.on_stack(F32, BLOCK)
 
     def decode(self, i: Value, reference: Value) -> Value:
@@ -41,7 +42,7 @@ class Relative(CodecEmitter):
     def reference(self, i: Value, stored: Value) -> None:
         ratio = self.new_values.load(i, stored.lanes) * inverse_root(stored)
         self.ratios.store(i, ratio)
-        self.peak.add(abs(ratio).view(I32))
+        self.peak.add(ratio.view(I32))
 
     def forget_reference(self) -> None:
         self.peak.reset()
@@ -56,7 +57,7 @@ class Relative(CodecEmitter):
         reach = core.convert("sitofp", F32) * ((exponent - 1) << 23).view(F32)
         with self.vectors() as i:
             ratio = self.ratios.load(i, WIDE)
-            stretched = ratio + minimum(maximum(ratio, -reach), reach)
+            stretched = ratio + clamp_size(ratio, reach)
             fixed_point = (stretched * to_fixed_point).convert("fptosi", I32)
             codes = self.order.upper(fixed_point + self.noise.upper(i, WIDE))
             self.codes.store(i, to_bytes(codes, -128, 127))

@@ -15,6 +15,7 @@ QUARTER = tl.constexpr(nibble.QUARTER)
 FINEST = tl.constexpr(nibble.WINDOW.finest)
 COARSEST = tl.constexpr(nibble.WINDOW.coarsest)
 HIGHEST = tl.constexpr(nibble.HIGHEST)
+HALF_OFFSET = tl.constexpr(nibble.HALF_OFFSET)
 LEAST_SCALE = tl.constexpr(nibble.LEAST_SCALE)
 
 
@@ -106,10 +107,10 @@ def write_relative(
     ratio = _quarters(values * inverse_root(reference))
     peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
     scales = tl.maximum((bits_of(peak * (1 / 6)) + ((1 << 18) - 1)) >> 18 << 2, LEAST_SCALE)
-    factor = tl.div_rn(tl.full(scales.shape, 1 << 18, tl.float32), real(scales << 16))
-    size = ((tl.abs(ratio) * factor).to(tl.int32) + 1) >> 1
-    place = tl.minimum(tl.minimum(size, (size >> 1) + (2 << 16)), (size >> 2) + (4 << 16))
-    codes = (place + bits_of(_quarters(noise(span, stream, FAST)) >> 16)) >> 16
+    unit = real(scales << 16)
+    factor = tl.div_rn(tl.full(scales.shape, 2, tl.float32), unit)
+    lifted = (tl.abs(ratio) + tl.maximum(tl.abs(ratio), unit)) * factor
+    codes = (bits_of(lifted) + HALF_OFFSET + bits_of(_quarters(noise(span, stream, FAST)) >> 16) * 64) >> 22
     sign = bits_of(ratio) >> 31
     _store(slot, span, (codes ^ sign) - sign, scales, FAST)
     return values

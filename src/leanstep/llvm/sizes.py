@@ -1,0 +1,47 @@
+"""Comparisons of floats by their size. AVX-512 has one instruction for each, which LLVM never picks."""
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from leanstep.llvm.jit import HAS_AVX512
+from leanstep.llvm.vectors import F32, I16, I32, Value, builder, call, concatenate, maximum, minimum
+
+_SMALLER_WITH_FIRST_SIGN = 0b0010
+_LARGER_WITH_FIRST_SIGN = 0b0011
+_LARGER_WITHOUT_SIGN = 0b1011
+_USUAL_ROUNDING = 4
+
+
+def _has_instruction(values: Value) -> bool:
+    return HAS_AVX512 and values.element == F32 and values.lanes % 16 == 0
+
+
+def _vrangeps(first: Value, second: Value, choice: int) -> Value:
+    b = builder.get()
+    kind = ir.VectorType(F32, 16)
+    signature = ir.FunctionType(kind, [kind, kind, I32, kind, I16, I32])
+    function = cgutils.get_or_insert_function(b.module, signature, "llvm.x86.avx512.mask.range.ps.512")
+    unmasked = I32(choice), kind(None), I16(-1), I32(_USUAL_ROUNDING)
+    pairs = zip(first.split(16), second.spread(first.lanes).split(16), strict=True)
+    return concatenate([Value(b.call(function, [x.raw, y.raw, *unmasked])) for x, y in pairs])
+
+
+def clamp_size(values: Value, limit: Value) -> Value:
+    """Clamp to ±limit."""
+    if _has_instruction(values):
+        return _vrangeps(values, limit, _SMALLER_WITH_FIRST_SIGN)
+    return minimum(limit, maximum(-limit, values))
+
+
+def raise_size(values: Value, least: Value) -> Value:
+    """`values`, or `least` with their sign where that is larger."""
+    if _has_instruction(values):
+        return _vrangeps(values, least, _LARGER_WITH_FIRST_SIGN)
+    return call("copysign", maximum(abs(values), least), values)
+
+
+def larger_size(first: Value, second: Value) -> Value:
+    """max(|first|, |second|) of float32 that is not NaN. Arguments and result are its bits."""
+    if _has_instruction(first.view(F32)):
+        return _vrangeps(first.view(F32), second.view(F32), _LARGER_WITHOUT_SIGN).view(I32)
+    return maximum(first & 0x7FFFFFFF, second & 0x7FFFFFFF)
