@@ -59,7 +59,7 @@ def emulator(request):
 @pytest.fixture(params=["fingerprint", "digest"])
 def either_check(request, monkeypatch):
     """Both ways in which a step notices a change."""
-    monkeypatch.setattr("leanstep.engine.step._MANY", 0 if request.param == "digest" else 10**9)
+    monkeypatch.setattr("leanstep.engine.step._takes_digests", lambda *_: request.param == "digest")
 
 
 @pytest.fixture

@@ -455,7 +455,8 @@ for name in ("get_sizes", "get_strides"):
 expected = dict(
     get_dtype=library.aoti_torch_dtype_bfloat16(), get_layout=library.aoti_torch_layout_strided(),
     get_device_index=2**32 - 1, get_storage_size=70, get_storage_offset=7, get_data_ptr=tensor.data_ptr(),
-    get_numel=12, is_contiguous=0, get_dim=2, get_sizes=[4, 3], get_strides=[7, 1],
+    get_device_type=library.aoti_torch_device_type_cpu(), get_numel=12, is_contiguous=0,
+    get_dim=2, get_sizes=[4, 3], get_strides=[7, 1],
 )
 assert found == {{name: expected[name] for name in found}}, found
 """

@@ -1,6 +1,7 @@
 """Batches span groups, and only what has changed is checked again."""
 
 import random
+import sys
 from unittest import mock
 
 import pytest
@@ -72,3 +73,64 @@ def test_state_that_two_parameters_share_is_found_when_they_first_step_together(
     assert (
         optimizer.state[params[0]]["exp_avg"].data_ptr() != optimizer.state[params[1]]["exp_avg"].data_ptr()
     )
+
+
+def move(optimizer, weights=False):
+    for param, state in optimizer.state.items():
+        state.update({key: value.clone() for key, value in state.items()})
+        if weights:
+            param.data = param.data.clone()
+
+
+def after_moves(name="AdamW", steps=3, weights=False):
+    optimizer = getattr(leanstep, name)(make_params([(64, 65)] * 3))
+    for step in range(steps):
+        move(optimizer, weights)
+        give_grads(optimizer.param_groups[0]["params"], step)
+        optimizer.step()
+    return optimizer
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the digest may be missing")
+@pytest.mark.parametrize("weights", [False, True])
+@pytest.mark.parametrize("name", ["AdamW", "Lion", "SM3", "Adafactor", "Muon", "Prodigy"])
+def test_tensors_that_have_only_moved_are_not_checked_again(name, weights):
+    with mock.patch.object(validate, "problem", wraps=validate.problem) as check:
+        moved = after_moves(name, 6, weights)
+    assert check.call_count == 2 * 3
+    with mock.patch(f"{__name__}.move"):
+        still = after_moves(name, 6)
+    assert_identical(*(x.param_groups[0]["params"] for x in (moved, still)))
+    assert_identical(*(x.state_dict()["state"] for x in (moved, still)))
+
+
+SPOILERS = {
+    "shorter": lambda a, b: a.update(exp_avg=a["exp_avg"][:9]),
+    "freed": lambda a, b: a["exp_avg"].untyped_storage().resize_(0),
+    "transposed": lambda a, b: a.update(exp_avg=a["exp_avg"].t().contiguous().t()),
+    "negated": lambda a, b: a.update(exp_avg=a["exp_avg"]._neg_view()),
+    "cast": lambda a, b: a.update(exp_avg=a["exp_avg"].view(torch.uint8)),
+    "meta": lambda a, b: a.update(exp_avg=a["exp_avg"].to("meta")),
+    "shared": lambda a, b: a.update(b),
+    "inference": lambda a, b: a.update(step=torch.inference_mode()(torch.clone)(a["step"])),
+}
+
+
+@pytest.mark.parametrize("how", [*SPOILERS, "overlapping weights", "codes alone"])
+def test_what_has_changed_beyond_a_move_is_checked(how):
+    optimizer = after_moves()
+    params = optimizer.param_groups[0]["params"]
+    first, second, _ = optimizer.state.values()
+    if how == "codes alone":
+        first["exp_avg"] = first["exp_avg"].flip(0)
+    else:
+        move(optimizer)
+    if how == "overlapping weights":
+        params[0].data = params[1].data
+    if how in SPOILERS:
+        SPOILERS[how](first, second)
+    with (
+        mock.patch("leanstep.engine.step.Planner", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        optimizer.step()

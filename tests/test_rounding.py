@@ -60,7 +60,7 @@ def test_the_mean_update_is_within_a_hundredth_of_fp32s(name, beta2):
 def test_the_noise_is_even_in_time_for_every_element_and_differs_between_streams():
     index = torch.arange(2 * BLOCK)
     steps = torch.arange(1000)[:, None]
-    streams = torch.stack([dither.noise_at(index, steps, dither.Stream(k, False)) for k in range(16)]) / 2**32
+    streams = torch.stack([dither.noise_at(index, steps, dither.Stream(k)) for k in range(16)]) / 2**32
     assert ((streams < 0.1).sum(1) - 100).abs().max() <= 6  # random numbers would be off by up to 35
     centred = streams - 0.5
     correlations = 12 * torch.einsum("ati,bti->abi", centred, centred) / len(steps)

@@ -126,7 +126,7 @@ OPERATIONS += [Run.cast_model, Run.forget_state, Run.duplicate, Run.change_rate]
 def test_any_sequence_equals_the_reference_and_stays_in_bounds(kernel, seed, monkeypatch):
     if kernel.emulated and seed % 3:
         pytest.skip("too slow")
-    monkeypatch.setattr("leanstep.engine.step._MANY", 32 * (seed % 2))
+    monkeypatch.setattr("leanstep.engine.step._takes_digests", lambda *_: seed % 2 == 0)
     torch.manual_seed(seed)
     run = Run(seed, kernel)
     for _ in range(3 if kernel.emulated else 14):

@@ -151,7 +151,7 @@ OTHERS += [Pair.save_and_load, Pair.export_and_load, Pair.duplicate]
 
 @pytest.mark.parametrize("seed", range(10 * len(CLASSES)))
 def test_the_same_result_or_an_error_with_nothing_changed(seed, monkeypatch):
-    monkeypatch.setattr("leanstep.engine.step._MANY", 32 * (seed // len(CLASSES) % 2))
+    monkeypatch.setattr("leanstep.engine.step._takes_digests", lambda *_: seed // len(CLASSES) % 2 == 0)
     torch.manual_seed(seed)
     pair, history = Pair(seed), []
     for _ in range(4):

@@ -7,10 +7,11 @@ has changed: when it is None, the caller checks the tensors in Python.
 
 import ctypes
 import functools
+import itertools
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,7 @@ _FACTS = "get_dtype", "get_device_index", "get_storage_size", "get_storage_offse
 _TORCH = (
     *_FACTS,
     "get_layout",
+    "get_device_type",
     "get_data_ptr",
     "get_numel",
     "is_contiguous",
@@ -42,9 +44,10 @@ _TORCH = (
 )
 _PYTHON = "PyList_GetItem", "PyDict_Next"
 
-# The job: three lists, their length, the result and a count of oddities. Then three types, the code of the
-# strided layout, and the addresses of the functions above.
-_PARAMS, _GRADS, _STATES, _COUNT, _RESULT, _ODD, _TENSOR, _PARAMETER, _DICT, _STRIDED, _FUNCTIONS = range(11)
+# The job: three lists, their length and a count of oddities. Then three types, the code of the strided
+# layout, the addresses of the functions above, and a result for each parameter.
+_PARAMS, _GRADS, _STATES, _COUNT, _ODD, _TENSOR, _PARAMETER, _DICT, _STRIDED, _FUNCTIONS = range(10)
+_RESULTS = _FUNCTIONS + len(_TORCH) + len(_PYTHON)
 
 _TYPE, _HANDLE = 1, 2
 """The words of a Python object that hold its type and, for a tensor, torch's handle. `_load` checks both."""
@@ -53,9 +56,12 @@ _TYPE, _HANDLE = 1, 2
 class _Walk:
     """Emits calls into torch and Python, and folds their answers into one number for each parameter."""
 
-    def __init__(self, job: Pointer) -> None:
-        self.job, self.answer = job, Pointer.on_stack(I64, 1)
-        self.digest, self.odd = Variable(constant(0, I64)), Variable(constant(0, I64))
+    def __init__(self, job: Pointer, anywhere: bool) -> None:
+        self.job = job
+        self.anywhere = anywhere
+        self.answer = Pointer.on_stack(I64, 1)
+        self.digest = Variable(constant(0, I64))
+        self.odd = Variable(constant(0, I64))
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
         return call_address(self.job.load(_FUNCTIONS + (*_TORCH, *_PYTHON).index(name)), result, *arguments)
@@ -79,8 +85,11 @@ class _Walk:
         plain = self.expect((kind == self.job.load(_TENSOR)) | (kind == self.job.load(_PARAMETER)))
         with when(plain), when(self.expect(self.ask("get_layout", tensor) == self.job.load(_STRIDED))):
             address = self.ask("get_data_ptr", tensor)
-            self.note(where(address == 0, constant(0, I64), 1) if role == _GRADS else address)
-            if role == _STATES:  # Python looks at any other object, which may be a view of the same memory
+            may_move = self.anywhere or role == _GRADS
+            self.note(where(address == 0, constant(0, I64), 1) if may_move else address)
+            if self.anywhere:
+                self.note(self.ask("get_device_type", tensor))
+            elif role == _STATES:  # Python looks at any other object, which may be a view of the same memory
                 self.note(tensor)
                 self.note(self.ask("get_numel", tensor))
                 return
@@ -108,20 +117,20 @@ class _Walk:
             self.tensor(cursor.load(2), _STATES)
 
 
-def _describe(job: Pointer) -> None:
-    walk = _Walk(job)
+def _describe(anywhere: bool, job: Pointer) -> None:
+    walk = _Walk(job, anywhere)
     with loop(0, job.load(_COUNT)) as k:
         walk.digest.value = constant(0, I64)
         for role in (_PARAMS, _GRADS):
             walk.tensor(walk.call("PyList_GetItem", I64, job.load(role), k), role)
         walk.state(walk.call("PyList_GetItem", I64, job.load(_STATES), k))
-        Pointer(job.load(_RESULT), I64).store(k, walk.digest.value)
+        job.store(k + _RESULTS, walk.digest.value)
     job.store(_ODD, walk.odd.value)
 
 
 @functools.cache
-def _load() -> tuple[Callable[[int], None], Sequence[int]] | None:
-    """The function and the end of its job, or None on a platform that does not have what it needs."""
+def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] | None:
+    """The function and the constants in its job, or None on a platform that does not have what it needs."""
     sample = torch.empty(0, device="cpu")
     words = (ctypes.c_uint64 * 3).from_address(id(sample))
     if (words[_TYPE], words[_HANDLE]) != (id(Tensor), sample._cdata):
@@ -134,25 +143,32 @@ def _load() -> tuple[Callable[[int], None], Sequence[int]] | None:
     except (OSError, AttributeError):
         return None
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(_compiled().address)  # this kind keeps the GIL
-    return describe, [id(Tensor), id(torch.nn.Parameter), id(dict), strided, *addresses]
+    describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(_compiled(anywhere).address)  # this kind keeps the GIL
+    return describe, array("q", [id(Tensor), id(torch.nn.Parameter), id(dict), strided, *addresses])
 
 
 @functools.cache  # the code lives as long as this object
-def _compiled() -> Any:
-    return compile_function(_describe, "describe")
+def _compiled(anywhere: bool) -> Any:
+    return compile_function(functools.partial(_describe, anywhere), "describe", anywhere)
 
 
-def tensor_digest(tensors: Sequence[Sequence[Any]]) -> bytes | None:
+def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> bytes | None:
     """Digest (params, grads, states): every address and size, and all else about weights and gradients.
 
-    A gradient's address counts only as there or not. None means that there is something unusual among them.
+    A gradient's address counts only as there or not. With `anywhere` that holds for all addresses, and state
+    is described as fully as the rest. None means that there is something unusual among them.
     """
-    if (loaded := _load()) is None:
+    if (loaded := _load(anywhere)) is None:
         return None
-    params, grads, _ = lists = list(map(list, tensors))
-    result = np.empty(len(params), np.int64)
-    job = np.array([*map(id, lists), len(result), result.ctypes.data, 0, *loaded[1]], np.int64)
-    loaded[0](job.ctypes.data)
-    is_odd = job[_ODD] or any(map(Tensor.is_neg, (*params, *grads)))
-    return None if is_odd else result.tobytes()
+    describe, constants = loaded
+    params, grads, states = lists = list(map(list, tensors))
+    job = array("q", [*map(id, lists), len(params), 0]) + constants
+    job.frombytes(bytes(8 * len(params)))
+    describe(job.buffer_info()[0])
+    if job[_ODD] or any(map(Tensor.is_neg, params + grads)):
+        return None
+    if anywhere:
+        values = list(itertools.chain.from_iterable(map(dict.values, states)))
+        if any(map(Tensor.is_neg, values)) or any(map(Tensor.is_inference, params + values)):
+            return None
+    return job[_RESULTS:].tobytes()

@@ -49,14 +49,14 @@ def get(name: str) -> Backend:
 
 
 @functools.cache
-def load_tensor_digest() -> Callable[[Tensors], bytes | None]:
+def load_tensor_digest() -> Callable[..., bytes | None]:
     """A quick way to describe many tensors. It may always answer None, and does if Numba cannot load."""
     try:
         from leanstep._compat.tensor_digest import tensor_digest
 
         tensor_digest(Tensors([], [], []))
     except Exception:  # imports and compilers fail with any type of exception
-        return lambda tensors: None
+        return lambda tensors, anywhere=False: None
     return tensor_digest
 
 

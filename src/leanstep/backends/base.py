@@ -124,6 +124,8 @@ class Inputs(NamedTuple):
     """The results of `on_matrix`, with the axes (tensors, matrices, rows, columns)."""
     entries: Entries | None = None
     """For a runner from `prepare_sparse`. There is at least one."""
+    overflow: Tensor | None = None
+    """Only for Triton's plain step: a flag on the device. If it is not zero, nothing changes."""
 
 
 class Runner(Protocol):

@@ -43,12 +43,8 @@ RATES = [int(upper, 16) << 16 | LOWER_HALF for upper in _UPPER_HALVES.split()]
 PER_BLOCK = 0xC13FA9A9
 """Advance of the noise from block to block: 2³² over the plastic number."""
 
-EPOCH_BITS = 5
 ROTATION = 100
-"""Every 2^EPOCH_BITS steps, the rates of a stream that rotates move on by so many places.
-
-As a multiple of 4, it keeps a GPU's loads of them aligned.
-"""
+"""By so many places a stream's rates move on. As a multiple of 4, it keeps a GPU's loads of them aligned."""
 
 HALF_TINY = 2.0**-14
 """The smallest normal float16. Subnormals have the same gaps as the binade that starts here."""
@@ -58,8 +54,8 @@ class Stream(NamedTuple):
     """Each array that is rounded has its own stream of noise."""
 
     number: int
-    rotates: bool
-    """Whether the elements trade their rates now and then.
+    rotation_bits: int = 0
+    """Unless it is 0, the elements trade their rates every 2^rotation_bits steps.
 
     Where a value swings by many gaps at each step, as a momentum does, each rate gives it a bias of its own
     under gradients that repeat. Values that creep gain more from keeping one rate.
@@ -67,7 +63,7 @@ class Stream(NamedTuple):
 
     @classmethod
     def of_slot(cls, position: int, signed: bool) -> "Stream":
-        return cls(2 + position, signed)
+        return cls(2 + position, 5 if signed else 0)
 
     @property
     def first_count(self) -> int:
@@ -79,12 +75,12 @@ class Stream(NamedTuple):
 
         `step` is a number, a tensor, or a value in a kernel.
         """
-        rotation = (step >> EPOCH_BITS) * ROTATION if self.rotates else 0
+        rotation = (step >> self.rotation_bits) * ROTATION if self.rotation_bits else 0
         return (16 * self.number + rotation) & (BLOCK - 1)
 
 
-GRADIENTS = Stream(0, rotates=True)
-WEIGHTS = Stream(1, rotates=False)
+GRADIENTS = Stream(0, rotation_bits=9)
+WEIGHTS = Stream(1)
 
 
 @functools.cache

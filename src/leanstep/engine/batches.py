@@ -149,6 +149,16 @@ class Batch:
         self._mode = torch.inference_mode if kind.is_inference else contextlib.nullcontext
         self._runners: list[Runner] = []
 
+    def can_drop_step(self, device: torch.device) -> bool:
+        """Whether a flag on this device can keep the step from changing anything."""
+        program = self.kind.program
+        is_plain = not (program.small_state or program.needs_shape)
+        return is_plain and (self.backends[-1], self.kind.route, self.kind.device) == (
+            "triton",
+            "direct",
+            device,
+        )
+
     def has_room_for(self, elements: int) -> bool:
         if whole := self.kind.whole:
             most = STACKED_ON_CPU if self.kind.device.type == "cpu" else STAGED_ELEMENTS
@@ -244,6 +254,12 @@ def _overlap_groups(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
             turn = turn + 1 if starts[k] < end else 0
             end = max(end, starts[k] + extent(params[k]))
         yield k, turn
+
+
+def may_overlap(params: Sequence[Tensor]) -> bool:
+    """Whether two of these plain tensors may share memory."""
+    spans = sorted(zip(map(Tensor.data_ptr, params), map(extent, params), strict=True))
+    return any(start + length > following for (start, length), (following, _) in itertools.pairwise(spans))
 
 
 def make_batches(

@@ -2,8 +2,6 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from leanstep._compat.signals import get_handler, set_handler
@@ -12,20 +10,28 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") i
 """Job schedulers send the last two before they stop a run."""
 
 
-@contextmanager
-def deferred() -> Iterator[None]:
+class _Deferred:
+    """A class, since a generator's time would count in a small step."""
+
+    def __enter__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._caught: dict[int, Any] = {}
+        try:
+            for number in _SIGNALS if threading.get_ident() == threading.main_thread().ident else ():
+                if callable(handler := get_handler(number)):
+                    self._handlers[number] = handler
+                    set_handler(number, self._caught.setdefault)
+        except BaseException:  # a handler that was not yet replaced has run
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for number in reversed(self._handlers):
+            set_handler(number, self._handlers[number])
+        for number, frame in self._caught.items():
+            self._handlers[number](number, frame)
+
+
+def deferred() -> _Deferred:
     """Run Python's signal handlers only when this context ends. They interrupt only the main thread."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handlers = {number: handler for number in _SIGNALS if callable(handler := get_handler(number))}
-    caught: dict[int, Any] = {}
-    try:
-        for number in handlers:
-            set_handler(number, caught.setdefault)
-        yield
-    finally:
-        for number in reversed(handlers):
-            set_handler(number, handlers[number])
-        for number, frame in caught.items():
-            handlers[number](number, frame)
+    return _Deferred()

@@ -1,6 +1,7 @@
 """The base of every optimizer: how it is built, copied and stepped."""
 
 import copy
+import inspect
 import os
 import threading
 import warnings
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._compat.torch_private import NoGrad, ParamsT, Partition, enclosing_partition
+from leanstep._compat import grad_scaler
+from leanstep._compat.torch_private import NoGrad, ParamsT, Partition, enclosing_partition, scaler_overflow
 from leanstep.engine import backward, guards, hyperparams, interrupts
 from leanstep.engine.group_list import Groups
 from leanstep.engine.hyperparams import HyperparamSpec, Options
@@ -137,6 +139,8 @@ class Optimizer(Saving, StateAccess):
     @torch.compiler.disable  # the step is fused already, and a compiler cannot see through raw addresses
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have gradients, and return the closure's result."""
+        overflow = scaler_overflow(self) if self._stepper.expects_overflow else None
+        self._stepper.expects_overflow = False
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -149,7 +153,12 @@ class Optimizer(Saving, StateAccess):
             else:
                 groups = self._groups()
                 rest = self._stepper.singles.remaining(groups)
-                self._update(groups, None if rest is None else (0, rest))
+                bucket = None if rest is None else (0, rest)
+                if overflow is None:
+                    self._update(groups, bucket)
+                else:
+                    hyperparams.max_norm(self.param_groups)
+                    self._stepper.step(groups, self.state, self._placement, bucket, overflow)
         return loss
 
     @torch.compiler.disable
@@ -219,7 +228,13 @@ class Optimizer(Saving, StateAccess):
         """GradScaler asks this first in its step(), which is our only sign of it."""
         if self._steps_in_backward():
             raise guards.scaler_refusal()
-        return False
+        cls = type(self)
+        is_own_step = (
+            inspect.unwrap(cls.step) is inspect.unwrap(Optimizer.step) and cls._update is Optimizer._update
+        )
+        can_drop = is_own_step and self._stepper.can_drop_step(self._placement)
+        self._stepper.expects_overflow = can_drop and grad_scaler.take_over(self)
+        return self._stepper.expects_overflow
 
     def set_offload(
         self,

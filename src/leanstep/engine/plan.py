@@ -113,8 +113,10 @@ class Plan:
     outline: Any
     keys: frozenset[str]
     fingerprints: list[Fingerprint] | None
-    """None if the plan cannot be used again."""
+    """None if the plan cannot be used again, and empty once it has followed its tensors."""
     batches: list[Batch]
     versions: watch.Versions
     digest: bytes | None = None
     """Of tensors that had these fingerprints."""
+    form: Any = None
+    """All but the addresses, if the plan may follow its tensors to others."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import Partition
 from leanstep.backends import Inputs, load_tensor_digest
-from leanstep.engine import capture, interrupts, reduce
+from leanstep.engine import capture, interrupts, moves, reduce
 from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.batches import Batch
 from leanstep.engine.group_list import GroupReader, Groups
@@ -23,7 +23,6 @@ from leanstep.state.placement import Placement
 from leanstep.state.tensors import outside_inference_mode
 
 _MANY = 32
-"""From so many tensors on, a native digest of them repays loading it."""
 
 
 class Stepper:
@@ -49,6 +48,8 @@ class Stepper:
         self.thread = threading.current_thread()
         """The one that called step() last."""
         self.backward: BackwardHandle | None = None
+        self.expects_overflow = False
+        """GradScaler is about to call step(), whether or not the gradients have overflowed."""
         self.totals: list[Tensor] = []
         """The latest step's totals over all tensors. With max_grad_norm, the first is the squared norm."""
 
@@ -71,14 +72,27 @@ class Stepper:
             name for plan in self._plans.values() for x in plan.batches if x.elements for name in x.backends
         }
 
+    def can_drop_step(
+        self, placement: Placement, number: int = 0, device: torch.device | None = None
+    ) -> bool:
+        """Whether the latest plan can follow a flag on its device, which the host does not read."""
+        batches = self._plans[number].batches if number in self._plans else []
+        if not batches or placement.is_in_use or self.partition:
+            return False
+        return all(batch.can_drop_step(device or batches[0].kind.device) for batch in batches)
+
     def step(
         self,
         groups: Groups,
         states: States,
         placement: Placement,
         bucket: tuple[int, Groups] | None = None,
+        overflow: Tensor | None = None,
     ) -> None:
-        """Check every tensor, and only then change anything. A `bucket` is a number and parts of groups."""
+        """Check every tensor, and only then change anything. A `bucket` is a number and parts of groups.
+
+        If `overflow`, GradScaler's flag, is not zero, the step is dropped.
+        """
         number, parts = bucket or (0, groups)
         capturing = capture.is_capturing()
         with self.lock, outside_inference_mode():
@@ -89,9 +103,16 @@ class Stepper:
                 self._records.clear()
                 for old in self._plans.values():
                     old.fingerprints = None
-            if (plan := self._plans.get(number)) and _still_holds(plan, work):
+                    old.form = None
+            is_first = number not in self._plans
+            plan = self._reusable_plan(number, work, placement)
+            if overflow is not None and not (plan and self.can_drop_step(placement, number, overflow.device)):
+                if overflow.item():
+                    return
+                overflow = None
+            if plan:
                 with interrupts.deferred():
-                    self._run(work, plan.batches, groups)
+                    self._run(work, plan.batches, groups, overflow)
                 return
             if len(self._records) > 2 * sum(len(group.params) for group in groups):  # they were replaced
                 self._records.clear()
@@ -107,11 +128,24 @@ class Stepper:
                     for device in {batch.kind.device for batch in planner.batches} - self._skipped.keys():
                         self._skipped[device] = torch.zeros((), dtype=torch.int64, device=device)
                 if not capturing:
+                    plan.form = moves.form_of(work) if not is_first and _takes_digests(plan, work) else None
                     self._plans[number] = plan
                 self._run(work, planner.batches, groups)
             self._captured |= capturing
 
-    def _run(self, work: Work, planned: list[Batch], groups: Groups) -> None:
+    def _reusable_plan(self, number: int, work: Work, placement: Placement) -> Plan | None:
+        plan = self._plans.get(number)
+        if plan is None or _still_holds(plan, work):
+            return plan
+        if placement.is_in_use or not moves.have_only_moved(plan, work):
+            return None
+        del self._plans[number]
+        for param in work.params:
+            self._records.pop(id(param), None)
+        self._plans[number] = moves.follow(plan, work)
+        return self._plans[number]
+
+    def _run(self, work: Work, planned: list[Batch], groups: Groups, overflow: Tensor | None = None) -> None:
         inputs = [x.inputs(work.groups, work.tensors, self._skipped[x.kind.device]) for x in planned]
         self.totals = []
         ready: Iterable[tuple[Batch, Inputs]] = zip(planned, inputs, strict=True)
@@ -126,7 +160,7 @@ class Stepper:
                 self._captured or capture.is_capturing(),
             )
         for batch, own in ready:
-            batch.step(work.tensors, own)
+            batch.step(work.tensors, own if overflow is None else own._replace(overflow=overflow))
             del own  # it may hold a stack of matrices
         # Kernels write behind autograd's back, and it must still refuse a graph built on old weights.
         torch.autograd.graph.increment_version(work.params)
@@ -135,10 +169,15 @@ class Stepper:
             reduce.share_accumulators(work)
 
 
+def _takes_digests(plan: Plan, work: Work) -> bool:
+    """A native digest repays loading Numba only with many tensors."""
+    return len(work.params) >= _MANY or any("numba" in batch.backends for batch in plan.batches)
+
+
 def _still_holds(plan: Plan, work: Work) -> bool:
     if plan.fingerprints is None or plan.outline != work.outline or not plan.versions.are_unchanged():
         return False
-    digest = load_tensor_digest()(work.tensors) if len(work.params) >= _MANY else None
+    digest = load_tensor_digest()(work.tensors) if _takes_digests(plan, work) else None
     if digest is None or digest != plan.digest:
         if plan.fingerprints != fingerprints(plan.keys, work.tensors):
             return False

@@ -76,6 +76,11 @@ class Placement:
         away = self.offload == "disk" or (self.offload == "host" and _on_gpu(param))
         return away and id(param) not in self._resident
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any state is, or should be, away from its parameter."""
+        return bool(self.offload or self._regions)
+
     def _place_of(self, tensor: Tensor) -> tuple[str, str | None] | None:
         if not self._regions:
             return None

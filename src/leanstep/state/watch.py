@@ -4,6 +4,7 @@ Codes mean something only beside their own scales, so we remember which tensors 
 references are weak: a framework that moves the state away must get the memory back.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,16 +26,29 @@ _records: dict[int, "Record"] = {}
 class Watch(weakref.ref):
     """One state tensor as we left it. If it is freed before its `companions`, its values are kept."""
 
+    __slots__ = (
+        "_address",
+        "_bytes",
+        "_companions",
+        "_dtype",
+        "_kept",
+        "_shape",
+        "_storage",
+        "_view",
+        "_writes",
+    )
+
     def __new__(cls, tensor: Tensor, companions: Sequence[weakref.ref]) -> "Watch":
         return super().__new__(cls, tensor, cls._keep_values)
 
     def __init__(self, tensor: Tensor, companions: Sequence[weakref.ref]) -> None:
         self._companions = companions
-        self._storage = weakref.ref(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        self._storage = weakref.ref(storage)
         self._dtype = tensor.dtype
         self._shape = tensor.shape
-        self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
-        self._bytes = tensor.untyped_storage().nbytes()
+        self._view = tensor.storage_offset(), self._shape, tensor.stride()
+        self._bytes = storage.nbytes()
         self._address = tensor.data_ptr()
         self._writes = write_count(tensor)
         self._kept: Tensor | None = None
@@ -106,18 +120,20 @@ def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
     scales = _first_scales(state, slots)
     if scales is None or scales.is_inference():
         return
-    quantized = [name for name in slots if is_plain(state.get(scale_key(name)))]
-    relative_to = (slots[name].relative_to for name in quantized)
-    squares = [name for name in relative_to if name and is_plain(state.get(name))]  # perhaps not quantized
-    for name in quantized:
-        vars(state[scale_key(name)]).setdefault(SHAPE_ATTRIBUTE, tuple(local_real_view(param).shape))
+    shape = tuple(local_real_view(param).shape)
+    watched: dict[str, Any] = {}
+    for name, slot in slots.items():
+        if is_plain(own_scales := state.get(key := scale_key(name))):
+            vars(own_scales).setdefault(SHAPE_ATTRIBUTE, shape)
+            watched[key] = own_scales
+            watched[name] = state[name]
+            if slot.relative_to and is_plain(squares := state.get(slot.relative_to)):  # perhaps not quantized
+                watched[slot.relative_to] = squares
+    companions = [weakref.ref(scales, functools.partial(_records.pop, id(scales)))]
     # The step count is the first to go when all is moved or freed. A GPU's codes are then not worth a copy.
-    companions = [scales] if state[quantized[0]].is_cpu else [scales, state["step"]]
-    references = list(map(weakref.ref, companions))
-    if id(scales) not in _records:
-        weakref.finalize(scales, _records.pop, id(scales)).atexit = False
-    keys = dict.fromkeys((*map(scale_key, quantized), *quantized, *squares))
-    _records[id(scales)] = {key: Watch(state[key], references) for key in keys}
+    if not all(tensor.is_cpu for tensor in watched.values()):
+        companions.append(weakref.ref(state["step"]))
+    _records[id(scales)] = {key: Watch(tensor, companions) for key, tensor in watched.items()}
 
 
 class Versions:

@@ -112,9 +112,9 @@ class NumbaRunner:
             self.kernels["advance"].ctypes(self.address)
         arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
         self.arrays[job.OPERANDS][:] = arrays.table if arrays else list(map(Tensor.data_ptr, tensors.grads))
-        self.job[job.CLAIMED : job.SKIPPED + 1] = 0
+        self.job[job.CLAIMED : job.SKIPPED + 1].fill(0)
         self._sweep(1 if self.is_small else torch.get_num_threads())
-        if count := int(self.job[job.SKIPPED]):
+        if count := self.job.item(job.SKIPPED):
             inputs.skipped.add_(count)
         if self.pass_.sweep != "sums":
             return arrays.results() if arrays else ()

@@ -65,6 +65,8 @@ class Block(NamedTuple):
     coefficients: list[Value]
     arrays: list[Pointer]
     """The values of the vectors and matrices, for each element."""
+    later: list[Pointer]
+    """Further blocks to prefetch."""
 
     def _read(self, i: Value, is_plain: bool = False) -> tuple[list[Value], list[Value]]:
         """A vector's weights as stored, and its weights, gradients and state as float32."""
@@ -113,6 +115,8 @@ class Block(NamedTuple):
         with loop(0, BLOCK, LANES) as i:
             for array in self._upcoming():
                 array.prefetch(i + AHEAD, LANES)
+            for array in self.later:
+                array.prefetch(i, LANES)
             _, old = self._read(i, is_plain)
             given = [*old, *self.coefficients, *(widen(x.load(i, LANES), self.order) for x in self.arrays)]
             results = self.spec.pass_.elements.evaluate(given, operations(F32, LANES))

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from leanstep.llvm.vectors import BYTES, I16, I32, Pointer, Value, loop, maximum, minimum
+from leanstep.llvm.vectors import BYTES, I16, I32, I64, Pointer, Value, loop, maximum, minimum, where
 
-_UNROLLED = 8
+_TILE = 8
+"""So many channels at so many places are transposed in registers."""
 
 
 def describe(tensor: Tensor) -> tuple[int, int]:
@@ -19,27 +20,68 @@ def describe(tensor: Tensor) -> tuple[int, int]:
     return (tensor.numel(), 1) if tensor.is_contiguous() else (tensor.shape[1], math.prod(tensor.shape[2:]))
 
 
+def _transpose(rows: list[Value]) -> list[Value]:
+    """Interleave 1, 2 and then 4 lanes at a time. Shuffles are quickest within 16 bytes."""
+    within = 16 // BYTES[rows[0].element]
+    for group in (1, 2, 4):
+        span = max(within, 2 * group)
+        lower = [
+            start + first + other + k
+            for start in range(0, _TILE, span)
+            for first in range(0, span // 2, group)
+            for other in (0, _TILE)
+            for k in range(group)
+        ]
+        pairs = [(rows[k], rows[k + group]) for k in range(_TILE) if not k & group]
+        rows = [a.pick((lane + half for lane in lower), b) for a, b in pairs for half in (0, span // 2)]
+    return rows if within == _TILE else rows[::2] + rows[1::2]
+
+
+def _copy_tiles(
+    memory: Pointer, ordered: Pointer, shape: Pointer, low: Value, high: Value, back: bool
+) -> None:
+    """Of one filter, the channels from `low` to `high` at all places that fill a tile."""
+    channels, area = map(shape.load, range(2))
+    with loop(low, high, _TILE) as channel, loop(0, area & -_TILE, _TILE) as place:
+        here = [memory + ((place + k) * channels + channel) for k in range(_TILE)]
+        there = [ordered + ((channel + k) * area + place) for k in range(_TILE)]
+        sources, targets = (there, here) if back else (here, there)
+        for target, row in zip(targets, _transpose([x.load(0, _TILE) for x in sources]), strict=True):
+            target.store(0, row)
+
+
+def _copy_run(run: Pointer, spread: Pointer, area: Value, low: Value, high: Value, back: bool) -> None:
+    """Of one filter at one place, the channels from `low` to `high`."""
+    middle = low + ((high - low) & -_TILE)
+    for begin, end, count in ((low, middle, _TILE), (middle, high, 1)):
+        with loop(begin, end, count) as channel:
+            here = run + channel
+            there = spread + channel * area
+            for k in range(count):
+                if back:
+                    here.store(k, there.load(area * k))
+                else:
+                    there.store(area * k, here.load(k))
+
+
 def _copy(memory: Pointer, ordered: Pointer, shape: Pointer, start: Value, stop: Value, back: bool) -> None:
     channels, area = map(shape.load, range(2))
     size = channels * area
-    with loop(start / size * size, stop, size) as first, loop(0, area) as place:
-        low, high = (
-            (x - place + area - 1) / area for x in (maximum(start - first, 0), minimum(stop - first, size))
-        )
-        run = memory + (first + place * channels)
-        spread = ordered + (first + place)
-        middle = low + ((high - low) & -_UNROLLED)
-        for begin, end, count in ((low, middle, _UNROLLED), (middle, high, 1)):
-            with loop(begin, end, count) as channel:
-                here = run + channel
-                there = spread + channel * area
-                if not back:
-                    here.prefetch(channels, 1)  # the next run starts there
-                for k in range(count):
-                    if back:
-                        here.store(k, there.load(area * k))
-                    else:
-                        there.store(area * k, here.load(k))
+    with loop(start / size * size, stop, size) as first:
+        begin = maximum(start - first, 0)
+        end = minimum(stop - first, size)
+        tiles_begin = (begin + area - 1) / area
+        tiles_end = tiles_begin + (maximum(end / area - tiles_begin, 0) & -_TILE)
+        _copy_tiles(memory + first, ordered + first, shape, tiles_begin, tiles_end, back)
+        tiled_places = where(tiles_begin < tiles_end, area & -_TILE, 0)
+        edges = [(x / area, x - x / area * area) for x in (begin, end)]
+        with loop(0, area) as place:
+            low, high = (channel + (place < rest).convert("zext", I64) for channel, rest in edges)
+            is_tiled = place < tiled_places
+            skipped = [where(is_tiled, x, high) for x in (tiles_begin, tiles_end)]
+            with loop(0, is_tiled.convert("zext", I64) + 1) as side:
+                span = where(side == 0, low, skipped[1]), where(side == 0, skipped[0], high)
+                _copy_run(memory + (first + place * channels), ordered + (first + place), area, *span, back)
 
 
 @contextmanager

@@ -43,10 +43,14 @@ class _Piece(NamedTuple):
     stop: Value
     scratch: Pointer | None = None
     """This thread's own memory, if the kernel needs any."""
+    lead: Value | int = 0
+    """The elements from here to this thread's next piece, if that is in the same tensor."""
 
 
 def piece_size(spec: KernelSpec) -> int:
     """Elements that a thread claims at a time."""
+    if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
+        return 64 * BLOCK  # the cache must also hold their copies, and the next piece
     return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
 
 
@@ -94,8 +98,14 @@ def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
             tensor.value += 1
         row = _row(spec, job, tensor.value)
         stop = minimum(start() + piece_size(spec), row.load(SIZE))
-        yield _Piece(piece.value, tensor.value, row, start(), stop, scratch)
-        piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
+        if spec.channels_last:
+            following = job.atomic("add", fields.CLAIMED, constant(1, I64))
+            lead = (following - piece.value) * piece_size(spec)
+            yield _Piece(piece.value, tensor.value, row, start(), stop, scratch, lead)
+            piece.value = following
+        else:
+            yield _Piece(piece.value, tensor.value, row, start(), stop, scratch)
+            piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
 
 
 @contextmanager
@@ -123,7 +133,7 @@ def _in_order(
 @contextmanager
 def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Value, Block, Noise]]:
     """Loop over a piece's blocks: each one's first index, the block, and the dither of its weights."""
-    _, tensor, row, start, stop, _ = piece
+    _, tensor, row, start, stop, *_ = piece
     order = order_for(spec)
     count = Pointer(row.load(STEP), I64).load(0)
     streams = [dither.WEIGHTS, *(slot.stream for slot in spec.slots)]
@@ -138,6 +148,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
     arrays += [(codes[k], x.codec.codes_per_block) for k, x in enumerate(spec.layout) if x.every == 1]
     if spec.pass_.reads_weights:
         arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
+    # The copies into order would wait for memory, which would idle while the blocks are stepped.
+    copied = [arrays[0][0], *[arrays[-1][0]] * spec.pass_.reads_weights] if spec.channels_last else []
     with _in_order(spec, job, piece, arrays) as arrays, loop(start, stop, BLOCK) as first:
         number = first >> (BLOCK.bit_length() - 1)
         parts = [(array + number * n, n) for array, n in arrays]
@@ -160,7 +172,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
                 if slot.reference:
                     emitters[slot.reference].dependents.append(emitters[slot.name])
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
-            block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients, given)
+            later = [array + (first + piece.lead) for array in copied]
+            block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients, given, later)
             yield first, block, noises[dither.WEIGHTS].of_block(number)
 
 

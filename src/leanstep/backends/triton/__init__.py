@@ -152,22 +152,36 @@ class TritonRunner:
         self.hyperparams = Upload(torch.float64, self.device)
         self.owners = _owners(self.table[:, FIRST], self.tiles)
         self.arrays: operands.Arrays | None = None
+        self.active = self.table
+        """The table of the present step."""
         self._addresses(tensors.grads)
+
+    @functools.cached_property
+    def _idle(self) -> tuple[Tensor, Tensor]:
+        """A table with which a step changes nothing, and the step counts that it advances instead."""
+        counts = torch.zeros(len(self.rows), dtype=torch.int64, device=self.device)
+        table = self.table.clone()
+        table[:, SIZE].zero_()
+        table[:, STEP] = torch.arange(len(counts), device=self.device) * counts.itemsize + counts.data_ptr()
+        return table, counts
 
     def _addresses(self, grads: Sequence[Tensor]) -> Tensor:
         return self.grads.of(self.arrays.table if self.arrays else list(map(Tensor.data_ptr, grads)))
 
     def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         """How many tiles each launch covers, and the tables that a kernel takes for them."""
-        yield self.tiles, (self.table, self.owners, self._addresses(tensors.grads), self.coefficients)
+        yield self.tiles, (self.active, self.owners, self._addresses(tensors.grads), self.coefficients)
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         with _on(self.device):
+            self.active = self.table
+            if inputs.overflow is not None:
+                self.active = torch.where(inputs.overflow != 0, self._idle[0], self.table)
             if self.spec.pass_.advances:
                 hyperparams = self.hyperparams.of_mixed(inputs.hyperparams)
                 scalars = inputs.scalars if self.spec.pass_.scalars else hyperparams
                 advance = kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)]
-                tables = self.table, hyperparams, scalars, self.coefficients
+                tables = self.active, hyperparams, scalars, self.coefficients
                 advance(*tables, len(self.rows), **self.constants.advance)
             try:
                 return self._sweep(tensors, inputs)

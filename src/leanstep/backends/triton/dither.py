@@ -8,12 +8,12 @@ from leanstep.codecs import dither
 
 PER_BLOCK = tl.constexpr(dither.PER_BLOCK)
 LOWER_HALF = tl.constexpr(dither.LOWER_HALF)
-EPOCH_BITS = tl.constexpr(dither.EPOCH_BITS)
+ROTATION = tl.constexpr(dither.ROTATION)
 
 
 def constants(stream: dither.Stream) -> tuple[int, int, int]:
     """What `open_stream` takes."""
-    return stream.first_rate(0), dither.ROTATION * stream.rotates, stream.first_count
+    return stream.first_rate(0), stream.rotation_bits, stream.first_count
 
 
 GRADIENT_STREAM = tl.constexpr(constants(dither.GRADIENTS))
@@ -24,7 +24,7 @@ WEIGHT_STREAM = tl.constexpr(constants(dither.WEIGHTS))
 def open_stream(rates: tl.tensor, count: tl.tensor, STREAM: tl.constexpr) -> tuple:
     first = STREAM[0]
     if STREAM[1]:
-        first = tl.multiple_of(((count.to(tl.int32) >> EPOCH_BITS) * STREAM[1] + first) & (BLOCK - 1), 4)
+        first = tl.multiple_of(((count.to(tl.int32) >> STREAM[1]) * ROTATION + first) & (BLOCK - 1), 4)
     return rates + first, count.to(tl.uint32) + STREAM[2]
 
 

@@ -63,7 +63,7 @@ def _find_tile(
     first = (tl.program_id(0) - tl.load(row + FIRST)) * TILE
     own = operands + number * KERNEL.operands
     tensor = row, tl.load(own), coefficients + number * KERNEL.coefficients, own
-    return tensor, first, tl.minimum(tl.load(row + SIZE) - first, TILE).to(tl.int32)
+    return tensor, first, tl.minimum(tl.maximum(tl.load(row + SIZE) - first, 0), TILE).to(tl.int32)
 
 
 @triton.jit

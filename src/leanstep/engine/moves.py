@@ -1,0 +1,45 @@
+"""Keep a plan when its tensors have only moved, as when an RL trainer offloads them between steps."""
+
+import itertools
+from typing import Any
+
+from torch import Tensor
+
+from leanstep.backends import load_tensor_digest
+from leanstep.engine import batches
+from leanstep.engine.plan import Plan, Work
+from leanstep.state import watch
+from leanstep.state.schema import WIDTH_KEY
+
+
+def form_of(work: Work) -> Any:
+    """All that the checks of a plan rely on, except for addresses. None if that is not known."""
+    if any(WIDTH_KEY in state for state in work.tensors.states):  # its value counts too
+        return None
+    digest = load_tensor_digest()(work.tensors, anywhere=True)
+    return digest and (digest, list(map(id, work.params)), work.outline)
+
+
+def have_only_moved(plan: Plan, work: Work) -> bool:
+    """Whether the tensors are like those that were checked, share no memory, and were not edited."""
+    if plan.form is None or plan.form != form_of(work):
+        return False
+    params, _, states = work.tensors
+    addresses = list(filter(None, map(Tensor.data_ptr, itertools.chain(*(x.values() for x in states)))))
+    if len(set(addresses)) < len(addresses) or batches.may_overlap(params):
+        return False
+    slots = work.groups[0].config.rule.slots
+    return not any(watch.is_edited(state, slots) for state in states)
+
+
+def follow(plan: Plan, work: Work) -> Plan:
+    """The plan for tensors that have only moved. The old one is spent."""
+    slots = work.groups[0].config.rule.slots
+    for param, state in zip(work.params, work.tensors.states, strict=True):
+        if not watch.is_known(state, slots):
+            watch.trust(state, slots, param)
+    for batch in plan.batches:
+        batch.prepare(work.tensors)
+    versions = watch.Versions(work.tensors.states, slots)
+    digest = load_tensor_digest()(work.tensors)
+    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form)
