@@ -32,10 +32,10 @@ COMPILED_PEERS = "torch-compiled", "torchao", "torchao-4"
 """Their first step takes up to a minute, so they come last, each in a job of its own."""
 
 TARGETS = [
-    ("llama-fp32", "of copy", "at least", 0.85),
-    ("llama-bf16", "of copy", "at least", 0.75),
+    ("llama-fp32", "of copy", "at least", 0.90),
+    ("llama-bf16", "of copy", "at least", 0.85),
     ("llama-fp32", "time / torch", "at most", 0.5),
-    ("lora", "time / torch", "at most", 0.25),
+    ("lora", "time / torch", "at most", 0.20),
 ]
 
 

@@ -20,7 +20,7 @@ from helpers import run_python
 from torch import nn
 
 import leanstep
-from leanstep._compat import callers, dispatch, signals, torch_private
+from leanstep._compat import callers, dispatch, grad_scaler, signals, torch_private
 
 pytestmark = pytest.mark.filterwarnings("error:leanstep does not know")
 CLIP_FUNCTIONS = "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"
@@ -613,3 +613,21 @@ def test_cgutils_typed_pointers_intrinsic_names_and_loop_metadata_compile(llvm):
         job.store(0, scratch.load(0, 4))
 
     assert run_kernel(jit.compile_function(emit, "largest"), 5, 5, 5, 5) == [5, 9, 5, 9]
+
+
+def test_grad_scaler_step_has_the_variables_that_take_over_reads():
+    answers = []
+
+    class Asking(torch.optim.SGD):
+        @property
+        def _step_supports_amp_scaling(self):
+            answers.append(grad_scaler.take_over(self))
+            return False
+
+    param = torch.nn.Parameter(torch.zeros(3))
+    optimizer = Asking([param], 1)
+    torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert answers == [True] and param.tolist() == [-1] * 3

@@ -50,6 +50,21 @@ def test_an_expression_means_what_it_does_in_torch(target, name):
     torch.testing.assert_close(param.detach(), expected.float(), rtol=2e-5, atol=2e-6)
 
 
+def test_clamp_size_takes_any_extents_and_either_sign_of_the_limit(target):
+    def update(p, g, state, hp):
+        by_elements = ops.clamp_size(g, p) + ops.clamp_size(0.5, g)
+        return by_elements + ops.clamp_size(g, -hp.lr) + ops.clamp_size(-3, hp.lr) + ops.clamp_size(p, 1)
+
+    param, grad = make_params([(2500,)] * 2, device=target.device)
+    p = param.detach().clone()
+    param.grad = g = grad.detach()
+    optimizer_of(update)([param], 0.25, backend=target.backend).step()
+    expected = (
+        g.clamp(-p.abs(), p.abs()) + g.abs().clamp(max=0.5) + g.clamp(-0.25, 0.25) - 0.25 + p.clamp(-1, 1)
+    )
+    torch.testing.assert_close(param.detach(), expected)
+
+
 def adam_like(p, g, state, hp):
     state.m = ops.ema(state.m, g, 0.9)
     state.v = ops.ema(state.v, g * g, 0.99)

@@ -8,6 +8,7 @@ from helpers import assert_same_run, make_params, plant, run_python, train, unch
 
 import leanstep
 from leanstep.backends import self_check
+from leanstep.codecs.core_window import Grid
 
 pytestmark = pytest.mark.emulated
 
@@ -54,6 +55,13 @@ def test_a_wrong_kernel_is_refused_by_name_with_nothing_changed(name, spoil):
     for _ in range(2):
         with unchanged(optimizer), pytest.raises(RuntimeError, match=f"failed its self-check.*{message}"):
             train(optimizer, 1)
+
+
+def test_the_check_takes_a_block_with_a_core_through_the_kernel(spoil):
+    starts = []
+    spoil(lambda x, _: starts.append(Grid.of(x.states[0]["exp_avg_sq_scale"]).start.nonzero().tolist()))
+    train(leanstep.AdamW(make_params(), backend="triton"), 1)
+    assert [self_check.OUTLIER // 256] in starts[0]
 
 
 @pytest.mark.parametrize("build", [lambda p, **x: leanstep.AdamW(p, max_grad_norm=1, **x), leanstep.LAMB])

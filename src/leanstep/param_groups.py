@@ -84,7 +84,7 @@ def parameter_groups(
     if not isinstance(selectors, Mapping) or not all(isinstance(key, type | str) for key in selectors):
         example = "{nn.Embedding: 32}"
         raise TypeError(f"state_bits maps module classes or name patterns to widths, as in {example}.")
-    bits_of = {key: parsers.one_of(32, 16, 8, 4)("state_bits", bits) for key, bits in selectors.items()}
+    bits_of = {key: parsers.any_bits("state_bits", bits) for key, bits in selectors.items()}
     all_owners = owners_by_parameter(model)
     use_muon = parsers.flag("use_muon", use_muon)
     heads = _output_parameters(model) if use_muon else set()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanstep.engine import interrupts, packing
 from leanstep.engine.optimizer import Optimizer
-from leanstep.optimizers.adam import Adam, AdamW, is_bounded
+from leanstep.optimizers.adam import Adam, AdamW, can_take_four_bits
 from leanstep.state.schema import WIDTH_KEY
 
 _OPTIONS = "lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"
@@ -70,7 +70,7 @@ def apply(optimizer: Any, widths: Mapping[Tensor, int], packed: Collection[Tenso
     if widths and widths.keys().isdisjoint(params):
         raise ValueError("The model has none of the optimizer's parameters. Pass the model that it trains.")
     for number, group in enumerate(optimizer.param_groups):
-        if (group["amsgrad"] or not is_bounded(group)) and 4 in map(widths.get, group["params"]):
+        if not can_take_four_bits(group) and 4 in map(widths.get, group["params"]):
             raise ValueError(
                 f"Group {number} has amsgrad, or betas with β₁² ≥ β₂, and so cannot take 4 bits. Ask the "
                 "report for a lower max_error, or a larger max_bytes."

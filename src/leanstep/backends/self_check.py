@@ -21,8 +21,12 @@ from leanstep.state.schema import accumulator_key, accumulators, reduced_shape
 
 CPU = torch.device("cpu")
 
-SHAPES = (17, 256), (9, 3, 77), (45,)
-"""The first has a clean tile, a tile with a NaN and a part of one. The others end in a part of a block."""
+SHAPES = (25, 256), (9, 3, 77), (45,)
+"""The first has a clean tile, one with a NaN, one with OUTLIER, and a part of one. The others end in a part
+of a block."""
+
+OUTLIER = 5 + 45 * 97
+"""An element with tiny state and no gradient, which gives its block a core."""
 
 MATRICES = 2, 35, 80
 """The shape of all three, for a pass that uses shapes."""
@@ -121,6 +125,8 @@ def _synthesize(spec: KernelSpec) -> Named:
         state = {key: torch.zeros(x, dtype=dtype, device=CPU) for key, (x, dtype) in wanted.items()}
         state["step"] = torch.tensor(number + 1, device=CPU)
         values = {name: draw(size) if x.signed else draw(size).exp() for name, x in spec.pass_.slots.items()}
+        for name, slot in spec.pass_.slots.items():
+            values[name][OUTLIER : OUTLIER + 1] *= 1e-6 if slot.signed else 1e-12
         values[residual.KEY] = draw(size).mul(20).round()
         blocks = {name: to_blocks(x) for name, x in values.items()}
         spec.layout.write(state, [(slice(0, size), blocks)], state["step"], {})

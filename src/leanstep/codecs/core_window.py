@@ -63,14 +63,6 @@ def _count(conditions: Tensor) -> Tensor:
     return conditions.sum(1, keepdim=True, dtype=torch.int32)
 
 
-def _find_range(bits: Tensor, is_positive: Tensor, trials: Tensor) -> _Range:
-    top = bits.amax(1, keepdim=True)
-    low = torch.where(is_positive, bits, top).amin(1, keepdim=True) >> 16
-    top = (top + 0xFFFF) >> 16
-    cells = -(-top >> trials) - (low >> trials)
-    return _Range(top, low, _count(cells > 254), _count(cells > FEWEST_CELLS))
-
-
 def _fit(values: _Range, has_core: Tensor, fine: Tensor, first: Tensor) -> Grid:
     """A core begins at the coarse point below the word `first`, or as near to that as it can."""
     coarse = torch.where(has_core, values.coarse, values.plain)
@@ -98,6 +90,35 @@ def _round(bits: Tensor, is_positive: Tensor, noise: Tensor, grid: Grid) -> tupl
     return codes.to(torch.uint8).mul_(is_positive), grid.scale
 
 
+def _fit_mean(bits: Tensor, is_positive: Tensor, found: _Range) -> Grid:
+    mean = _count(bits >> 16) // _count(is_positive).clamp(min=1)
+    fine = _count(CORE // 2 << _trials(bits) < torch.minimum(found.top - mean, mean - found.low))
+    first = mean - (CORE // 2 << fine.clamp(min=found.coarse - DEEPEST)) + (1 << found.coarse >> 1)
+    return _fit(found, fine + 2 <= found.plain, fine, first)
+
+
+def _fit_exactly(bits: Tensor, is_positive: Tensor, found: _Range) -> Grid:
+    """The grid that the values lie on, if they were decoded."""
+    words = bits >> 16
+    lowest_bit = torch.where(is_positive, words & -words, 1 << 16).amin(1, keepdim=True)
+    fine = _count(2 << _trials(bits) <= lowest_bit)
+    is_inside = words & ((1 << found.coarse) - 1) > 0
+    first = torch.where(is_inside, words, found.top).amin(1, keepdim=True)
+    return _fit(found, fine < found.plain, fine, first)
+
+
+def _survey(values: Tensor) -> tuple[Tensor, Tensor, _Range]:
+    """The bits, which of them are positive, and their range."""
+    bits = flush(values).view(torch.int32).clamp_(min=0)
+    is_positive = bits > 0
+    top = bits.amax(1, keepdim=True)
+    low = torch.where(is_positive, bits, top).amin(1, keepdim=True) >> 16
+    top = (top + 0xFFFF) >> 16
+    trials = _trials(bits)
+    cells = -(-top >> trials) - (low >> trials)
+    return bits, is_positive, _Range(top, low, _count(cells > 254), _count(cells > FEWEST_CELLS))
+
+
 class CoreWindow(Window):
     """A block gets a core if one of a quarter of the plain gap reaches from its mean to the nearer extreme.
 
@@ -107,28 +128,14 @@ class CoreWindow(Window):
     name = "core_window8"
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        bits = flush(values).view(torch.int32).clamp_(min=0)
-        is_positive = bits > 0
-        trials = _trials(bits)
-        found = _find_range(bits, is_positive, trials)
-        mean = _count(bits >> 16) // _count(is_positive).clamp(min=1)
-        fine = _count(CORE // 2 << trials < torch.minimum(found.top - mean, mean - found.low))
-        first = mean - (CORE // 2 << fine.clamp(min=found.coarse - DEEPEST)) + (1 << found.coarse >> 1)
-        return _round(bits, is_positive, noise, _fit(found, fine + 2 <= found.plain, fine, first))
+        bits, is_positive, found = _survey(values)
+        return _round(bits, is_positive, noise, _fit_mean(bits, is_positive, found))
 
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """As `encode`, but exact for values that were decoded. Rounding may have moved their mean."""
-        codes, scales = self.encode(values, noise, reference)
-        bits = flush(values).view(torch.int32).clamp_(min=0)
-        is_positive = bits > 0
-        trials = _trials(bits)
-        found = _find_range(bits, is_positive, trials)
-        words = bits >> 16
-        lowest_bit = torch.where(is_positive, words & -words, 1 << 16).amin(1, keepdim=True)
-        fine = _count(2 << trials <= lowest_bit)
-        is_inside = words & ((1 << found.coarse) - 1) > 0
-        first = torch.where(is_inside, words, found.top).amin(1, keepdim=True)
-        trial = _round(bits, is_positive, noise, _fit(found, fine < found.plain, fine, first))
+        bits, is_positive, found = _survey(values)
+        trial = _round(bits.clone(), is_positive, noise, _fit_exactly(bits, is_positive, found))
+        codes, scales = _round(bits, is_positive, noise, _fit_mean(bits, is_positive, found))
         is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
         return torch.where(is_exact, trial[0], codes), torch.where(is_exact, trial[1], scales)
 

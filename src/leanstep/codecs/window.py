@@ -8,6 +8,10 @@ from torch import Tensor
 
 from leanstep.codecs.base import Codec, flush
 
+STALL_SLOPE = 13
+STALL_OFFSET = 24
+"""1.625 in eighths, and 0.75 in thirty-seconds: see `stalls`."""
+
 
 def stalls(noise: Any, shift: Any) -> Any:
     """Whether this is one of the rare steps at which a block's values cannot fall by under half a gap.
@@ -16,7 +20,7 @@ def stalls(noise: Any, shift: Any) -> Any:
     mean rate on the way to the next. With n codes to a binade, one step in 1.625·n + 0.75 stalls. That was
     fitted to keep the mean of 1 / √v right. The arguments are tensors, or values in a kernel.
     """
-    return (noise & 0xFFFF) * ((13 << (25 - shift)) + 24) < 1 << 21
+    return (noise & 0xFFFF) * ((STALL_SLOPE << (25 - shift)) + STALL_OFFSET) < 1 << 21
 
 
 def least_offset(noise: Tensor, shift: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def with_common_options(rule: Rule) -> Rule:
 def parsers_of(rule: Rule) -> dict[str, parsers.Parser]:
     """The group options of an optimizer with this rule."""
     own = {name: kind.parser() for name, kind in rule.hyperparams.items()}
-    bits = {"state_bits": parsers.one_of(32, 16, 8, 4)} if rule.min_bits == 4 else {}
+    bits = {"state_bits": parsers.any_bits} if rule.min_bits == 4 else {}
     return {**own, **GROUP_PARSERS, **bits}
 
 

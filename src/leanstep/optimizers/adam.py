@@ -35,9 +35,12 @@ def is_bounded(group: Options) -> bool:
     return float(group["betas"][0]) ** 2 < float(group["betas"][1])
 
 
+def can_take_four_bits(group: Options) -> bool:
+    return is_bounded(group) and group.get("block_wise", True) and not group["amsgrad"]
+
+
 def _check(group: Options) -> None:
-    has_codec = is_bounded(group) and group.get("block_wise", True) and not group["amsgrad"]
-    if group["state_bits"] == 4 and not has_codec:
+    if group["state_bits"] == 4 and not can_take_four_bits(group):
         raise ValueError(
             "state_bits=4 has no code for amsgrad, block_wise=False, or betas with β₁² ≥ β₂. Use 8."
         )
@@ -56,7 +59,7 @@ def bias_corrections(state: State, hp: Hyperparams) -> tuple[Value, Value]:
 def clamp_momentum(state: State, hp: Hyperparams, root: Value) -> None:
     """No gradients can take exact moments further than this, by the Cauchy–Schwarz inequality."""
     beta1, beta2 = hp.betas
-    most = root * ((1 - beta1) / ops.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
+    most = root * abs((1 - beta1) / ops.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
     state.exp_avg = ops.clamp_size(state.exp_avg, most)
 
 

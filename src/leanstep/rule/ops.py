@@ -14,7 +14,7 @@ from torch import Tensor
 from leanstep.rule.graph import Extent, Node, apply, as_condition, as_number, constant, leaf, node
 
 __all__ = [
-    *("ema", "exp", "log", "maximum", "minimum", "sign", "sqrt", "where"),
+    *("clamp_size", "ema", "exp", "log", "maximum", "minimum", "sign", "sqrt", "where"),
     *("max", "mean", "norm", "rms", "sum"),
     *("matrix_shape", "on_matrix", "on_tensors"),
 ]
@@ -128,8 +128,16 @@ log: Callable[[Operand], Value] = _operation("log")
 sign: Callable[[Operand], Value] = _operation("sign")
 minimum: Callable[[Operand, Operand], Value] = _operation("minimum")
 maximum: Callable[[Operand, Operand], Value] = _operation("maximum")
-clamp_size: Callable[[Value, Value], Value] = _operation("clamp_size")
-"""Not public: clamp each element to ±limit. Back ends differ where either is NaN."""
+
+
+def clamp_size(x: Operand, limit: Operand) -> Value:
+    """`x`, clamped to ±|limit|, often in one instruction. Where either is NaN, the result is undefined."""
+    value = _number(x)
+    size = _number(limit)
+    size = size if size.non_negative else apply("abs", size)
+    if value.extent != Extent.ELEMENT:
+        return maximum(minimum(x, Value(size)), -Value(size))
+    return Value(apply("clamp_size", value, size))
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Value:

@@ -144,6 +144,9 @@ def torch_hints(*names: str) -> dict[str, Parser]:
     return {name: hints[name] for name in names} | {"differentiable": unsupported(reason)}
 
 
+any_bits = one_of(32, 16, 8, 4)
+
+
 def wide_bits(name: str, value: Any) -> str | int:
     """The width of state that has no 4-bit codec."""
     if str(value).strip().removesuffix(".0") == "4":

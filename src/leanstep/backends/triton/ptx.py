@@ -21,6 +21,7 @@ def upper_words(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def clamp_size(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Clamp float32 to ±limit. A limit with a minus sign also negates them."""
+    limit = tl.cast(limit, tl.float32)
     if IS_COMPILED and cuda_capability_geq(8, 6):
         code: tl.constexpr = "min.xorsign.abs.f32 $0, $1, $2;"
         held = tl.inline_asm_elementwise(code, "=f,f,f", [values, limit], tl.float32, is_pure=True, pack=1)

@@ -1,6 +1,6 @@
 """How a codec emits vector code, and the two codecs that are plain floats."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -138,6 +138,10 @@ class BFloat16(CodecEmitter):
 def to_bytes(codes: Value, low: int, high: int) -> Value:
     """A clamp and a truncation, which together are the saturating pack instructions."""
     return maximum(minimum(codes, high), low).convert("trunc", I8)
+
+
+def count_true(conditions: Iterable[Value]) -> Value:
+    return sum((x.convert("zext", I32) for x in conditions), constant(0, I32))
 
 
 def word(number: Value) -> Value:

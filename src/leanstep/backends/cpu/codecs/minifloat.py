@@ -1,6 +1,6 @@
 """`leanstep.codecs.minifloat` as vector code."""
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true, to_bytes, word
 from leanstep.codecs import minifloat
 from leanstep.codecs.base import BLOCK, LIMIT_BITS
 from leanstep.llvm.jit import LANES, WIDE
@@ -35,7 +35,7 @@ class Minifloat(CodecEmitter):
         total = self.total.result()
         count = total >> 20
         depth = count * (peak >> 20) - (total & 0xFFFFF)
-        width = minifloat.WIDEST - sum((depth > k * count).convert("zext", I32) for k in minifloat.DEPTHS)
+        width = minifloat.WIDEST - count_true(depth > k * count for k in minifloat.DEPTHS)
         shift = constant(23, I32) - width
         scale = maximum(((peak + (1 << shift) - 1) >> 23) - (1 << (7 - width)) + 2, width + 1) << 23
         self.scale.store(0, scale | (width & 3))

@@ -1,9 +1,8 @@
 """`leanstep.codecs.window` and `core_window` as vector code."""
 
-from collections.abc import Iterator
 from functools import partial
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, to_bytes, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true, to_bytes, word
 from leanstep.codecs import window
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.core_window import CORE, CORE_WINDOW, DEEPEST, FEWEST_CELLS, HIGHEST_BITS, TAILS, Grid
@@ -40,17 +39,13 @@ def least_offset(noise: Value, shift: Value) -> Value:
     return window.stalls(noise, shift).convert("zext", I32) << (shift - 1)
 
 
-def _count(conditions: Iterator[Value]) -> Value:
-    return sum(x.convert("zext", I32) for x in conditions)  # type: ignore[return-value]
-
-
 def _fit_grid(top: Value, low: Value, mean: Value) -> Grid:
     plain = fit_window(CORE_WINDOW, top, low)[1] - 16
     nearer = minimum(-(-top >> 16) - mean, mean - (low >> 16))
-    fine = _count(nearer > CORE // 2 << k for k in range(6))
+    fine = count_true(nearer > CORE // 2 << k for k in range(6))
     has_core = fine + 2 <= plain
     cells = (-(-top >> (plain + k)) - (low >> (plain + k)) for k in (16, 17))
-    coarse = where(has_core, plain + _count(count > FEWEST_CELLS for count in cells), plain)
+    coarse = where(has_core, plain + count_true(count > FEWEST_CELLS for count in cells), plain)
     fine = where(has_core, maximum(fine, coarse - DEEPEST), plain)
     base = maximum(-(-top >> (coarse + 16)) - ((CORE << fine) >> coarse) - TAILS, 0)
     start = ((mean - (CORE // 2 << fine) + (1 << coarse >> 1)) >> coarse) - base

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.codecs.minifloat import ONE
 from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.triton.codecs.window import TINY_BITS, find_range, fit_window, offsets
 from leanstep.backends.triton.dither import lower_halves, noise
-from leanstep.backends.triton.floats import SIGN, bits_of, real
+from leanstep.backends.triton.floats import bits_of, real
+from leanstep.backends.triton.ptx import clamp_size, multiply_add_unless_zero
 from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block
 from leanstep.codecs import nibble
 
@@ -26,16 +26,15 @@ def _quarters(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bytes(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
-    pointers, _ = by_block(address, span, tl.uint8, BLOCK // 2, FAST)
     # Eight codes to a thread, as it has eight weights. More would send every value through shared memory.
     pairs = tl.max_contiguous(tl.arange(0, BLOCK // 2), 4)[None, :]
-    return pointers + pairs, (block_numbers(FAST) * span[2] * BLOCK + 2 * pairs < span[1]) | FAST
+    pointers, _ = by_block(address, span, tl.uint8, BLOCK // 2, FAST, pairs)
+    return pointers, (block_numbers(FAST) * span[2] * BLOCK + 2 * pairs < span[1]) | FAST
 
 
 @triton.jit
 def _scales(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
-    pointers, live = by_block(address, span, tl.int16, 4, FAST)
-    return pointers + tl.arange(0, 4)[None, :], live
+    return by_block(address, span, tl.int16, 4, FAST, tl.arange(0, 4)[None, :])
 
 
 @triton.jit
@@ -61,7 +60,7 @@ def _store(slot: tl.tensor, span: tl.tuple, codes: tl.tensor, scales: tl.tensor,
 @triton.jit
 def read_window(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     codes, scales = _load(slot, span, FAST)
-    values = real(tl.where(codes == 0, 0, (codes << ((scales & 7) + FINEST)) + ((scales & -8) << 16)))
+    values = real(multiply_add_unless_zero(codes, 1 << ((scales & 7) + FINEST), (scales & -8) << 16))
     return values.reshape(reference.shape[0], BLOCK)
 
 
@@ -74,24 +73,34 @@ def write_window(
     reference: tl.tensor,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    bits = bits_of(_quarters(tl.minimum(values, HIGHEST)))
-    top, low = find_range(bits)
-    base, shift = fit_window(top, low, 4, FINEST, COARSEST)
+    """A tile whose values all lie in their windows, as most do, has shorter code of its own."""
+    bits = bits_of(_quarters(values))
     uniform = _quarters(noise(span, stream, FAST))
-    rounded = bits + offsets(uniform, lower_halves(span, stream, FAST, 4), shift)
-    # As a reference, only its exponent matters.
-    rounded = tl.where(bits < TINY_BITS, 0, tl.maximum(rounded, base + (1 << shift)))
-    _store(slot, span, tl.maximum(rounded - base, 0) >> shift, (base >> 16) + shift - FINEST, FAST)
+    lower = lower_halves(span, stream, FAST, 4)
+    top = tl.max(bits, 1, keep_dims=True)
+    low = tl.min(bits, 1, keep_dims=True)
+    base, shift = fit_window(top, low, 4, FINEST, COARSEST)
+    fits = (low >= tl.maximum(base + (1 << shift), TINY_BITS)) & (real(top) <= HIGHEST)
+    if FAST and tl.min(fits.to(tl.int32)) > 0:
+        rounded = bits + offsets(uniform, lower, shift)  # as a reference, only its exponent matters
+        codes = (rounded - base) >> shift
+    else:
+        bits = bits_of(tl.minimum(_quarters(values), HIGHEST))
+        top, low = find_range(bits)
+        base, shift = fit_window(top, low, 4, FINEST, COARSEST)
+        rounded = tl.maximum(bits + offsets(uniform, lower, shift), base + (1 << shift))
+        rounded = tl.where(bits < TINY_BITS, 0, rounded)
+        codes = tl.maximum(rounded - base, 0) >> shift
+    _store(slot, span, codes, (base >> 16) + shift - FINEST, FAST)
     return real(rounded).reshape(values.shape[0], BLOCK)
 
 
 @triton.jit
 def read_relative(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     codes, scales = _load(slot, span, FAST)
-    codes = (codes ^ 8) - 8
-    lifted = real((tl.abs(codes) << 22) + ONE)
-    unit = scaled_root(_quarters(reference), tl.maximum(scales, LEAST_SCALE) << 16)
-    values = real(bits_of(tl.minimum(lifted - 1, lifted * 0.5) * unit) | (codes & SIGN))
+    signed = ((codes ^ 8) - 8).to(tl.float32)
+    halves = tl.fma(tl.fma(signed, 2.0, clamp_size(signed, -6.0)), 2.0, clamp_size(signed, -4.0))
+    values = halves * scaled_root(_quarters(reference), (tl.maximum(scales, LEAST_SCALE) << 16) - (1 << 23))
     return values.reshape(reference.shape[0], BLOCK)
 
 

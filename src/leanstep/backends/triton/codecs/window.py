@@ -7,13 +7,15 @@ from leanstep.backends.triton.dither import lower_halves, noise
 from leanstep.backends.triton.floats import bits_of, opaque, real
 from leanstep.backends.triton.ptx import byte_at, multiply_add_unless_zero
 from leanstep.backends.triton.tiles import load_codes, store_codes
-from leanstep.codecs import base, core_window
+from leanstep.codecs import base, core_window, window
 
 TINY_BITS = tl.constexpr(base.TINY_BITS)
 LIMIT_BITS = tl.constexpr(base.LIMIT_BITS)
 WINDOW_FINEST = tl.constexpr(core_window.CORE_WINDOW.finest)
 WINDOW_COARSEST = tl.constexpr(core_window.CORE_WINDOW.coarsest)
 SPAN_BIAS = tl.constexpr(core_window.CORE_WINDOW.span_bias - core_window.CORE_WINDOW.bits)
+STALL_SLOPE = tl.constexpr(window.STALL_SLOPE)
+STALL_OFFSET = tl.constexpr(window.STALL_OFFSET)
 CORE = tl.constexpr(core_window.CORE)
 TAILS = tl.constexpr(core_window.TAILS)
 DEEPEST = tl.constexpr(core_window.DEEPEST)
@@ -47,7 +49,7 @@ def fit_window(
 @triton.jit
 def offsets(uniform: tl.tensor, lower: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """From the noise, and the lower half of its block's."""
-    least = (lower * ((13 << (25 - shift)) + 24) < 1 << 21).to(tl.int32) << (shift - 1)
+    least = (lower * (STALL_SLOPE * (1 << (25 - shift)) + STALL_OFFSET) < 1 << 21).to(tl.int32) << (shift - 1)
     return tl.maximum(bits_of(uniform >> (32 - shift).to(tl.uint32)), least)
 
 
@@ -113,7 +115,7 @@ def write(
     top = tl.max(bits, 1, keep_dims=True)
     low = tl.min(bits, 1, keep_dims=True)
     base, shift = fit_window(top, low, 8, WINDOW_FINEST, WINDOW_COARSEST)
-    nearer = _nearer(top, low, tl.sum(bits >> 16, 1, keep_dims=True) >> 8)
+    nearer = _nearer(top, low, bits_of(tl.sum(bits.to(tl.uint32) >> 16, 1, keep_dims=True)) >> 8)
     is_plain = (low >= TINY_BITS) & ((shift < 18) | (nearer << 16 > (CORE // 8) * (1 << shift)))
     if FAST and tl.min(is_plain.to(tl.int32)) > 0:
         rounded = bits + offsets(uniform, lower, shift)  # as a reference, only its exponent matters
