@@ -60,7 +60,7 @@ def test_a_wrong_kernel_is_refused_by_name_with_nothing_changed(name, spoil):
 def test_the_check_takes_a_block_with_a_core_through_the_kernel(spoil):
     starts = []
     spoil(lambda x, _: starts.append(Grid.of(x.states[0]["exp_avg_sq_scale"]).start.nonzero().tolist()))
-    train(leanstep.AdamW(make_params(), backend="triton"), 1)
+    train(leanstep.AdamW(make_params([(4100,)]), backend="triton"), 1)
     assert [self_check.OUTLIER // 256] in starts[0]
 
 

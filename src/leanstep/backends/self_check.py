@@ -125,8 +125,8 @@ def _synthesize(spec: KernelSpec) -> Named:
         state = {key: torch.zeros(x, dtype=dtype, device=CPU) for key, (x, dtype) in wanted.items()}
         state["step"] = torch.tensor(number + 1, device=CPU)
         values = {name: draw(size) if x.signed else draw(size).exp() for name, x in spec.pass_.slots.items()}
-        for name, slot in spec.pass_.slots.items():
-            values[name][OUTLIER : OUTLIER + 1] *= 1e-6 if slot.signed else 1e-12
+        for key, slot in spec.pass_.slots.items():
+            values[key][OUTLIER : OUTLIER + 1] *= 1e-6 if slot.signed else 1e-12
         values[residual.KEY] = draw(size).mul(20).round()
         blocks = {name: to_blocks(x) for name, x in values.items()}
         spec.layout.write(state, [(slice(0, size), blocks)], state["step"], {})

@@ -59,22 +59,17 @@ def store(address: tl.tensor, span: tl.tuple, values: tl.tensor, FAST: tl.conste
 
 @triton.jit
 def by_block(
-    address: tl.tensor,
-    span: tl.tuple,
-    ELEMENT: tl.constexpr,
-    PITCH: tl.constexpr,
-    FAST: tl.constexpr,
-    places: tl.tensor = 0,
+    address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, PITCH: tl.constexpr, FAST: tl.constexpr
 ) -> tuple:
-    """Pointers to these places among each block's PITCH elements, and which blocks exist."""
+    """Pointers to the first of each block's PITCH elements, and which blocks exist."""
     start = address.to(tl.pointer_type(ELEMENT)) + span[0] // BLOCK * PITCH
     if len(span) > 3:
-        pointers, live = start + places, span[1]
+        pointers, live = start, span[1]
     else:
         if FAST and PITCH >= 16:  # codes, which are aligned, and not scales
             start = tl.multiple_of(start, 16)
         blocks = block_numbers(FAST) * span[2]
-        pointers, live = start + (blocks * PITCH + places), (blocks * BLOCK < span[1]) | FAST
+        pointers, live = start + blocks * PITCH, (blocks * BLOCK < span[1]) | FAST
     return pointers, live
 
 

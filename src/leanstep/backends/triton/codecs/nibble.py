@@ -26,15 +26,16 @@ def _quarters(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bytes(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
+    pointers, _ = by_block(address, span, tl.uint8, BLOCK // 2, FAST)
     # Eight codes to a thread, as it has eight weights. More would send every value through shared memory.
     pairs = tl.max_contiguous(tl.arange(0, BLOCK // 2), 4)[None, :]
-    pointers, _ = by_block(address, span, tl.uint8, BLOCK // 2, FAST, pairs)
-    return pointers, (block_numbers(FAST) * span[2] * BLOCK + 2 * pairs < span[1]) | FAST
+    return pointers + pairs, (block_numbers(FAST) * span[2] * BLOCK + 2 * pairs < span[1]) | FAST
 
 
 @triton.jit
 def _scales(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
-    return by_block(address, span, tl.int16, 4, FAST, tl.arange(0, 4)[None, :])
+    pointers, live = by_block(address, span, tl.int16, 4, FAST)
+    return pointers + tl.arange(0, 4)[None, :], live
 
 
 @triton.jit
