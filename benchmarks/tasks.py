@@ -1,11 +1,13 @@
 """The models that the fidelity benchmarks train. All learn the source of Python's standard library."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from leanstep.cli.corpus import Corpus, python_source
 from leanstep.cli.gpt import GPT
@@ -46,6 +48,19 @@ class Pretrained(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
+class WidenedProducts(TorchDispatchMode):
+    """Multiply bf16 matrices in fp32, and round the result.
+
+    bf16 instructions do the same arithmetic. On a CPU without them, torch's own way is tens of times slower.
+    """
+
+    def __torch_dispatch__(self, func: Callable, types: tuple, args: tuple = (), kwargs: Any = None) -> Any:
+        is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if is_product and args[0].dtype == torch.bfloat16:
+            return func(*(x.float() for x in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 @functools.cache
 def _corpus(tokenizer: str | None, device: torch.device) -> Corpus:
     if tokenizer is None:
@@ -66,6 +81,8 @@ class Training:
         self._task = task
         self._text = _corpus(name, device)
         self._autocast = torch.autocast(device.type, torch.bfloat16, autocast)
+        is_slow = autocast and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        self._products = WidenedProducts if is_slow else contextlib.nullcontext
         self._seed = seed
 
     def losses(self) -> Iterator[Tensor]:
@@ -73,9 +90,10 @@ class Training:
         batches = self._text.batches(self._task.batch, self._task.context, self._seed)
         for _ in range(self._task.steps):
             self.model.zero_grad()
-            with self._autocast:
-                loss = self.model(next(batches))
-            loss.backward()
+            with self._products():
+                with self._autocast:
+                    loss = self.model(next(batches))
+                loss.backward()
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             yield loss.detach()
 
