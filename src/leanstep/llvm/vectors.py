@@ -127,7 +127,7 @@ class Value:
         return [self.pick(range(first, first + lanes)) for first in range(0, self.lanes, lanes)]
 
     def look_up(self, table: list[int]) -> Value:
-        """Each lane's entry in a table of 16 bytes. LLVM makes one byte shuffle of 16 such lanes."""
+        """Each lane's entry in a table of 16 bytes. On x86, LLVM makes one byte shuffle of 16 such lanes."""
         b = builder.get()
         entries = vector(table, I8).raw
         parts = []
