@@ -37,7 +37,7 @@ def test_it_goes_on_after_a_failure_and_writes_each_result_as_it_comes(verdict, 
 
 
 def test_each_target_is_judged_by_its_own_figure(verdict, tmp_path):
-    figures = {"of copy": 0.8, "time / torch": 0.4}
+    figures = {"of copy": 0.87, "time / torch": 0.4}
     measured = {workload: {"leanstep": figures} for workload in ("llama-fp32", "llama-bf16")}
     (tmp_path / "speed.json").write_text(json.dumps(measured))
     verdicts = [row.split("|")[-2].strip() for row in verdict.targets(tmp_path, judged=True)]
