@@ -57,13 +57,16 @@ def shortest_path(lines: list[str], start: int, goal: str) -> tuple[int, int]:
 def count(dtype: torch.dtype, bits: int) -> list[str]:
     """Only the path for whole, aligned tiles stores 16 bytes at once, so such a store marks it."""
     size = 2 * TILE.value
-    param = torch.nn.Parameter(torch.randn(size, dtype=dtype))
-    optimizer = leanstep.AdamW([param], state_bits=bits, backend="triton")
+    grads = torch.randn(2, size, dtype=dtype, generator=torch.Generator().manual_seed(0))
     executed = []
     with driver.emulated_gpu() as gpu:
         for offset in (0, 1):
-            param.grad = torch.randn(offset + size, dtype=dtype)[offset:]
-            optimizer.step()
+            param = torch.nn.Parameter(torch.ones(size, dtype=dtype))
+            param.grad = torch.empty(offset + size, dtype=dtype)[offset:]
+            optimizer = leanstep.AdamW([param], state_bits=bits, backend="triton")
+            for grad in grads:  # the first step meets zeros, which take a longer path
+                param.grad.copy_(grad)
+                optimizer.step()
             executed.append(gpu.launches[-1].opcodes.total())
     lines, report = assemble(gpu.ptx["step"])
     before, store = shortest_path(lines, 0, "STG.E.128")
