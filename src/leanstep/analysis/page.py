@@ -16,7 +16,7 @@ from leanstep.analysis.saved import Drift, Tables
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">"""
 _STYLE = """<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 62rem }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 76rem }
 body { margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; line-height: 1.35 } h2 { font-size: 1.1rem; margin-top: 2rem }
 img { width: 100% } p { color: #4a5565 } summary { cursor: pointer; margin: .5rem 0 }
