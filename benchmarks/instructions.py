@@ -34,7 +34,7 @@ def assemble(ptx: str) -> tuple[list[str], str]:
         command = [tools.ptxas.path, "-v", "-arch=sm_90a", "step.ptx", "-o", "step.cubin"]
         report = subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
         listing = subprocess.check_output([tools.nvdisasm.path, "-c", "step.cubin"], cwd=folder, text=True)
-    found = re.findall(r"^(?:\s+/\*[0-9a-f]{4}\*/\s+(.*?)\s*;|(\.L_\w+):)", listing, re.MULTILINE)
+    found = re.findall(r"^(?:\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;|(\.L_\w+):)", listing, re.MULTILINE)
     return [instruction or label for instruction, label in found], report
 
 

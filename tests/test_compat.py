@@ -16,11 +16,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import run_python
 from torch import nn
 
 import leanstep
-from leanstep._compat import callers, dispatch, grad_scaler, signals, torch_private
+from leanstep._compat import callers, dispatch, grad_scaler, signals, tensor_memory, torch_private
 
 pytestmark = pytest.mark.filterwarnings("error:leanstep does not know")
 CLIP_FUNCTIONS = "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"
@@ -430,37 +429,16 @@ def digest():
     return tensor_digest
 
 
-@pytest.mark.parametrize("make", [lambda: torch.ones(1), weight])
-def test_the_words_of_a_tensor_object_hold_its_type_and_torchs_handle(digest, make):
-    tensor = make()
-    words = (ctypes.c_uint64 * 3).from_address(id(tensor))
-    assert (words[digest._TYPE], words[digest._HANDLE]) == (id(type(tensor)), tensor._cdata)
+def test_the_memory_of_a_tensor_holds_its_facts_in_the_known_places():
+    assert tensor_memory.find_places() is not None
 
 
-def test_the_aoti_torch_functions_describe_a_tensor(digest):
-    """In a process of its own, since a changed signature would crash."""
-    code = f"""
-import ctypes, torch
-library = ctypes.CDLL(torch._C.__file__)
-tensor = torch.ones(5, 7, dtype=torch.bfloat16)[1:, :3]
-assert ctypes.c_uint64.from_address(id(tensor) + 8 * {digest._HANDLE}).value == tensor._cdata
-found = dict()
-for name in {digest._TORCH}:
-    answer = ctypes.c_int64(0)
-    handle = ctypes.c_void_p(id(tensor) + 8 * {digest._HANDLE})
-    assert library["aoti_torch_" + name](handle, ctypes.byref(answer)) == 0, name
-    found[name] = answer.value
-for name in ("get_sizes", "get_strides"):
-    found[name] = list((ctypes.c_int64 * 2).from_address(found[name]))
-expected = dict(
-    get_dtype=library.aoti_torch_dtype_bfloat16(), get_layout=library.aoti_torch_layout_strided(),
-    get_device_index=2**32 - 1, get_storage_size=70, get_storage_offset=7, get_data_ptr=tensor.data_ptr(),
-    get_device_type=library.aoti_torch_device_type_cpu(), get_numel=12, is_contiguous=0,
-    get_dim=2, get_sizes=[4, 3], get_strides=[7, 1],
+@pytest.mark.parametrize(
+    "name", ["IMPL", "STORAGE", "COUNTER", "DATA", "DELETER", "NBYTES", "WRITES", "SIZES", "KIND", "KEYS"]
 )
-assert found == {{name: expected[name] for name in found}}, found
-"""
-    run_python("-c", code)
+def test_a_fact_that_has_moved_turns_the_digest_off(name, monkeypatch):
+    monkeypatch.setattr(tensor_memory, name, getattr(tensor_memory, name) - 1)
+    assert tensor_memory.find_places() is None
 
 
 def test_pylist_getitem_and_pydict_next_give_the_addresses_of_objects():

@@ -19,6 +19,7 @@ from helpers import (
 
 import leanstep
 from leanstep.backends import Tensors, load_tensor_digest
+from leanstep.backends.base import KERNEL_DTYPES
 
 VIEWS = {
     "transposed": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
@@ -190,16 +191,46 @@ def test_a_digest_sees_every_change_but_a_gradients_move():
     (param,), (state,), grad = params, optimizer.state.values(), params[0].grad
 
     def digest(param=param, grad=grad, **changes):
-        return load_tensor_digest()(Tensors([param], [grad], [{**state, **changes}]))
+        found = load_tensor_digest()(Tensors([param], [grad], [{**state, **changes}]))
+        return found and found.facts
 
     assert digest() == digest(grad=grad.clone()) is not None
     changed = [
         digest(param=x) for x in (param.clone(), param.t(), param.view(32, 128), param.view(torch.int32))
     ]
-    changed += [digest(grad=x) for x in (grad.t(), grad[:9], grad.half(), grad.to("meta"))]
+    changed += [digest(grad=x) for x in (grad.t(), grad[:9], grad.half(), grad.to("meta"), grad._neg_view())]
+    deep = grad.view(2, 2, 2, 2, 2, 2, 64)
+    changed += [digest(grad=x) for x in (deep, deep.transpose(4, 5), grad[1:10])]
     changed += [digest(exp_avg=x) for x in (state["exp_avg"].clone(), state["exp_avg"][:9])]
     assert len({digest(), None, digest(more=grad), *changed}) == 3 + len(changed)
-    assert {digest(more=5), digest(grad=grad.to_sparse()), digest(grad=grad._neg_view())} == {None}
+    assert {digest(more=5), digest(grad=grad.to_sparse()), digest(grad=grad.to_mkldnn())} == {None}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the digest may be missing")
+def test_a_digest_finds_the_gradients_and_counts_the_writes_to_state():
+    grads = [torch.empty(9, dtype=dtype)[3:] for dtype in KERNEL_DTYPES]
+    states = [{"a": torch.ones(1).add_(1), "b": torch.ones(1).add_(1).add_(1)} for _ in grads]
+    states[0]["c"] = torch.inference_mode()(torch.ones)(1)
+    digest = load_tensor_digest()(Tensors(grads, grads, states))
+    assert list(digest.grad_addresses) == [grad.data_ptr() for grad in grads]
+    assert digest.writes == 3 * len(grads)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_step_leaves_a_copy_on_write_clone_alone(kernel, either_check, keeps):
+    optimizer = leanstep.AdamW(params := make_params(device=kernel.device), backend=kernel.backend)
+    train(optimizer, 3)
+    for step in range(3, 7):
+        tensors = [params[0].detach(), optimizer.state[params[0]]["exp_avg"]]
+        expected = [x.clone() for x in tensors]
+        lazy = [x._lazy_clone() for x in tensors]
+        if not keeps and step % 2:
+            lazy = expected
+        train(optimizer, 1, step)
+        assert_identical(lazy, expected)
+    assert_same_run(
+        optimizer, train(leanstep.AdamW(make_params(device=kernel.device), backend=kernel.backend), 7)
+    )
 
 
 def test_replaced_tensors_are_freed():

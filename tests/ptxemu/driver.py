@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
+from leanstep.backends import Inputs
 from ptxemu import kernel, memory
 from ptxemu.counts import Counts
 from ptxemu.errors import Fault
@@ -94,6 +95,13 @@ def _leanstep_on_the_cpu() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(backend, "obstacle", lambda spec, _: obstacle(spec, torch.device("cuda")))
 
 
+def _addresses_of(inputs: Inputs, grads: Any, original: Any = Inputs.addresses_of) -> Any:
+    """A digest finds addresses without `data_ptr`."""
+    for grad in grads:
+        memory.announce(grad)
+    return original(inputs, grads)
+
+
 @contextlib.contextmanager
 def emulated_gpu(capability: int = 90, **options: Any) -> Iterator[EmulatedGPU]:
     """In this context, Triton's kernels run in the emulator, on CPU tensors. See Options for `options`."""
@@ -103,6 +111,7 @@ def emulated_gpu(capability: int = 90, **options: Any) -> Iterator[EmulatedGPU]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", gpu),
         mock.patch.object(torch.Tensor, "data_ptr", memory.announce),  # to learn the addresses in tables
+        mock.patch.object(Inputs, "addresses_of", _addresses_of),
         _leanstep_on_the_cpu(),
     ):
         yield gpu

@@ -1,13 +1,12 @@
 """Describe thousands of tensors in one native call, on any device.
 
-It reads the memory of CPython's objects, two words of each, and asks torch's stable C interface for the rest.
-From Python the same facts take several times as long. The digest is only a shortcut to knowing that nothing
-has changed: when it is None, the caller checks the tensors in Python.
+It reads the memory of their objects, which `tensor_memory` describes. From Python the same facts take ten
+times as long. The digest is only a shortcut to knowing that nothing has changed: when it is None, the caller
+checks the tensors in Python.
 """
 
 import ctypes
 import functools
-import itertools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep._compat import tensor_memory as memory
+from leanstep._compat.tensor_memory import Digest
 from leanstep.llvm.jit import compile_function
 from leanstep.llvm.vectors import (
     I32,
@@ -30,145 +31,144 @@ from leanstep.llvm.vectors import (
     where,
 )
 
-_FACTS = "get_dtype", "get_device_index", "get_storage_size", "get_storage_offset"
-_TORCH = (
-    *_FACTS,
-    "get_layout",
-    "get_device_type",
-    "get_data_ptr",
-    "get_numel",
-    "is_contiguous",
-    "get_dim",
-    "get_sizes",
-    "get_strides",
-)
-_PYTHON = "PyList_GetItem", "PyDict_Next"
+# The job: three lists and their length, a count of oddities and one of writes. Then three Python types, a C++
+# class and two of Python's functions. Then a digest for each parameter, and the address of each gradient.
+_PARAMS, _GRADS, _STATES, _COUNT, _ODD, _WRITES = range(6)
+_TENSOR, _PARAMETER, _DICT, _DENSE, _GET_ITEM, _NEXT_ITEM, _RESULTS = range(6, 13)
 
-# The job: three lists, their length and a count of oddities. Then three types, the code of the strided
-# layout, the addresses of the functions above, and a result for each parameter.
-_PARAMS, _GRADS, _STATES, _COUNT, _ODD, _TENSOR, _PARAMETER, _DICT, _STRIDED, _FUNCTIONS = range(10)
-_RESULTS = _FUNCTIONS + len(_TORCH) + len(_PYTHON)
-
-_TYPE, _HANDLE = 1, 2
-"""The words of a Python object that hold its type and, for a tensor, torch's handle. `_load` checks both."""
+_KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bits8
+_ODD_FACTOR = 0x9E3779B97F4A7C15
 
 
 class _Walk:
-    """Emits calls into torch and Python, and folds their answers into one number for each parameter."""
+    """Emits the reads, and folds what they find into one number for each parameter."""
 
-    def __init__(self, job: Pointer, anywhere: bool) -> None:
+    def __init__(self, job: Pointer, rank: int, anywhere: bool) -> None:
         self.job = job
+        self.rank = rank
         self.anywhere = anywhere
-        self.answer = Pointer.on_stack(I64, 1)
         self.digest = Variable(constant(0, I64))
         self.odd = Variable(constant(0, I64))
+        self.writes = Variable(constant(0, I64))
 
-    def call(self, name: str, result: Any, *arguments: Value) -> Value:
-        return call_address(self.job.load(_FUNCTIONS + (*_TORCH, *_PYTHON).index(name)), result, *arguments)
+    def item(self, role: int, k: Value) -> Value:
+        return call_address(self.job.load(_GET_ITEM), I64, self.job.load(role), k)
 
-    def ask(self, name: str, tensor: Value) -> Value:
-        self.answer.store(0, constant(0, I64))
-        self.odd.value |= self.call(name, I32, tensor + 8 * _HANDLE, self.answer.address).convert("zext", I64)
-        return self.answer.load(0)
-
-    def note(self, fact: Value) -> None:
+    def note(self, *facts: Value) -> None:
         """Each part of this is one-to-one, so a change in a single fact always shows."""
-        mixed = (self.digest.value + fact) * 0x9E3779B97F4A7C15
+        weighted = (fact * pow(_ODD_FACTOR, k + 2, 1 << 64) for k, fact in enumerate(facts))
+        mixed = sum(weighted, self.digest.value * _ODD_FACTOR)
         self.digest.value = mixed ^ mixed.unsigned_shift(32)
 
     def expect(self, condition: Value) -> Value:
         self.odd.value |= (~condition).convert("zext", I64)
         return condition
 
-    def tensor(self, tensor: Value, role: int) -> None:
-        kind = Pointer(tensor, I64).load(_TYPE)
-        plain = self.expect((kind == self.job.load(_TENSOR)) | (kind == self.job.load(_PARAMETER)))
-        with when(plain), when(self.expect(self.ask("get_layout", tensor) == self.job.load(_STRIDED))):
-            address = self.ask("get_data_ptr", tensor)
-            may_move = self.anywhere or role == _GRADS
-            self.note(where(address == 0, constant(0, I64), 1) if may_move else address)
-            if self.anywhere:
-                self.note(self.ask("get_device_type", tensor))
-            elif role == _STATES:  # Python looks at any other object, which may be a view of the same memory
-                self.note(tensor)
-                self.note(self.ask("get_numel", tensor))
-                return
-            for name in _FACTS:
-                self.note(self.ask(name, tensor))
-            self.note_axes("get_sizes", tensor)
-            with when(self.ask("is_contiguous", tensor) == 0):
-                self.note_axes("get_strides", tensor)
+    def tensor(self, tensor: Value, may_move: bool, then: Callable[[Pointer], None] | None = None) -> None:
+        """Describe a plain tensor, and pass its TensorImpl on."""
+        kind = Pointer(tensor, I64).load(memory.TYPE)
+        with when(self.expect((kind == self.job.load(_TENSOR)) | (kind == self.job.load(_PARAMETER))), True):
+            impl = Pointer(Pointer(tensor, I64).load(memory.IMPL), I64)
+            is_dense = (impl.load(memory.CLASS) == self.job.load(_DENSE)) & (impl.load(memory.STORAGE) != 0)
+            with when(self.expect(is_dense), True):
+                self.storage(Pointer(impl.load(memory.STORAGE), I64), may_move)
+                self.view(impl + self.rank)
+                if then:
+                    then(impl)
 
-    def note_axes(self, name: str, tensor: Value) -> None:
-        rank = self.ask("get_dim", tensor)
-        numbers = Pointer(self.ask(name, tensor), I64)
-        with loop(0, where(self.odd.value == 0, rank, 0)) as axis:
-            self.note(numbers.load(axis))
+    def storage(self, storage: Pointer, may_move: bool) -> None:
+        if may_move:
+            self.note(storage.load(memory.NBYTES), (storage.load(memory.DATA) == 0).convert("zext", I64))
+        else:
+            self.note(*map(storage.load, (memory.NBYTES, memory.DATA, memory.DELETER)))
+
+    def view(self, facts: Pointer) -> None:
+        rank = facts.load(0)
+        kind = facts.load(memory.KIND) & memory.KIND_MASK
+        self.note(rank, kind, facts.load(memory.KEYS), facts.load(memory.OFFSET))
+        is_inline = rank <= memory.INLINE_AXES
+        sizes = Pointer(where(is_inline, (facts + memory.SIZES).address, facts.load(memory.SIZES)), I64)
+        strides = sizes + where(is_inline, memory.INLINE_AXES, rank)
+        with loop(0, rank) as axis:
+            self.note(sizes.load(axis), strides.load(axis))
+
+    def count_writes(self, impl: Pointer) -> None:
+        with when(impl.load(memory.COUNTER) != 0, True):
+            counter = Pointer(impl.load(memory.COUNTER) + 8 * memory.WRITES, I32)
+            self.writes.value += counter.load(0).convert("zext", I64)
 
     def state(self, state: Value) -> None:
         cursor = Pointer.on_stack(I64, 3)  # the position, the key and the value
         cursor.store(0, constant(0, I64))
         places = [(cursor + k).address for k in range(3)]
         with (
-            when(self.expect(Pointer(state, I64).load(_TYPE) == self.job.load(_DICT))),
-            repeat_while(lambda: self.call("PyDict_Next", I32, state, *places) != 0),
+            when(self.expect(Pointer(state, I64).load(memory.TYPE) == self.job.load(_DICT)), True),
+            repeat_while(lambda: call_address(self.job.load(_NEXT_ITEM), I32, state, *places) != 0),
         ):
             self.note(cursor.load(1))
-            self.tensor(cursor.load(2), _STATES)
+            if not self.anywhere:  # Python looks at any other object, which may be a view of the same memory
+                self.note(cursor.load(2))
+            self.tensor(cursor.load(2), self.anywhere, self.count_writes)
 
 
-def _describe(anywhere: bool, job: Pointer) -> None:
-    walk = _Walk(job, anywhere)
+def _store_address(rank: int, itemsizes: Sequence[tuple[int, int]], result: Pointer, impl: Pointer) -> None:
+    """Only for the dtypes that kernels take."""
+    data = Pointer(impl.load(memory.STORAGE), I64).load(memory.DATA)
+    for number, itemsize in itemsizes:
+        with when(impl.load(rank + memory.KIND) & memory.DTYPE_MASK == number):
+            result.store(0, data + impl.load(rank + memory.OFFSET) * itemsize)
+
+
+def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, job: Pointer) -> None:
+    walk = _Walk(job, rank, anywhere)
+    digests = job + _RESULTS
+    addresses = digests + job.load(_COUNT)
     with loop(0, job.load(_COUNT)) as k:
         walk.digest.value = constant(0, I64)
-        for role in (_PARAMS, _GRADS):
-            walk.tensor(walk.call("PyList_GetItem", I64, job.load(role), k), role)
-        walk.state(walk.call("PyList_GetItem", I64, job.load(_STATES), k))
-        job.store(k + _RESULTS, walk.digest.value)
+        walk.tensor(walk.item(_PARAMS, k), anywhere)
+        walk.tensor(
+            walk.item(_GRADS, k), True, functools.partial(_store_address, rank, itemsizes, addresses + k)
+        )
+        walk.state(walk.item(_STATES, k))
+        digests.store(k, walk.digest.value)
     job.store(_ODD, walk.odd.value)
+    job.store(_WRITES, walk.writes.value)
 
 
 @functools.cache
 def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] | None:
     """The function and the constants in its job, or None on a platform that does not have what it needs."""
-    sample = torch.empty(0, device="cpu")
-    words = (ctypes.c_uint64 * 3).from_address(id(sample))
-    if (words[_TYPE], words[_HANDLE]) != (id(Tensor), sample._cdata):
+    if (places := memory.find_places()) is None:
         return None
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        functions = [library[f"aoti_torch_{name}"] for name in _TORCH]
-        functions += [ctypes.pythonapi[name] for name in _PYTHON]
-        strided = library.aoti_torch_layout_strided()
-    except (OSError, AttributeError):
-        return None
+    itemsizes = tuple((memory.dtype_number(dtype, places), dtype.itemsize) for dtype in _KERNEL_DTYPES)
+    compiled = _compiled(places.rank, itemsizes, anywhere)
+    describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(compiled.address)  # this kind keeps the GIL
+    functions = ctypes.pythonapi.PyList_GetItem, ctypes.pythonapi.PyDict_Next
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(_compiled(anywhere).address)  # this kind keeps the GIL
-    return describe, array("q", [id(Tensor), id(torch.nn.Parameter), id(dict), strided, *addresses])
+    return describe, array(
+        "q", [*map(id, (Tensor, torch.nn.Parameter, dict)), places.dense_class, *addresses]
+    )
 
 
 @functools.cache  # the code lives as long as this object
-def _compiled(anywhere: bool) -> Any:
-    return compile_function(functools.partial(_describe, anywhere), "describe", anywhere)
+def _compiled(*facts: Any) -> Any:
+    return compile_function(functools.partial(_describe, *facts), "describe", facts)
 
 
-def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> bytes | None:
-    """Digest (params, grads, states): every address and size, and all else about weights and gradients.
+def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> Digest | None:
+    """Digest (params, grads, states): each tensor's address, storage, shape, strides, dtype and device.
 
-    A gradient's address counts only as there or not. With `anywhere` that holds for all addresses, and state
-    is described as fully as the rest. None means that there is something unusual among them.
+    A gradient's address counts only as there or not. With `anywhere` that holds for all addresses. None means
+    that there is something other than a plain, dense tensor among them.
     """
     if (loaded := _load(anywhere)) is None:
         return None
     describe, constants = loaded
-    params, grads, states = lists = list(map(list, tensors))
-    job = array("q", [*map(id, lists), len(params), 0]) + constants
-    job.frombytes(bytes(8 * len(params)))
+    lists = list(map(list, tensors))
+    count = len(lists[0])
+    job = array("q", [*map(id, lists), count, 0, 0]) + constants
+    job.frombytes(bytes(16 * count))
     describe(job.buffer_info()[0])
-    if job[_ODD] or any(map(Tensor.is_neg, params + grads)):
+    if job[_ODD]:
         return None
-    if anywhere:
-        values = list(itertools.chain.from_iterable(map(dict.values, states)))
-        if any(map(Tensor.is_neg, values)) or any(map(Tensor.is_inference, params + values)):
-            return None
-    return job[_RESULTS:].tobytes()
+    return Digest(job[_RESULTS : _RESULTS + count].tobytes(), job[_WRITES], job[_RESULTS + count :])

@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 from torch import OutOfMemoryError
 from torch import device as Device
 
+from leanstep._compat.tensor_memory import Digest
 from leanstep.backends import self_check, versions
 from leanstep.backends.base import KERNEL_DTYPES, Backend, Inputs, KernelSpec, Runner, Tensors, Unusable
 
@@ -49,7 +50,7 @@ def get(name: str) -> Backend:
 
 
 @functools.cache
-def load_tensor_digest() -> Callable[..., bytes | None]:
+def load_tensor_digest() -> Callable[..., Digest | None]:
     """A quick way to describe many tensors. It may always answer None, and does if Numba cannot load."""
     try:
         from leanstep._compat.tensor_digest import tensor_digest

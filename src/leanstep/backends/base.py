@@ -126,6 +126,11 @@ class Inputs(NamedTuple):
     """For a runner from `prepare_sparse`. There is at least one."""
     overflow: Tensor | None = None
     """Only for Triton's plain step: a flag on the device. If it is not zero, nothing changes."""
+    grad_addresses: Sequence[int] | None = None
+    """If they are known already."""
+
+    def addresses_of(self, grads: Sequence[Tensor]) -> Sequence[int]:
+        return self.grad_addresses or list(map(Tensor.data_ptr, grads))
 
 
 class Runner(Protocol):

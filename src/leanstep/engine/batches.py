@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from leanstep import backends
+from leanstep._compat.tensor_memory import Digest
 from leanstep.backends import Inputs, KernelSpec, Runner, Tensors
 from leanstep.backends.base import Entries
 from leanstep.backends.reference import TorchRunner
@@ -187,8 +188,13 @@ class Batch:
             values += groups.hyperparams[k]
         return values
 
-    def inputs(self, groups: Groups, tensors: Tensors, skipped: Tensor) -> Inputs:
+    def inputs(self, groups: Groups, tensors: Tensors, skipped: Tensor, digest: Digest | None) -> Inputs:
         hyperparams = self.hyperparams(groups)
+        if digest and self._is_direct:
+            addresses = digest.grad_addresses
+            if len(self.positions) < len(addresses):
+                addresses = [addresses[k] for k in self.positions]
+            return Inputs(hyperparams, skipped, self.kind.shape, grad_addresses=addresses)
         if self.kind.route not in _LAZY:
             return Inputs(hyperparams, skipped, self.kind.shape)
         (k,) = self.positions

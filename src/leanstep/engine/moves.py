@@ -17,7 +17,7 @@ def form_of(work: Work) -> Any:
     if any(WIDTH_KEY in state for state in work.tensors.states):  # its value counts too
         return None
     digest = load_tensor_digest()(work.tensors, anywhere=True)
-    return digest and (digest, list(map(id, work.params)), work.outline)
+    return digest and (digest.facts, list(map(id, work.params)), work.outline)
 
 
 def have_only_moved(plan: Plan, work: Work) -> bool:

@@ -7,11 +7,12 @@ Only those whose fingerprint is new are checked again. A plan holds no tensor, s
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from leanstep._compat.tensor_memory import Digest
 from leanstep._compat.torch_private import sparse_values
 from leanstep.backends import Tensors
 from leanstep.engine.batches import Batch, BatchKind
@@ -67,7 +68,10 @@ def gather(groups: Groups, state: Mapping[Tensor, Any]) -> Work:
         params = list(itertools.compress(params, present))
         grads = list(itertools.compress(grads, present))
     outline = groups.configs, list(map(len, groups.members)), present
-    states = list(map(state.get, params, itertools.repeat({})))
+    if len(state) == len(params) and all(map(is_, state, params)):  # hashing a tensor calls Python code
+        states = list(state.values())
+    else:
+        states = list(map(state.get, params, itertools.repeat({})))
     if kinds <= {Tensor, type(None)}:
         return Work(groups, params, Tensors(params, grads, states), outline)
     if kinds <= {Tensor, type(None), PackedGradient} and not any(map(sharding.is_sharded, params)):
@@ -116,7 +120,7 @@ class Plan:
     """None if the plan cannot be used again, and empty once it has followed its tensors."""
     batches: list[Batch]
     versions: watch.Versions
-    digest: bytes | None = None
-    """Of tensors that had these fingerprints."""
+    digest: Digest | None = None
+    """Of the latest step's tensors, which had these fingerprints and versions."""
     form: Any = None
     """All but the addresses, if the plan may follow its tensors to others."""

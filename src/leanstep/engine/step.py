@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from leanstep._compat.tensor_memory import Digest
 from leanstep._compat.torch_private import Partition
 from leanstep.backends import Inputs, load_tensor_digest
 from leanstep.engine import capture, interrupts, moves, reduce
@@ -112,7 +113,7 @@ class Stepper:
                 overflow = None
             if plan:
                 with interrupts.deferred():
-                    self._run(work, plan.batches, groups, overflow)
+                    self._run(work, plan.batches, groups, overflow, plan.digest)
                 return
             if len(self._records) > 2 * sum(len(group.params) for group in groups):  # they were replaced
                 self._records.clear()
@@ -145,8 +146,15 @@ class Stepper:
         self._plans[number] = moves.follow(plan, work)
         return self._plans[number]
 
-    def _run(self, work: Work, planned: list[Batch], groups: Groups, overflow: Tensor | None = None) -> None:
-        inputs = [x.inputs(work.groups, work.tensors, self._skipped[x.kind.device]) for x in planned]
+    def _run(
+        self,
+        work: Work,
+        planned: list[Batch],
+        groups: Groups,
+        overflow: Tensor | None = None,
+        digest: Digest | None = None,
+    ) -> None:
+        inputs = [x.inputs(work.groups, work.tensors, self._skipped[x.kind.device], digest) for x in planned]
         self.totals = []
         ready: Iterable[tuple[Batch, Inputs]] = zip(planned, inputs, strict=True)
         if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):
@@ -175,11 +183,18 @@ def _takes_digests(plan: Plan, work: Work) -> bool:
 
 
 def _still_holds(plan: Plan, work: Work) -> bool:
-    if plan.fingerprints is None or plan.outline != work.outline or not plan.versions.are_unchanged():
+    """If it does, the plan has the digest of these tensors afterwards, or none."""
+    if plan.fingerprints is None or plan.outline != work.outline or plan.versions.freed:
         return False
-    digest = load_tensor_digest()(work.tensors) if _takes_digests(plan, work) else None
-    if digest is None or digest != plan.digest:
-        if plan.fingerprints != fingerprints(plan.keys, work.tensors):
+    old = plan.digest
+    new = load_tensor_digest()(work.tensors) if _takes_digests(plan, work) else None
+    if old and new and old.facts == new.facts:
+        if old.writes != new.writes and not plan.versions.are_unchanged():
             return False
-        plan.digest = digest
+    else:
+        if not plan.versions.are_unchanged() or plan.fingerprints != fingerprints(plan.keys, work.tensors):
+            return False
+        if new:  # asking for an address ends copy-on-write, and may move a gradient
+            new = load_tensor_digest()(work.tensors)
+    plan.digest = new
     return True

@@ -143,17 +143,17 @@ class Versions:
     """
 
     def __init__(self, states: Iterable[Mapping[str, Any]], slots: Slots) -> None:
-        self._freed: list[Any] = []
+        self.freed: list[Any] = []
         self._momenta: list[Any] = []
         self._squares: list[Any] = []
         for state in states:
             for name in slots.keys() & record_of(state, slots).keys():
                 references = self._momenta if slots[name].signed else self._squares
-                references.append(weakref.ref(state[name], self._freed.append))
+                references.append(weakref.ref(state[name], self.freed.append))
         self._total = self._count_writes()
 
     def _count_writes(self) -> int:
         return sum(map(write_count, map(weakref.ref.__call__, self._squares)))
 
     def are_unchanged(self) -> bool:
-        return not self._freed and self._count_writes() == self._total
+        return not self.freed and self._count_writes() == self._total

@@ -111,7 +111,7 @@ class NumbaRunner:
             self._send_numbers(inputs)
             self.kernels["advance"].ctypes(self.address)
         arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
-        self.arrays[job.OPERANDS][:] = arrays.table if arrays else list(map(Tensor.data_ptr, tensors.grads))
+        self.arrays[job.OPERANDS][:] = arrays.table if arrays else inputs.addresses_of(tensors.grads)
         self.job[job.CLAIMED : job.SKIPPED + 1].fill(0)
         self._sweep(1 if self.is_small else torch.get_num_threads())
         if count := self.job.item(job.SKIPPED):

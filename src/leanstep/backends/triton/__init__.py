@@ -28,11 +28,15 @@ from leanstep.backends.base import (
     segment_pitches,
 )
 from leanstep.backends.triton import factored, gradient, kernels, lines, streaming
+from leanstep.backends.triton.launch import Launcher
 from leanstep.backends.triton.specialize import ELEMENTS, specialize
 from leanstep.backends.triton.tiles import TILE
 from leanstep.backends.upload import Upload, upload
 from leanstep.codecs import BLOCK, dither
 from leanstep.state.segments import dither_count
+
+_SWEEPS = {"lines": lines.line_sums, "copy": kernels.copy, "sums": kernels.sums}
+"""The kernels of the passes that only read."""
 
 
 def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
@@ -46,7 +50,8 @@ def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
 
 def _on(device: torch.device) -> Any:
     """Triton launches on the current device, wherever its arguments live."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
 
 
 def _check_capability() -> None:
@@ -148,13 +153,14 @@ class TritonRunner:
         self.table = _upload_table(self.rows, self.device)
         width = max(spec.pass_.num_coefficients, 1)
         self.coefficients = torch.empty(len(self.rows), width, dtype=torch.float32, device=self.device)
-        self.grads = Upload(torch.int64, self.device)
+        self.operands = Upload(torch.int64, self.device)
         self.hyperparams = Upload(torch.float64, self.device)
         self.owners = _owners(self.table[:, FIRST], self.tiles)
-        self.arrays: operands.Arrays | None = None
+        self.advance = Launcher(kernels.advance, self.constants.advance)
+        self.sweep = Launcher(_SWEEPS.get(spec.pass_.sweep, kernels.step), self.constants.sweep)
         self.active = self.table
         """The table of the present step."""
-        self._addresses(tensors.grads)
+        self.operands.of(list(map(Tensor.data_ptr, tensors.grads)))
 
     @functools.cached_property
     def _idle(self) -> tuple[Tensor, Tensor]:
@@ -165,12 +171,9 @@ class TritonRunner:
         table[:, STEP] = torch.arange(len(counts), device=self.device) * counts.itemsize + counts.data_ptr()
         return table, counts
 
-    def _addresses(self, grads: Sequence[Tensor]) -> Tensor:
-        return self.grads.of(self.arrays.table if self.arrays else list(map(Tensor.data_ptr, grads)))
-
-    def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+    def _launches(self, tensors: Tensors, addresses: Tensor) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         """How many tiles each launch covers, and the tables that a kernel takes for them."""
-        yield self.tiles, (self.active, self.owners, self._addresses(tensors.grads), self.coefficients)
+        yield self.tiles, (self.active, self.owners, addresses, self.coefficients)
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         with _on(self.device):
@@ -180,56 +183,50 @@ class TritonRunner:
             if self.spec.pass_.advances:
                 hyperparams = self.hyperparams.of_mixed(inputs.hyperparams)
                 scalars = inputs.scalars if self.spec.pass_.scalars else hyperparams
-                advance = kernels.advance[(triton.cdiv(len(self.rows), kernels.COUNTERS.value),)]
                 tables = self.active, hyperparams, scalars, self.coefficients
-                advance(*tables, len(self.rows), **self.constants.advance)
-            try:
-                return self._sweep(tensors, inputs)
-            finally:
-                self.arrays = None
+                self.advance(-(-len(self.rows) // kernels.COUNTERS.value), *tables, len(self.rows))
+            return self._sweep(tensors, inputs)
 
     def _sweep(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         pass_ = self.spec.pass_
         matrices, rows, columns = inputs.shape
-        parts = triton.cdiv(columns, lines.WIDTH.value)
-        bands = triton.cdiv(rows, lines.HEIGHT.value)
-        if pass_.uses_shape:
-            self.arrays = operands.Arrays(pass_, inputs, tensors.grads, parts, bands)
+        parts = -(-columns // lines.WIDTH.value)
+        bands = -(-rows // lines.HEIGHT.value)
+        arrays = operands.Arrays(pass_, inputs, tensors.grads, parts, bands) if pass_.uses_shape else None
+        addresses = self.operands.of(arrays.table if arrays else inputs.addresses_of(tensors.grads))
         if pass_.sweep == "sums":
-            return self._sums(tensors)
+            return self._sums(tensors, addresses)
         if pass_.sweep == "lines":
-            launch = lines.line_sums[(len(self.rows) * matrices * bands * parts,)]
-            launch(self.table, self._addresses(tensors.grads), self.coefficients, **self.constants.sweep)
+            self.sweep(len(self.rows) * matrices * bands * parts, self.table, addresses, self.coefficients)
         elif pass_.sweep == "copy":
-            for tiles, tables in self._launches(tensors):
-                kernels.copy[(tiles,)](*tables, **self.constants.sweep)
+            for tiles, tables in self._launches(tensors, addresses):
+                self.sweep(tiles, *tables)
         else:
-            self._update(tensors, inputs.skipped)
-        return self.arrays.results() if self.arrays else ()
+            self._update(tensors, addresses, inputs.skipped)
+        return arrays.results() if arrays else ()
 
-    def _sums(self, tensors: Tensors) -> Sequence[Tensor]:
+    def _sums(self, tensors: Tensors, addresses: Tensor) -> Sequence[Tensor]:
         parts = []
-        for tiles, tables in self._launches(tensors):
+        for tiles, tables in self._launches(tensors, addresses):
             parts.append(self.table.new_empty(len(self.spec.pass_.reductions), tiles, dtype=torch.float64))
-            kernels.sums[(tiles,)](*tables, parts[-1], **self.constants.sweep)
+            self.sweep(tiles, *tables, parts[-1])
         sums = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         totals = sums.new_empty(len(self.rows), len(sums))
         kernels.add_up[totals.shape](self.table, sums, totals, self.tiles, self.table.shape[1])
         return totals.unbind(1)
 
-    def _update(self, tensors: Tensors, skipped: Tensor) -> None:
-        for tiles, tables in self._launches(tensors):
-            kernels.step[(tiles,)](*tables, skipped, self.rates, **self.constants.sweep)
+    def _update(self, tensors: Tensors, addresses: Tensor, skipped: Tensor) -> None:
+        for tiles, tables in self._launches(tensors, addresses):
+            self.sweep(tiles, *tables, skipped, self.rates)
 
 
 class StreamingRunner(TritonRunner):
     """Steps host state that the device cannot address, a chunk at a time."""
 
-    def _launches(self, tensors: Tensors) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-        grads = self._addresses(tensors.grads)
+    def _launches(self, tensors: Tensors, addresses: Tensor) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         owners = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
         for k, (row, state) in enumerate(zip(self.rows, tensors.states, strict=True)):
-            own = grads[k : k + 1].clone(), self.coefficients[k].clone()  # aligned copies
+            own = addresses[k : k + 1].clone(), self.coefficients[k].clone()  # aligned copies
             for first in range(0, row[SIZE], streaming.CHUNK):
                 tiles = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), TILE.value)
                 with streaming.chunk(row, state, self.spec.layout, first, self.device) as moved:
@@ -255,9 +252,9 @@ class FactoredRunner(TritonRunner):
         self.linkers = _owners(self.matrices[:, factored.FIRST_EDGES.value], linkers)
         self.edges = [torch.empty(edges, dtype=torch.int32, device=self.device) for _ in ("old", "new")]
 
-    def _update(self, tensors: Tensors, skipped: Tensor) -> None:
+    def _update(self, tensors: Tensors, addresses: Tensor, skipped: Tensor) -> None:
         link = factored.link[(len(self.linkers),)]
-        tables = self.table, self.matrices, self.steppers, self._addresses(tensors.grads), self.coefficients
+        tables = self.table, self.matrices, self.steppers, addresses, self.coefficients
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
         factored.step[(len(self.steppers),)](
             *tables, *self.edges, skipped, self.rates, **self.constants.sweep
@@ -290,6 +287,6 @@ class SegmentRunner(TritonRunner):
         table[:, STEP] = ranks * counts.itemsize + counts.data_ptr()
         grads = ranks * (segments.length * values.itemsize) + values.data_ptr()
         tables = table, _owners(table[:, FIRST], count * each), grads, self.coefficients.repeat(count, 1)
-        kernels.step[(count * each,)](*tables, inputs.skipped, self.rates, **self.constants.sweep)
+        self.sweep(count * each, *tables, inputs.skipped, self.rates)
         inputs.skipped.sub_(absent)
         return ()
