@@ -18,6 +18,7 @@ import triton
 from common import print_header, print_machine, print_row
 
 import leanstep
+from leanstep.backends import Inputs
 from leanstep.backends.triton.tiles import TILE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -83,10 +84,12 @@ def host_seconds(grouped: bool) -> float:
     optimizer = leanstep.AdamW([{"params": [x]} for x in params] if grouped else params, backend="triton")
     times = []
     data_ptr = torch.Tensor.data_ptr
+    addresses_of = Inputs.addresses_of
     with (
         driver.emulated_gpu(),
         mock.patch.object(driver.Launcher, "__call__", lambda *_: None),
-        mock.patch.object(torch.Tensor, "data_ptr", data_ptr),  # the emulator's is slow
+        mock.patch.object(torch.Tensor, "data_ptr", data_ptr),  # the emulator's are slow
+        mock.patch.object(Inputs, "addresses_of", addresses_of),
     ):
         for step in range(500):
             for param, grad in zip(params, grads[step % 2], strict=True):
