@@ -2,8 +2,11 @@
 
 import copy
 import errno
+import itertools
 import os
+import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -280,3 +283,25 @@ def test_a_full_disk_leaves_nothing_behind(out, checkpoint, capsys):
 
         patch.setattr(torch, "save", save_little)
         assert os.strerror(errno.EFBIG) in refusal(capsys, "run", out, "--to", "torch")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("turn", [1, 9])
+@pytest.mark.parametrize("out", ["out.pt", "folder"])
+def test_a_signal_leaves_nothing_behind(out, turn, number, checkpoint, monkeypatch):
+    def save(content, stream, original=torch.save):
+        turns = itertools.count(1)
+
+        def write(data):
+            if next(turns) == turn:
+                signal.raise_signal(number)
+            return stream.write(data)
+
+        original(content, SimpleNamespace(write=write, flush=stream.flush))
+
+    monkeypatch.setattr(torch, "save", save)
+    before = os.listdir(), signal.getsignal(number)
+    with pytest.raises(SystemExit) as ended:
+        main(["convert", "run", out, "--to", "torch"])
+    assert ended.value.code == 128 + number
+    assert (os.listdir(), signal.getsignal(number)) == before

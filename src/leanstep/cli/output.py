@@ -2,6 +2,11 @@
 
 import os
 import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +37,20 @@ def check_destination(source: Path, file: Path, out: Path) -> None:
         raise ValueError(f"{out} is not a regular file. Name a file, such as converted.pt.")
 
 
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Python's default would end the process at once, and leave a hidden, partial output on the disk."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@_exiting_on_sigterm()
 def write(content: Any, source: Path, file: Path, out: Path) -> None:
     if not copies_folder(source, out):
         _save(content, out)
@@ -54,7 +73,10 @@ def _save(content: Any, path: Path) -> None:
             try:
                 torch.save(content, counted)
             except RuntimeError as error:  # torch hides a failed write behind its failure to end the archive
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+                cause = error.__context__
+                raise (
+                    cause if isinstance(cause, OSError | SystemExit | KeyboardInterrupt) else error
+                ) from None
         stream.flush()
         os.fsync(stream.fileno())
 
