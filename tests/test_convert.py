@@ -285,10 +285,18 @@ def test_a_full_disk_leaves_nothing_behind(out, checkpoint, capsys):
         assert os.strerror(errno.EFBIG) in refusal(capsys, "run", out, "--to", "torch")
 
 
+@pytest.fixture
+def interruptible():
+    """A job that a shell has started in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("turn", [1, 9])
 @pytest.mark.parametrize("out", ["out.pt", "folder"])
-def test_a_signal_leaves_nothing_behind(out, turn, number, checkpoint, monkeypatch):
+def test_a_signal_leaves_nothing_behind(out, turn, number, checkpoint, interruptible, monkeypatch):
     def save(content, stream, original=torch.save):
         turns = itertools.count(1)
 
