@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -19,12 +20,14 @@ from common import print_header, print_machine, print_row
 
 import leanstep
 from leanstep.backends import Inputs
-from leanstep.backends.triton.tiles import TILE
+from leanstep.backends.triton.tiling import PIECE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ptxemu import driver
 
-THREADS = 128
+THREADS = 32
+TILES = 2
+"""Of each program."""
 
 
 def assemble(ptx: str) -> tuple[list[str], str]:
@@ -39,25 +42,39 @@ def assemble(ptx: str) -> tuple[list[str], str]:
     return [instruction or label for instruction, label in found], report
 
 
-def shortest_path(lines: list[str], start: int, goal: str) -> tuple[int, int]:
-    """The fewest instructions from `start` to one that begins with `goal`, and the line of that one."""
+def targets(lines: list[str], k: int) -> list[int]:
+    """Where the instruction in this line may branch to."""
+    return [lines.index(label) for label in re.findall(r"BRA.*(\.L_\w+)", lines[k])]
+
+
+def shortest_path(lines: list[str], start: int, is_goal: Callable[[int], bool]) -> tuple[int, int]:
+    """The fewest instructions from `start` up to the first goal that it can reach, and that goal's line."""
     distances = {start: 0}
     for k in range(start, len(lines)):
         if k not in distances:
             continue
-        if lines[k].startswith(goal):
+        if is_goal(k):
             return distances[k], k
         following = [] if lines[k].startswith(("BRA `", "EXIT")) else [k + 1]
-        following += [lines.index(label) for label in re.findall(r"BRA.*(\.L_\w+)", lines[k])]
         distance = distances[k] + (not lines[k].startswith(".L_"))
-        for line in following:
+        for line in following + targets(lines, k):
             distances[line] = min(distances.get(line, distance), distance)
-    raise ValueError(f"No path leads to {goal}.")
+    raise ValueError("No path leads to the goal.")
+
+
+def per_element(lines: list[str]) -> float:
+    """Only the loop over whole, aligned tiles stores 16 bytes at once, so such a store marks it."""
+    _, store = shortest_path(lines, 0, lambda k: lines[k].startswith("STG.E.128"))
+    after, end = shortest_path(lines, store, lambda k: any(line < store for line in targets(lines, k)))
+    (head,) = targets(lines, end)
+    before, _ = shortest_path(lines, head, store.__eq__)
+    prologue, _ = shortest_path(lines, 0, head.__eq__)
+    epilogue, _ = shortest_path(lines, end + 1, lambda k: "EXIT" in lines[k])
+    return (prologue + TILES * (before + after + 1) + epilogue + 1) * THREADS / PIECE
 
 
 def count(dtype: torch.dtype, bits: int) -> list[str]:
-    """Only the path for whole, aligned tiles stores 16 bytes at once, so such a store marks it."""
-    size = 2 * TILE.value
+    size = 2 * PIECE
     grads = torch.randn(2, size, dtype=dtype, generator=torch.Generator().manual_seed(0))
     executed = []
     with driver.emulated_gpu() as gpu:
@@ -70,11 +87,8 @@ def count(dtype: torch.dtype, bits: int) -> list[str]:
                 optimizer.step()
             executed.append(gpu.launches[-1].opcodes.total())
     lines, report = assemble(gpu.ptx["step"])
-    before, store = shortest_path(lines, 0, "STG.E.128")
-    after, _ = shortest_path(lines, store, "EXIT")
     spills, registers = re.findall(r"(\d+) (?:bytes spill stores|registers)", report)
-    each = (before + after) * THREADS / TILE.value
-    return [f"{each:.1f}", registers, spills, f"{executed[1] / executed[0]:.2f}"]
+    return [f"{per_element(lines):.1f}", registers, spills, f"{executed[1] / executed[0]:.2f}"]
 
 
 def host_seconds(grouped: bool) -> float:

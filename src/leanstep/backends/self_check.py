@@ -22,8 +22,8 @@ from leanstep.state.schema import accumulator_key, accumulators, reduced_shape
 CPU = torch.device("cpu")
 
 SHAPES = (25, 256), (9, 3, 77), (45,)
-"""The first has a clean tile, one with a NaN, one with OUTLIER, and a part of one. The others end in a part
-of a block."""
+"""The first has a clean piece, one with a NaN in its second half, one with OUTLIER, and a part of one. The
+others end in a part of a block."""
 
 OUTLIER = 5 + 45 * 97
 """An element with tiny state and no gradient, which gives its block a core."""
@@ -37,7 +37,7 @@ UNALIGNED = 1
 """The tensor whose weights and gradient start one element past a 16-byte boundary."""
 
 GUARD_BYTES = 8192
-"""A whole tile of float32, so that a kernel which ignores a tail still stays inside the buffer."""
+"""A whole piece of float32, so that a kernel which ignores a tail still stays inside the buffer."""
 
 GUARD = 77
 
@@ -136,7 +136,7 @@ def _synthesize(spec: KernelSpec) -> Named:
         state["gradient"] = draw(*shape).to(torch.float32 if spec.packed else spec.grads)
         state["gradient"].view(-1)[5::97] = 0
         named |= {(number, key): tensor for key, tensor in state.items()}
-    named[0, "gradient"].view(-1)[2313] = math.nan
+    named[0, "gradient"].view(-1)[3337] = math.nan
     named[1, "gradient"].view(-1)[-7] = -math.inf
     for number, shape in enumerate(_shapes(spec) if spec.packed or spec.accumulates else ()):
         floats = named.pop((number, "gradient")) if spec.packed else named[number, "weights"]

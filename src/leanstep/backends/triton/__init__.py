@@ -29,8 +29,8 @@ from leanstep.backends.base import (
 )
 from leanstep.backends.triton import factored, gradient, kernels, lines, streaming
 from leanstep.backends.triton.launch import Launcher
-from leanstep.backends.triton.specialize import ELEMENTS, specialize
-from leanstep.backends.triton.tiles import TILE
+from leanstep.backends.triton.specialize import for_accumulation, specialize
+from leanstep.backends.triton.tiling import PIECE
 from leanstep.backends.upload import Upload, upload
 from leanstep.codecs import BLOCK, dither
 from leanstep.state.segments import dither_count
@@ -70,7 +70,7 @@ def load(spec: KernelSpec, device: torch.device) -> None:
     with _on(device):  # a launch of no programs compiles and loads a kernel
         _check_capability()
         if spec.accumulates:
-            gradient.accumulate[(0,)](0, 0, 0, 0, 0, dither.rates(device), ELEMENTS[spec.grads])
+            gradient.accumulate[(0,)](0, 0, 0, 0, 0, dither.rates(device), **for_accumulation(spec.grads))
             return
         constants = specialize(spec)
         if spec.pass_.advances:
@@ -123,8 +123,8 @@ def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> Runner:
 def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
     addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
     with _on(grad.device):
-        launch = gradient.accumulate[(triton.cdiv(grad.numel(), TILE.value),)]
-        launch(*addresses, grad.numel(), writes, dither.rates(grad.device), ELEMENTS[grad.dtype])
+        launch = gradient.accumulate[(triton.cdiv(grad.numel(), PIECE),)]
+        launch(*addresses, grad.numel(), writes, dither.rates(grad.device), **for_accumulation(grad.dtype))
 
 
 def reaches_host(device: torch.device) -> bool:
@@ -149,13 +149,13 @@ class TritonRunner:
         self.spec = spec
         self.rates = dither.rates(self.device)
         self.constants = specialize(spec)
-        self.rows, self.tiles = build_table(spec.layout, tensors, groups, TILE.value)
+        self.rows, self.pieces = build_table(spec.layout, tensors, groups, PIECE)
         self.table = _upload_table(self.rows, self.device)
         width = max(spec.pass_.num_coefficients, 1)
         self.coefficients = torch.empty(len(self.rows), width, dtype=torch.float32, device=self.device)
         self.operands = Upload(torch.int64, self.device)
         self.hyperparams = Upload(torch.float64, self.device)
-        self.owners = _owners(self.table[:, FIRST], self.tiles)
+        self.owners = _owners(self.table[:, FIRST], self.pieces)
         self.advance = Launcher(kernels.advance, self.constants.advance)
         self.sweep = Launcher(_SWEEPS.get(spec.pass_.sweep, kernels.step), self.constants.sweep)
         self.active = self.table
@@ -172,8 +172,8 @@ class TritonRunner:
         return table, counts
 
     def _launches(self, tensors: Tensors, addresses: Tensor) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-        """How many tiles each launch covers, and the tables that a kernel takes for them."""
-        yield self.tiles, (self.active, self.owners, addresses, self.coefficients)
+        """How many pieces each launch covers, and the tables that a kernel takes for them."""
+        yield self.pieces, (self.active, self.owners, addresses, self.coefficients)
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         with _on(self.device):
@@ -199,38 +199,38 @@ class TritonRunner:
         if pass_.sweep == "lines":
             self.sweep(len(self.rows) * matrices * bands * parts, self.table, addresses, self.coefficients)
         elif pass_.sweep == "copy":
-            for tiles, tables in self._launches(tensors, addresses):
-                self.sweep(tiles, *tables)
+            for pieces, tables in self._launches(tensors, addresses):
+                self.sweep(pieces, *tables)
         else:
             self._update(tensors, addresses, inputs.skipped)
         return arrays.results() if arrays else ()
 
     def _sums(self, tensors: Tensors, addresses: Tensor) -> Sequence[Tensor]:
         parts = []
-        for tiles, tables in self._launches(tensors, addresses):
-            parts.append(self.table.new_empty(len(self.spec.pass_.reductions), tiles, dtype=torch.float64))
-            self.sweep(tiles, *tables, parts[-1])
+        for pieces, tables in self._launches(tensors, addresses):
+            parts.append(self.table.new_empty(len(self.spec.pass_.reductions), pieces, dtype=torch.float64))
+            self.sweep(pieces, *tables, parts[-1])
         sums = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         totals = sums.new_empty(len(self.rows), len(sums))
-        kernels.add_up[totals.shape](self.table, sums, totals, self.tiles, self.table.shape[1])
+        kernels.add_up[totals.shape](self.table, sums, totals, self.pieces, self.table.shape[1])
         return totals.unbind(1)
 
     def _update(self, tensors: Tensors, addresses: Tensor, skipped: Tensor) -> None:
-        for tiles, tables in self._launches(tensors, addresses):
-            self.sweep(tiles, *tables, skipped, self.rates)
+        for pieces, tables in self._launches(tensors, addresses):
+            self.sweep(pieces, *tables, skipped, self.rates)
 
 
 class StreamingRunner(TritonRunner):
     """Steps host state that the device cannot address, a chunk at a time."""
 
     def _launches(self, tensors: Tensors, addresses: Tensor) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
-        owners = torch.zeros(streaming.CHUNK // TILE.value, dtype=torch.int32, device=self.device)
+        owners = torch.zeros(streaming.CHUNK // PIECE, dtype=torch.int32, device=self.device)
         for k, (row, state) in enumerate(zip(self.rows, tensors.states, strict=True)):
             own = addresses[k : k + 1].clone(), self.coefficients[k].clone()  # aligned copies
             for first in range(0, row[SIZE], streaming.CHUNK):
-                tiles = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), TILE.value)
+                pieces = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), PIECE)
                 with streaming.chunk(row, state, self.spec.layout, first, self.device) as moved:
-                    yield tiles, (_upload_table([moved], self.device), owners, *own)
+                    yield pieces, (_upload_table([moved], self.device), owners, *own)
 
 
 class FactoredRunner(TritonRunner):
@@ -273,7 +273,7 @@ class SegmentRunner(TritonRunner):
         assert inputs.entries
         segments, values, absent = inputs.entries
         count = len(segments.numbers)
-        each = triton.cdiv(segments.length, TILE.value)
+        each = triton.cdiv(segments.length, PIECE)
         ranks = torch.arange(count, device=self.device)
         starts = segments.starts()
         counts = dither_count(starts, tensors.states[0]["step"])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.tiles import BLOCK, PART, TILE
+from leanstep.backends.triton.tiles import BLOCK, block_numbers, load_tile
 from leanstep.codecs import dither
 
 PER_BLOCK = tl.constexpr(dither.PER_BLOCK)
@@ -29,23 +29,22 @@ def open_stream(rates: tl.tensor, count: tl.tensor, STREAM: tl.constexpr) -> tup
 
 
 @triton.jit
-def _rows(FAST: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, (TILE if FAST else PART) // BLOCK * PARTS)[:, None]
+def _by_block(span: tl.tuple, PATH: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    blocks = tl.arange(0, PATH.blocks * PARTS)[:, None] // PARTS * span[2]
+    return ((span[0] >> 8).to(tl.uint32) + blocks.to(tl.uint32)) * PER_BLOCK
 
 
 @triton.jit
-def _by_block(span: tl.tuple, FAST: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    return ((span[0] >> 8).to(tl.uint32) + (_rows(FAST, PARTS) // PARTS * span[2]).to(tl.uint32)) * PER_BLOCK
+def noise(span: tl.tuple, stream: tl.tuple, PATH: tl.constexpr) -> tl.tensor:
+    """The rates are loaded as a whole tile, so that they get the layout of the others."""
+    if PATH.is_fast:
+        rates = load_tile(stream[0], 0, PATH, BLOCK)
+    else:
+        rates = tl.load(stream[0] + tl.arange(0, BLOCK)[None, :] + 0 * block_numbers(PATH))
+    return rates.to(tl.uint32, bitcast=True) * stream[1] + _by_block(span, PATH, 1)
 
 
 @triton.jit
-def noise(span: tl.tuple, stream: tl.tuple, FAST: tl.constexpr) -> tl.tensor:
-    # Loaded as a whole tile, so that it gets the layout of the others.
-    rates = tl.load(stream[0] + tl.arange(0, BLOCK)[None, :] + 0 * _rows(FAST, 1))
-    return rates.to(tl.uint32, bitcast=True) * stream[1] + _by_block(span, FAST, 1)
-
-
-@triton.jit
-def lower_halves(span: tl.tuple, stream: tl.tuple, FAST: tl.constexpr, PARTS: tl.constexpr = 1) -> tl.tensor:
+def lower_halves(span: tl.tuple, stream: tl.tuple, PATH: tl.constexpr, PARTS: tl.constexpr = 1) -> tl.tensor:
     """Of each block's noise, in so many rows for each."""
-    return ((stream[1] * LOWER_HALF + _by_block(span, FAST, PARTS)) & 0xFFFF).to(tl.int32)
+    return ((stream[1] * LOWER_HALF + _by_block(span, PATH, PARTS)) & 0xFFFF).to(tl.int32)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from leanstep.backends import factors
 from leanstep.backends.triton.span import step_span
-from leanstep.backends.triton.tiles import BLOCK, PART, SIZE, TILE, aligned, block_numbers
+from leanstep.backends.triton.tiles import BLOCK, SIZE, aligned, block_numbers
 
 HEIGHT, WIDTH, EDGE, FIRST_AXIS, LAST_AXIS = map(
     tl.constexpr, (factors.HEIGHT, factors.WIDTH, factors.EDGE, factors.FIRST_AXIS, factors.LAST_AXIS)
@@ -79,6 +79,8 @@ def step(
     KERNEL: tl.constexpr,
 ) -> None:
     """Update one strip of weights, and raise its edges."""
+    TILE: tl.constexpr = KERNEL.fast.blocks * BLOCK
+    PART: tl.constexpr = KERNEL.careful.blocks * BLOCK
     owner = tl.load(owners + tl.program_id(0))
     row = table + owner * KERNEL.columns
     matrix = matrices + owner * MATRIX_FIELDS
@@ -99,10 +101,12 @@ def step(
         peaks = tl.zeros((TILE // BLOCK, BLOCK), tl.int32)
         for _ in range(BAND * BLOCK // TILE):
             if fast:
-                rows = top + block_numbers(True) * rows_apart
+                rows = top + block_numbers(KERNEL.fast) * rows_apart
                 given = tl.minimum(least, tl.load(old + rows)).to(tl.float32, bitcast=True)
                 span = first, stop - first, pitch
-                done, values = step_span(tensor, span, given, skipped, rates, RULE, WRITE, KERNEL, True)
+                done, values = step_span(
+                    tensor, span, given, skipped, rates, RULE, WRITE, KERNEL, KERNEL.fast
+                )
                 if done:
                     bits = values.to(tl.int32, bitcast=True)
                     peaks = tl.maximum(peaks, bits)
@@ -117,20 +121,22 @@ def step(
         part_peaks = tl.zeros((PART // BLOCK, BLOCK), tl.int32)
         for _ in range(BAND * BLOCK // PART):
             if first < stop:
-                live = block_numbers(False) * pitch * BLOCK + across < stop - first
-                places = top + block_numbers(False) * rows_apart + down
+                live = block_numbers(KERNEL.careful) * pitch * BLOCK + across < stop - first
+                places = top + block_numbers(KERNEL.careful) * rows_apart + down
                 part = tl.minimum(part_least, tl.load(old + places, mask=live, other=0)).to(
                     tl.float32, bitcast=True
                 )
                 part_span = first, stop - first, pitch
-                part = step_span(tensor, part_span, part, skipped, rates, RULE, WRITE, KERNEL, False)[1]
+                part = step_span(
+                    tensor, part_span, part, skipped, rates, RULE, WRITE, KERNEL, KERNEL.careful
+                )[1]
                 part_bits = part.to(tl.int32, bitcast=True)
                 part_peaks = tl.maximum(part_peaks, part_bits)
                 # A block's first and last row take one atomic each, and those between one for each element.
                 for end in tl.static_range(2):
                     outer = (left + end * (BLOCK - 1)) // width
                     peak = tl.max(tl.where(down == outer, part_bits, 0), 1, keep_dims=True)
-                    outer_rows = top + block_numbers(False) * rows_apart + outer
+                    outer_rows = top + block_numbers(KERNEL.careful) * rows_apart + outer
                     tl.atomic_max(new + outer_rows, peak, mask=peak > 0, sem="relaxed")
                 inner = (down > 0) & (down < (left + BLOCK - 1) // width)
                 tl.atomic_max(new + places, part_bits, mask=live & inner, sem="relaxed")

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from leanstep.backends.triton.dither import GRADIENT_STREAM, noise, open_stream
 from leanstep.backends.triton.floats import TINY, widen
-from leanstep.backends.triton.tiles import INFINITY, PART, TILE, by_block, load, offsets, store
+from leanstep.backends.triton.tiles import BLOCK, INFINITY, PIECE, by_block, load, offsets, store
 from leanstep.codecs import gradient
 
 LARGEST = tl.constexpr(float(gradient.LARGEST))
@@ -16,8 +16,8 @@ COUNT_PER_WRITE = tl.constexpr(gradient.COUNT_PER_WRITE)
 
 
 @triton.jit
-def _headers(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
-    return by_block(address - HEADER_BYTES, span, tl.float32, -2, FAST)
+def _headers(address: tl.tensor, span: tl.tuple, PATH: tl.constexpr) -> tuple:
+    return by_block(address - HEADER_BYTES, span, tl.float32, -2, PATH)
 
 
 @triton.jit
@@ -27,16 +27,16 @@ def _fractions(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read(address: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tl.tensor:
-    headers, live = _headers(address, span, FAST)
-    return _fractions(load(address, span, tl.int8, FAST).to(tl.float32)) * tl.load(
+def read(address: tl.tensor, span: tl.tuple, PATH: tl.constexpr) -> tl.tensor:
+    headers, live = _headers(address, span, PATH)
+    return _fractions(load(address, span, tl.int8, PATH).to(tl.float32)) * tl.load(
         headers, mask=live, other=0
     )
 
 
 @triton.jit
 def _write(
-    address: tl.tensor, span: tl.tuple, values: tl.tensor, bits: tl.tensor, FAST: tl.constexpr
+    address: tl.tensor, span: tl.tuple, values: tl.tensor, bits: tl.tensor, PATH: tl.constexpr
 ) -> None:
     is_finite = tl.abs(values) < INFINITY
     sizes = tl.where(is_finite, tl.abs(values), 0.0)
@@ -50,11 +50,11 @@ def _write(
     rounded = tl.where(is_finite, rounded, LARGEST + 1)
     signed = tl.where(values != values, NAN_CODE, tl.where(values < 0, -rounded, rounded))
     norms = tl.sqrt(tl.sum(_fractions(signed) * _fractions(signed), 1, keep_dims=True)) * peaks
-    headers, live = _headers(address, span, FAST)
+    headers, live = _headers(address, span, PATH)
     tl.debug_barrier()  # every warp has read the old peaks
     tl.store(headers, peaks, mask=live)
     tl.store(headers + 1, norms, mask=live)
-    store(address, span, signed.to(tl.int8), FAST)
+    store(address, span, signed.to(tl.int8), PATH)
 
 
 @triton.jit
@@ -65,14 +65,14 @@ def _add(
     stream: tl.tuple,
     writes: tl.tensor,
     GRADS: tl.constexpr,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> None:
-    values = widen(load(grad, span, GRADS, FAST))
+    values = widen(load(grad, span, GRADS, PATH))
     if writes > 0:
-        values += read(codes, span, FAST)
-    if not FAST:  # the padding of a block whose peak is NaN decodes to NaN
-        values = tl.where(offsets(span, FAST) < span[1], values, 0.0)
-    _write(codes, span, values, noise(span, stream, FAST), FAST)
+        values += read(codes, span, PATH)
+    if not PATH.is_fast:  # the padding of a block whose peak is NaN decodes to NaN
+        values = tl.where(offsets(span, PATH) < span[1], values, 0.0)
+    _write(codes, span, values, noise(span, stream, PATH), PATH)
 
 
 @triton.jit(do_not_specialize=["codes", "grad", "counter", "size", "writes"])
@@ -83,17 +83,17 @@ def accumulate(
     size: tl.int64,
     writes: tl.int64,
     rates: tl.tensor,
-    GRADS: tl.constexpr,
+    KERNEL: tl.constexpr,
 ) -> None:
-    """Add one tile. Its tensors come as plain addresses, since each gradient has a launch of its own."""
-    first = tl.program_id(0).to(tl.int64) * TILE
-    length = tl.minimum(size - first, TILE).to(tl.int32)
+    """Add one piece. Its tensors come as plain addresses, since each gradient has a launch of its own."""
+    first = tl.program_id(0).to(tl.int64) * PIECE
+    length = tl.minimum(size - first, PIECE).to(tl.int32)
     count = tl.load(counter.to(tl.pointer_type(tl.int64))) + writes * COUNT_PER_WRITE
     stream = open_stream(rates, count, GRADIENT_STREAM)
-    if (length == TILE) & (grad & 15 == 0):
-        _add(codes, grad, (first, length, 1), stream, writes, GRADS, True)
+    if (length == PIECE) & (grad & 15 == 0):
+        _add(codes, grad, (first, length, 1), stream, writes, KERNEL.grads, KERNEL.fast)
     else:
         while length > 0:
-            _add(codes, grad, (first, length, 1), stream, writes, GRADS, False)
-            first += PART
-            length -= PART
+            _add(codes, grad, (first, length, 1), stream, writes, KERNEL.grads, KERNEL.careful)
+            first += KERNEL.careful.blocks * BLOCK
+            length -= KERNEL.careful.blocks * BLOCK

@@ -7,13 +7,13 @@ import triton.language as tl
 from leanstep.backends.triton.floats import narrow
 from leanstep.backends.triton.span import evaluate, step_span
 from leanstep.backends.triton.tiles import (
+    BLOCK,
     FIRST,
     GROUP,
     INFINITY,
-    PART,
+    PIECE,
     SIZE,
     STEP,
-    TILE,
     aligned,
     offsets,
     store,
@@ -27,7 +27,7 @@ COUNTERS = tl.constexpr(64)
 """Tensors that one program advances. One warp does it, so no other can read a count that is already new."""
 
 ADDED = tl.constexpr(4096)
-"""Sums of tiles that are added at a time."""
+"""Sums of pieces that are added at a time."""
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -54,16 +54,16 @@ def advance(
 
 
 @triton.jit
-def _find_tile(
+def _find_piece(
     table: tl.tensor, owners: tl.tensor, operands: tl.tensor, coefficients: tl.tensor, KERNEL: tl.constexpr
 ) -> tuple:
-    """This program's tensor as `evaluate` takes it, and the index and number of the tile's elements."""
+    """This program's tensor as `evaluate` takes it, and the index and number of the piece's elements."""
     number = tl.load(owners + tl.program_id(0))
     row = table + number * KERNEL.columns
-    first = (tl.program_id(0) - tl.load(row + FIRST)) * TILE
+    first = (tl.program_id(0) - tl.load(row + FIRST)) * PIECE
     own = operands + number * KERNEL.operands
     tensor = row, tl.load(own), coefficients + number * KERNEL.coefficients, own
-    return tensor, first, tl.minimum(tl.maximum(tl.load(row + SIZE) - first, 0), TILE).to(tl.int32)
+    return tensor, first, tl.minimum(tl.maximum(tl.load(row + SIZE) - first, 0), PIECE).to(tl.int32)
 
 
 @triton.jit
@@ -78,16 +78,31 @@ def step(
     WRITE: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
-    """Update one tile of weights and state."""
-    tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
-    done = (length == TILE) & aligned(tensor, KERNEL)
-    if done:
-        done = step_span(tensor, (first, length, 1), 0, skipped, rates, RULE, WRITE, KERNEL, True)[0]
-    if not done:
-        while length > 0:
-            step_span(tensor, (first, length, 1), 0, skipped, rates, RULE, WRITE, KERNEL, False)
-            first += PART
-            length -= PART
+    """Update one piece of weights and state. The careful path takes all from where the fast one stops."""
+    tensor, first, length = _find_piece(table, owners, operands, coefficients, KERNEL)
+    TILE: tl.constexpr = KERNEL.fast.blocks * BLOCK
+    is_fast = aligned(tensor, KERNEL)
+    for _ in range(PIECE // TILE):
+        is_fast &= length >= TILE
+        if is_fast:
+            span = first, length, 1
+            is_fast = step_span(tensor, span, 0, skipped, rates, RULE, WRITE, KERNEL, KERNEL.fast)[0]
+        if is_fast:
+            first += TILE
+            length -= TILE
+    while length > 0:
+        step_span(tensor, (first, length, 1), 0, skipped, rates, RULE, WRITE, KERNEL, KERNEL.careful)
+        first += KERNEL.careful.blocks * BLOCK
+        length -= KERNEL.careful.blocks * BLOCK
+
+
+@triton.jit
+def _finite_terms(
+    tensor: tl.tuple, span: tl.tuple, RESULT: tl.constexpr, RULE: tl.constexpr, KERNEL: tl.constexpr
+) -> tl.tensor:
+    terms = evaluate(tensor, span, 0, RULE, KERNEL, KERNEL.careful)[3][RESULT]
+    is_counted = (offsets(span, KERNEL.careful) < span[1]) & (tl.abs(terms) < INFINITY)
+    return tl.where(is_counted, terms, 0.0).to(tl.float64)
 
 
 @triton.jit
@@ -100,12 +115,12 @@ def sums(
     RULE: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
-    """Find the sums of one tile. Adding them to totals atomically would differ from run to run."""
-    tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
+    """Find the sums of one piece. Adding them to totals atomically would differ from run to run."""
+    tensor, first, length = _find_piece(table, owners, operands, coefficients, KERNEL)
     results += tl.program_id(0)
-    done = (length == TILE) & aligned(tensor, KERNEL)
+    done = (length == PIECE) & aligned(tensor, KERNEL)
     if done:
-        terms = evaluate(tensor, (first, length, 1), 0, RULE, KERNEL, True)[3]
+        terms = evaluate(tensor, (first, length, 1), 0, RULE, KERNEL, KERNEL.fast)[3]
         for k in tl.static_range(KERNEL.results):
             quick = tl.sum(terms[k] * terms[k] if KERNEL.squared >> k & 1 else terms[k])
             tl.store(results + k * tl.num_programs(0), quick.to(tl.float64))
@@ -117,23 +132,20 @@ def sums(
             total = tl.zeros((), tl.float64)
             offset = length * 0
             while offset < length:
-                span = first + offset, length - offset, 1
-                part = evaluate(tensor, span, 0, RULE, KERNEL, False)[3][k]
-                is_counted = (offsets(span, False) < span[1]) & (tl.abs(part) < INFINITY)
-                wide = tl.where(is_counted, part, 0.0).to(tl.float64)
+                wide = _finite_terms(tensor, (first + offset, length - offset, 1), k, RULE, KERNEL)
                 total += tl.sum(wide * wide if KERNEL.squared >> k & 1 else wide)
-                offset += PART
+                offset += KERNEL.careful.blocks * BLOCK
             tl.store(results + k * tl.num_programs(0), total)
 
 
-@triton.jit(do_not_specialize=["tiles", "columns"])
+@triton.jit(do_not_specialize=["pieces", "columns"])
 def add_up(
-    table: tl.tensor, sums: tl.tensor, totals: tl.tensor, tiles: tl.tensor, columns: tl.tensor
+    table: tl.tensor, sums: tl.tensor, totals: tl.tensor, pieces: tl.tensor, columns: tl.tensor
 ) -> None:
-    """Add up the sums of one tensor's tiles, in a fixed order. The second axis is for each kind of sum."""
+    """Add up the sums of one tensor's pieces, in a fixed order. The second axis is for each kind of sum."""
     row = table + tl.program_id(0) * columns
-    sums += tl.program_id(1) * tiles + tl.load(row + FIRST)
-    left = tl.cdiv(tl.load(row + SIZE), TILE)
+    sums += tl.program_id(1) * pieces + tl.load(row + FIRST)
+    left = tl.cdiv(tl.load(row + SIZE), PIECE)
     total = tl.zeros((), tl.float64)
     while left > 0:
         total += tl.sum(tl.load(sums + tl.arange(0, ADDED), mask=tl.arange(0, ADDED) < left, other=0))
@@ -144,11 +156,11 @@ def add_up(
 
 @triton.jit
 def _copy_span(
-    tensor: tl.tuple, span: tl.tuple, RULE: tl.constexpr, KERNEL: tl.constexpr, FAST: tl.constexpr
+    tensor: tl.tuple, span: tl.tuple, RULE: tl.constexpr, KERNEL: tl.constexpr, PATH: tl.constexpr
 ) -> None:
-    terms = evaluate(tensor, span, 0, RULE, KERNEL, FAST)[3][0]
+    terms = evaluate(tensor, span, 0, RULE, KERNEL, PATH)[3][0]
     stored = narrow(tl.where(tl.abs(terms) <= LARGEST_TERM, terms, 0.0), terms, KERNEL.copies_to, False)
-    store(tl.load(tensor[3] + KERNEL.first_result), span, stored, FAST)
+    store(tl.load(tensor[3] + KERNEL.first_result), span, stored, PATH)
 
 
 @triton.jit
@@ -160,12 +172,12 @@ def copy(
     RULE: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
-    """Write one tile of the argument of `on_matrix`."""
-    tensor, first, length = _find_tile(table, owners, operands, coefficients, KERNEL)
-    if (length == TILE) & aligned(tensor, KERNEL):
-        _copy_span(tensor, (first, length, 1), RULE, KERNEL, True)
+    """Write one piece of the argument of `on_matrix`."""
+    tensor, first, length = _find_piece(table, owners, operands, coefficients, KERNEL)
+    if (length == PIECE) & aligned(tensor, KERNEL):
+        _copy_span(tensor, (first, length, 1), RULE, KERNEL, KERNEL.fast)
     else:
         while length > 0:
-            _copy_span(tensor, (first, length, 1), RULE, KERNEL, False)
-            first += PART
-            length -= PART
+            _copy_span(tensor, (first, length, 1), RULE, KERNEL, KERNEL.careful)
+            first += KERNEL.careful.blocks * BLOCK
+            length -= KERNEL.careful.blocks * BLOCK

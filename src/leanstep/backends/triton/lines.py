@@ -24,7 +24,7 @@ def _rectangle(
     columns: tl.tensor,
     RULE: tl.constexpr,
     KERNEL: tl.constexpr,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> None:
     parts = tl.cdiv(columns, WIDTH)
     bands = tl.cdiv(rows, HEIGHT)
@@ -37,7 +37,7 @@ def _rectangle(
         row = number // parts % bands * HEIGHT + turn * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
         live = (row < rows) & (column < columns)
         span = (matrix * rows + row) * columns + column, live, matrix, row, column
-        terms = evaluate(tensor, span, 0, RULE, KERNEL, FAST)[3]
+        terms = evaluate(tensor, span, 0, RULE, KERNEL, PATH)[3]
         added = ()  # type: tuple
         for k in tl.static_range(KERNEL.results):
             term = tl.where(live & (tl.abs(terms[k]) <= LARGEST_TERM), terms[k], 0.0)
@@ -66,6 +66,6 @@ def line_sums(
     own = operands + owner * KERNEL.operands
     tensor = table + owner * KERNEL.columns, tl.load(own), coefficients + owner * KERNEL.coefficients, own
     if aligned(tensor, KERNEL) & (columns % 16 == 0):  # the product tells the compiler that rows are aligned
-        _rectangle(tensor, tl.program_id(0) % each, rows, columns // 16 * 16, RULE, KERNEL, True)
+        _rectangle(tensor, tl.program_id(0) % each, rows, columns // 16 * 16, RULE, KERNEL, KERNEL.fast)
     else:
-        _rectangle(tensor, tl.program_id(0) % each, rows, columns, RULE, KERNEL, False)
+        _rectangle(tensor, tl.program_id(0) % each, rows, columns, RULE, KERNEL, KERNEL.careful)

@@ -72,3 +72,13 @@ def byte_at(bits: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     else:
         codes = (bits >> 8 * PLACE).to(tl.int8)
     return codes
+
+
+@triton.jit
+def store_from_each_thread(pointers: tl.tensor, values: tl.tensor) -> None:
+    """Of int32 that many threads hold alike. Triton would first gather them, and work them out again."""
+    if IS_COMPILED and is_cuda():
+        code: tl.constexpr = "st.global.b32 [$1], $2;"
+        tl.inline_asm_elementwise(code, "=r,l,r", [pointers, values], tl.int32, is_pure=False, pack=1)
+    else:
+        tl.store(pointers, values)

@@ -94,12 +94,12 @@ def _read_arrays(spec: KernelSpec, lines: list[str]) -> list[str]:
     """Append the loads of the vectors and matrices to `lines`, and return their names."""
     names = []
     if spec.pass_.vectors:
-        lines.append("live, each_matrix, each_row, each_column = places(own, span, FAST)")
+        lines.append("live, each_matrix, each_row, each_column = places(own, span, PATH)")
     for k, node in enumerate([*spec.pass_.vectors, *spec.pass_.matrices], operands.ARRAYS):
         names.append(f"array{k}")
         if node.extent == Extent.ELEMENT:
             element = "tl.int16" if node.detail[1] == torch.bfloat16 else "tl.float32"
-            lines.append(f"array{k} = widen(load(tl.load(own + {k}), span, {element}, FAST))")
+            lines.append(f"array{k} = widen(load(tl.load(own + {k}), span, {element}, PATH))")
         else:
             lines.append(
                 f"array{k} = read_vector(tl.load(own + {k}), each_{str(node.extent.name).lower()}, live)"
@@ -122,12 +122,12 @@ def elements(spec: KernelSpec) -> Any:
     for slot in spec.slots.references_first():
         codec, last = _codec_call(slot, names.get(slot.reference or "", "g"))
         arguments = f"row + {column_of(spec.slots.index(slot))}, span, {last}"
-        lines.append(f"{names[slot.name]} = read_{codec}({arguments}, FAST)")
+        lines.append(f"{names[slot.name]} = read_{codec}({arguments}, PATH)")
     state = [*names.values(), *(["bound"] if spec.pass_.accumulator else [])]
     arrays = _read_arrays(spec, lines)
     results = _print(spec.pass_.elements, ["p", "g", *state, *own, *arrays], "tl.float32", lines)
     lines.append(f"return ({', '.join(['p', *state])},), ({', '.join(results)},)")
-    return _function("row, span, p, g, bound, coefficients, own, FAST: tl.constexpr", *lines)
+    return _function("row, span, p, g, bound, coefficients, own, PATH: tl.constexpr", *lines)
 
 
 def write_slots(spec: KernelSpec) -> Any:
@@ -139,5 +139,5 @@ def write_slots(spec: KernelSpec) -> Any:
         stream = f"open_stream(rates, count, {dither.constants(slot.stream)})"
         codec, last = _codec_call(slot, names.get(slot.reference or "", "new[0]"))
         arguments = f"row + {column_of(k)}, span, new[{k + 1}], {stream}, {last}"
-        lines.append(f"{names[slot.name]} = write_{codec}({arguments}, FAST)")
-    return _function("row, span, new, rates, count, FAST: tl.constexpr", *lines, "return")
+        lines.append(f"{names[slot.name]} = write_{codec}({arguments}, PATH)")
+    return _function("row, span, new, rates, count, PATH: tl.constexpr", *lines, "return")

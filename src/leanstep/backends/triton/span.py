@@ -7,7 +7,7 @@ from leanstep import codecs
 from leanstep.backends.triton.dither import WEIGHT_STREAM, noise, open_stream
 from leanstep.backends.triton.floats import join, narrow, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
-from leanstep.backends.triton.tiles import INFINITY, STEP, WEIGHTS, load, offsets, store
+from leanstep.backends.triton.tiles import BLOCK, INFINITY, STEP, WEIGHTS, load, load_tile, offsets, store
 from leanstep.codecs import base
 
 LIMIT = tl.constexpr(codecs.LIMIT)
@@ -15,17 +15,18 @@ FLOAT16_PROBE_SCALE = tl.constexpr(base.FLOAT16_PROBE_SCALE)
 
 
 @triton.jit
-def _load_floats(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+def _load_floats(address: tl.tensor, span: tl.tuple, ELEMENT: tl.constexpr, PATH: tl.constexpr) -> tl.tensor:
     """float32 from an address that need not be aligned. The gradients in DDP's buckets are not."""
-    if FAST:
+    start = address.to(tl.pointer_type(ELEMENT))
+    if PATH.is_fast:
         if address & 15 == 0:
-            values = widen(load(address, span, ELEMENT, FAST))
+            values = widen(load(address, span, ELEMENT, PATH))
         elif len(span) > 3:
-            values = widen(load(address, span, ELEMENT, False))
+            values = widen(tl.load(start + span[0], mask=span[1], other=0))
         else:
-            values = widen(tl.load(address.to(tl.pointer_type(ELEMENT)) + span[0] + offsets(span, FAST)))
+            values = widen(load_tile(start + span[0], span[2] * BLOCK, PATH, BLOCK))
     else:
-        values = widen(load(address, span, ELEMENT, FAST))
+        values = widen(load(address, span, ELEMENT, PATH))
     return values
 
 
@@ -36,7 +37,7 @@ def evaluate(
     bound: tl.tensor,
     RULE: tl.constexpr,
     KERNEL: tl.constexpr,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tuple:
     """The weights and residuals as stored, the gradients, the old weights and state, and the pass's results.
 
@@ -44,13 +45,13 @@ def evaluate(
     accumulators read as.
     """
     row, grad, coefficients, own = tensor
-    weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, FAST) if KERNEL.reads_weights else 0
-    rest = load(tl.load(row + KERNEL.columns - 2), span, tl.int8, FAST) if KERNEL.compensated else 0
-    g = read_gradient(grad, span, FAST) if KERNEL.packed else _load_floats(grad, span, KERNEL.grads, FAST)
+    weights = load(tl.load(row + WEIGHTS), span, KERNEL.weights, PATH) if KERNEL.reads_weights else 0
+    rest = load(tl.load(row + KERNEL.columns - 2), span, tl.int8, PATH) if KERNEL.compensated else 0
+    g = read_gradient(grad, span, PATH) if KERNEL.packed else _load_floats(grad, span, KERNEL.grads, PATH)
     p = g
     if KERNEL.reads_weights:
         p = join(weights, rest) if KERNEL.compensated else widen(weights)
-    old, results = RULE(row, span, p, g, bound, coefficients, own, FAST)
+    old, results = RULE(row, span, p, g, bound, coefficients, own, PATH)
     return (weights, rest), g, old, results
 
 
@@ -64,24 +65,24 @@ def step_span(
     RULE: tl.constexpr,
     WRITE: tl.constexpr,
     KERNEL: tl.constexpr,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tuple:
     """Step a span. Return whether that was done, and the last result, which accumulators are raised to.
 
-    The FAST path gives up before it writes if any value comes near a limit. The careful path takes anything,
+    The fast path gives up before it writes if any value comes near a limit. The careful path takes anything,
     and skips the elements that are not finite.
     """
     row = tensor[0]
     count = tl.load(tl.load(row + STEP).to(tl.pointer_type(tl.int64))).to(tl.uint32)
-    before, g, old, new = evaluate(tensor, span, bound, RULE, KERNEL, FAST)
+    before, g, old, new = evaluate(tensor, span, bound, RULE, KERNEL, PATH)
     p = new[0]
-    uniform = noise(span, open_stream(rates, count, WEIGHT_STREAM), FAST)
+    uniform = noise(span, open_stream(rates, count, WEIGHT_STREAM), PATH)
     if KERNEL.compensated:
         weights, rest = split(p, uniform, KERNEL.weights)
     else:
         weights = narrow(p, uniform, KERNEL.weights, KERNEL.dithered)
 
-    if FAST:
+    if PATH.is_fast:
         # One sum of sizes tests them all. It also makes every warp finish reading before any writes.
         sizes = tl.abs(p)
         if KERNEL.weights == tl.float16:
@@ -93,7 +94,7 @@ def step_span(
         done = tl.sum(sizes) <= LIMIT
         kept = new
     else:
-        live = offsets(span, FAST) < span[1]  # under any rule, the padding's state must stay zero
+        live = offsets(span, PATH) < span[1]  # under any rule, the padding's state must stay zero
         is_valid = live & (tl.abs(g) < INFINITY) & (tl.abs(p) <= KERNEL.largest)
         for k in tl.static_range(1, KERNEL.results):
             is_valid &= tl.abs(new[k]) <= LIMIT
@@ -107,8 +108,8 @@ def step_span(
         for k in tl.static_range(1, KERNEL.results):
             kept += (tl.where(is_valid, new[k], old[k]),)
     if done:
-        store(tl.load(row + WEIGHTS), span, weights, FAST)
+        store(tl.load(row + WEIGHTS), span, weights, PATH)
         if KERNEL.compensated:
-            store(tl.load(row + KERNEL.columns - 2), span, rest, FAST)
-        WRITE(row, span, kept, rates, count, FAST)
+            store(tl.load(row + KERNEL.columns - 2), span, rest, PATH)
+        WRITE(row, span, kept, rates, count, PATH)
     return done, kept[KERNEL.results - 1]

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
-from leanstep.backends.triton import source
+from leanstep.backends.triton import source, tiling
 from leanstep.rule.graph import Extent
 
 ELEMENTS = {
@@ -34,6 +34,24 @@ def record(**fields: Any) -> Any:
     )
 
 
+def _is_for_nvidia() -> bool:
+    """The interpreter stands in for NVIDIA's GPUs."""
+    if triton.knobs.runtime.interpret:
+        return True
+    return triton.runtime.driver.active.get_current_target().backend == "cuda"
+
+
+def _paths(chosen: tiling.Tiling) -> dict[str, Any]:
+    return {"fast": record(**chosen.fast._asdict()), "careful": record(**chosen.careful._asdict())}
+
+
+@functools.cache
+def for_accumulation(grads: torch.dtype) -> dict[str, Any]:
+    """The compile-time arguments and launch options of `gradient.accumulate`."""
+    chosen = tiling.whole_piece(grads)
+    return {"KERNEL": record(grads=ELEMENTS[grads], **_paths(chosen)), **chosen.options}
+
+
 class Constants(NamedTuple):
     """The compile-time arguments and launch options of each kernel."""
 
@@ -48,8 +66,10 @@ def specialize(spec: KernelSpec) -> Constants:
         columns=column_of(len(spec.layout)), coefficients=pass_.num_coefficients, writes=pass_.writes
     )
     advance = record(**sizes, hyperparams=pass_.num_hyperparams, scalars=len(pass_.scalars))
+    chosen = tiling.choose(spec, _is_for_nvidia())
     kernel = record(
         **sizes,
+        **_paths(chosen),
         results=len(pass_.elements.outputs),
         squared=sum(1 << k for k, x in enumerate(pass_.reductions) if x.op == "sum_squares"),
         by_column=sum(1 << k for k, x in enumerate(pass_.reductions) if x.extent == Extent.COLUMN),
@@ -70,5 +90,5 @@ def specialize(spec: KernelSpec) -> Constants:
     write = {"WRITE": source.write_slots(spec)} if pass_.writes else {}
     return Constants(
         {"RULE": source.coefficients(spec), "KERNEL": advance, "num_warps": 1},
-        {"RULE": source.elements(spec), **write, "KERNEL": kernel, "num_warps": 4},
+        {"RULE": source.elements(spec), **write, "KERNEL": kernel, **chosen.options},
     )

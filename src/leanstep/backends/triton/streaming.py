@@ -11,12 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from leanstep.backends.base import FIRST, State, column_of
-from leanstep.backends.triton.tiles import TILE
+from leanstep.backends.triton.tiling import PIECE
 from leanstep.codecs import BLOCK
 from leanstep.state.layout import Layout, scale_key
 
 CHUNK = 1 << 23
-"""Elements of state that are on the GPU at a time. A multiple of the tile."""
+"""Elements of state that are on the GPU at a time. A multiple of the piece."""
 
 Access = Literal["direct", "translated", "none"]
 """A device has pinned memory at the host's addresses, at addresses of its own, or not at all."""
@@ -97,7 +97,7 @@ def chunk(
     The row's addresses are shifted, so every element keeps its index, and with it its dither.
     """
     row, pairs = row.copy(), []
-    row[FIRST] = -(first // TILE.value)
+    row[FIRST] = -(first // PIECE)
     for column, key, per_block in _columns(layout):
         start = first // BLOCK * per_block
         part = state[key].data.view(-1)[start : start + CHUNK // BLOCK * per_block]

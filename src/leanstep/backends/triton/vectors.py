@@ -17,7 +17,7 @@ def _carry(offset: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def places(own: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
+def places(own: tl.tensor, span: tl.tuple, PATH: tl.constexpr) -> tuple:
     """Whether each element exists, and its place among its tensor's matrices, rows and columns."""
     rows = tl.load(own + ROWS)
     columns = tl.load(own + COLUMNS)
@@ -25,14 +25,14 @@ def places(own: tl.tensor, span: tl.tuple, FAST: tl.constexpr) -> tuple:
         _, live, matrix, row, column = span
         row += matrix * rows
     else:
-        first = span[0] + block_numbers(FAST) * BLOCK
+        first = span[0] + block_numbers(PATH) * BLOCK
         top = first // columns
         along = (first - top * columns).to(tl.int32) + tl.arange(0, BLOCK)[None, :]
         down = _carry(along, columns.to(tl.int32))
         matrix = top // rows + _carry((top % rows).to(tl.int32) + down, rows.to(tl.int32))
         row = top + down
         column = along - down * columns.to(tl.int32)
-        live = (offsets(span, FAST) < span[1]) | FAST
+        live = (offsets(span, PATH) < span[1]) | PATH.is_fast
     return live, matrix, row, matrix * columns + column
 
 

@@ -9,8 +9,8 @@ from leanstep.backends.triton.tiles import load, store
 
 
 @triton.jit
-def read_float32(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    return load(tl.load(slot), span, tl.float32, FAST)
+def read_float32(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constexpr) -> tl.tensor:
+    return load(tl.load(slot), span, tl.float32, PATH)
 
 
 @triton.jit
@@ -20,16 +20,16 @@ def write_float32(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tl.tensor:
     stored = tl.where(tl.abs(values) < TINY, 0.0, values)
-    store(tl.load(slot), span, stored, FAST)
+    store(tl.load(slot), span, stored, PATH)
     return stored
 
 
 @triton.jit
-def read_bfloat16(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    return widen(load(tl.load(slot), span, tl.int16, FAST))
+def read_bfloat16(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constexpr) -> tl.tensor:
+    return widen(load(tl.load(slot), span, tl.int16, PATH))
 
 
 @triton.jit
@@ -39,8 +39,8 @@ def write_bfloat16(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tl.tensor:
-    stored = narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise(span, stream, FAST), tl.int16, True)
-    store(tl.load(slot), span, stored, FAST)
+    stored = narrow(tl.where(tl.abs(values) < TINY, 0.0, values), noise(span, stream, PATH), tl.int16, True)
+    store(tl.load(slot), span, stored, PATH)
     return widen(stored)

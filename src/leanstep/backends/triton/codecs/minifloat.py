@@ -14,8 +14,8 @@ SHALLOW, DEEP, DEEPEST = map(tl.constexpr, minifloat.DEPTHS)
 
 
 @triton.jit
-def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    codes, scales = load_codes(slot, span, tl.int8, FAST)
+def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constexpr) -> tl.tensor:
+    codes, scales = load_codes(slot, span, tl.int8, PATH)
     wide = codes.to(tl.int32)
     lifted = real(tl.abs(wide) * (0x200000 >> ((scales + 2) & 3)) + ONE)
     size = tl.minimum(lifted - 1, lifted * 0.5) * real(scales & -4)
@@ -29,7 +29,7 @@ def write(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tl.tensor:
     bits = bits_of(tl.abs(values))
     peak = tl.max(bits, 1, keep_dims=True)
@@ -42,7 +42,7 @@ def write(
     shift = 23 - width
     scales = tl.maximum(((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2, width + 1) << 23
     size = tl.abs(values) * real(-scales + 2 * ONE)
-    offsets = bits_of(noise(span, stream, FAST) >> (32 - shift).to(tl.uint32))
+    offsets = bits_of(noise(span, stream, PATH) >> (32 - shift).to(tl.uint32))
     codes = (bits_of(tl.maximum(size + 1, 2 * size)) - ONE + offsets) >> shift
-    store_codes(slot, span, tl.where(values < 0, -codes, codes).to(tl.int8), scales | (width & 3), FAST)
+    store_codes(slot, span, tl.where(values < 0, -codes, codes).to(tl.int8), scales | (width & 3), PATH)
     return values

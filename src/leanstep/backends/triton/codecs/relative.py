@@ -33,8 +33,8 @@ def inverse_root(square: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    codes, scales = load_codes(slot, span, tl.int8, FAST)
+def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constexpr) -> tl.tensor:
+    codes, scales = load_codes(slot, span, tl.int8, PATH)
     # Fresh state has the scale zero, whose exponent would wrap around.
     half_units = tl.maximum(scales & -128, MIN_EXPONENT << 23) - (1 << 23)
     core = (scales & 127).to(tl.float32)
@@ -49,7 +49,7 @@ def write(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tl.tensor:
     ratio = values * inverse_root(reference)
     peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
@@ -58,6 +58,6 @@ def write(
     core = tl.minimum(254 - tl.ceil(peak * (to_fixed_point * 2.0**-15)).to(tl.int32), 127)
     reach = core.to(tl.float32) * real((exponent - 1) << 23)
     fixed_point = ((ratio + clamp_size(ratio, reach)) * to_fixed_point).to(tl.int32)
-    codes = byte_at(fixed_point + bits_of(noise(span, stream, FAST) >> 16), 2)
-    store_codes(slot, span, codes, (exponent << 23) + core, FAST)
+    codes = byte_at(fixed_point + bits_of(noise(span, stream, PATH) >> 16), 2)
+    store_codes(slot, span, codes, (exponent << 23) + core, PATH)
     return values

@@ -89,14 +89,19 @@ def _encode(bits: tl.tensor, uniform: tl.tensor, lower: tl.tensor) -> tuple:
 
 
 @triton.jit
-def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    codes, scales = load_codes(slot, span, tl.uint8, FAST)
+def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constexpr) -> tl.tensor:
+    """Plain blocks without zeros have shorter code here too, where testing for them needs no barrier."""
+    codes, scales = load_codes(slot, span, tl.uint8, PATH)
     wide = codes.to(tl.int32)
     fine = 1 << (scales & 31)
-    coarse = fine << ((scales >> 5) & 7)
     start = (scales >> 8) & 255
-    inside = tl.maximum(tl.minimum(wide + opaque(-start), opaque(CORE)), 0)
-    return real(multiply_add_unless_zero(wide, coarse, inside * (fine - coarse) + (scales & -65536)))
+    if PATH.has_one_warp and tl.min(tl.where(start == 0, tl.min(wide, 1, keep_dims=True), 0)) > 0:
+        bits = wide * opaque(fine) + (scales & -65536)
+    else:
+        coarse = fine << ((scales >> 5) & 7)
+        inside = tl.maximum(tl.minimum(wide + opaque(-start), opaque(CORE)), 0)
+        bits = multiply_add_unless_zero(wide, coarse, inside * (fine - coarse) + (scales & -65536))
+    return real(bits)
 
 
 @triton.jit
@@ -106,22 +111,22 @@ def write(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
-    FAST: tl.constexpr,
+    PATH: tl.constexpr,
 ) -> tl.tensor:
     """A tile of plain blocks without zeros, which most are, has shorter code of its own."""
     bits = bits_of(values)
-    uniform = noise(span, stream, FAST)
-    lower = lower_halves(span, stream, FAST)
+    uniform = noise(span, stream, PATH)
+    lower = lower_halves(span, stream, PATH)
     top = tl.max(bits, 1, keep_dims=True)
     low = tl.min(bits, 1, keep_dims=True)
     base, shift = fit_window(top, low, 8, WINDOW_FINEST, WINDOW_COARSEST)
     nearer = _nearer(top, low, bits_of(tl.sum(bits.to(tl.uint32) >> 16, 1, keep_dims=True)) >> 8)
     is_plain = (low >= TINY_BITS) & ((shift < 18) | (nearer << 16 > (CORE // 8) * (1 << shift)))
-    if FAST and tl.min(is_plain.to(tl.int32)) > 0:
+    if PATH.is_fast and tl.min(is_plain.to(tl.int32)) > 0:
         rounded = bits + offsets(uniform, lower, shift)  # as a reference, only its exponent matters
         codes = byte_at(rounded * opaque(1 << (24 - shift)) - (base << (24 - shift)), 3)
-        store_codes(slot, span, codes, base | shift, FAST)
+        store_codes(slot, span, codes, base | shift, PATH)
     else:
         wide, scales, rounded = _encode(bits, uniform, lower)
-        store_codes(slot, span, wide.to(tl.int8), scales, FAST)
+        store_codes(slot, span, wide.to(tl.int8), scales, PATH)
     return real(rounded)
