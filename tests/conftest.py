@@ -9,6 +9,8 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 os.environ.pop("TRITON_INTERPRET", None)  # the emulator needs compiled kernels
+if not HAS_GPU:  # ptxas still assembles every kernel, but the emulator runs the PTX
+    os.environ["DISABLE_PTXAS_OPT"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # idle threads of child processes would spin on shared cores
