@@ -1,4 +1,4 @@
-"""The CPU kernels have other code without AVX-512. It gives the same bits, and compiles for ARM."""
+"""The CPU kernels have code for AVX2, and portable code, as for ARM. Both give the torch back end's bits."""
 
 import platform
 
@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi,+bmi2,+64bit,+cmov"}
+PORTABLE = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "+avx,+f16c,+64bit,+cmov"}
 
 STEPS = """
 import llvmlite.binding as llvm, torch, leanstep
@@ -29,7 +30,7 @@ def store(p, g, state, hp):
 
 class Store(leanstep.Optimizer, rule=store): pass
 
-for dtype, bits in (torch.bfloat16, 4), (torch.float16, 8), (torch.float32, 4):
+for dtype, bits in (torch.bfloat16, 4), (torch.bfloat16, 8), (torch.float16, 8), (torch.float32, 4):
     runs = []
     for backend in ("numba", "torch"):
         torch.manual_seed(0)
@@ -41,7 +42,10 @@ for dtype, bits in (torch.bfloat16, 4), (torch.float16, 8), (torch.float32, 4):
             optimizer.step()
         runs.append([param, *optimizer.state[param].values()])
     assert all(map(torch.equal, *runs)), (dtype, bits)
+print(LANES)
+"""
 
+COMPILE_FOR_ARM = """
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(cpu="neoverse-n1")
@@ -50,9 +54,14 @@ for kernel in cpu._compiled.values():
     module.triple = arm.triple
     module.data_layout = str(arm.target_data)
     assert "ret" in arm.emit_assembly(module)
-print(LANES, len(cpu._compiled))
+print(len(cpu._compiled))
 """
 
 
-def test_the_narrower_kernels_match_the_torch_back_end_and_compile_for_arm(tmp_path):
-    assert run_python("-c", STEPS, **AVX2, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["16", "6"]
+def test_the_kernels_for_avx2_match_the_torch_back_end(tmp_path):
+    assert run_python("-c", STEPS, **AVX2, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["16"]
+
+
+def test_the_portable_kernels_match_it_too_and_compile_for_arm(tmp_path):
+    result = run_python("-c", STEPS + COMPILE_FOR_ARM, **PORTABLE, NUMBA_CACHE_DIR=str(tmp_path))
+    assert result.stdout.split() == ["16", "8"]

@@ -14,8 +14,12 @@ PEAK_CARRY = 1 << 17
 INVERSE_ROOT = 2 * 127 - MIN_EXPONENT
 """The biased exponent of 1 / root(square) is this, less half that of the square."""
 
-FIXED_POINT = 2 * 127 + 16
-"""The biased exponent of 65536 / scale is this, less that of the scale."""
+INVERSE = 2 * 127
+"""The biased exponents of a power of two and of its inverse add up to this."""
+
+MIDDLE = 128
+MIDDLE_BITS = (127 + 7) << 23
+"""Codes are rounded around 128, where the lower half of a float32 is its fraction. The noise goes there."""
 
 MAX_RATIO = 2.0**60
 """Keeps decoded values finite if imported moments contradict each other. No step comes near it."""
@@ -37,17 +41,17 @@ def exponents(peak: Tensor, spare: int = 0) -> Tensor:
 
 def _round(ratio: Tensor, noise: Tensor, exponent: Tensor, core: Tensor) -> tuple[Tensor, Tensor]:
     reach = core * ((exponent - 1) << 23).view(torch.float32)
-    to_fixed_point = ((FIXED_POINT - exponent) << 23).view(torch.float32)
-    fixed_point = ratio.clamp(-reach, reach).add_(ratio).mul_(to_fixed_point).int()
-    fixed_point += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF)
-    return (fixed_point >> 16).to(torch.int8), ((exponent << 23) + core).view(torch.float32)
+    inverse_unit = ((INVERSE - exponent) << 23).view(torch.float32)
+    lifted = ratio.clamp(-reach, reach).add_(ratio).mul_(inverse_unit)
+    lifted += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
+    return lifted.floor_().sub_(MIDDLE).to(torch.int8), ((exponent << 23) + core).view(torch.float32)
 
 
 def _fit(ratio: Tensor) -> tuple[Tensor, Tensor]:
     """The exponent of each block's unit, and the largest core with which code 127 reaches its peak."""
     peak = ratio.abs().amax(1, keepdim=True)
     exponent = exponents(peak).clamp(min=MIN_EXPONENT + 1)
-    halves = peak * ((FIXED_POINT - 15 - exponent) << 23).view(torch.float32)
+    halves = peak * ((INVERSE + 1 - exponent) << 23).view(torch.float32)
     return exponent, (254 - halves.ceil().int()).clamp(max=127)
 
 

@@ -24,6 +24,8 @@ WIDE = 2 * LANES
 
 HAS_AVX512 = {"+avx512bw", "+avx512dq"} <= _FEATURES
 
+USES_AVX2 = "+avx2" in _FEATURES and LANES == 16
+
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 """Without the instructions, LLVM would call a runtime library that Numba does not link."""
 

@@ -4,7 +4,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from leanstep.llvm.jit import HAS_AVX512
-from leanstep.llvm.vectors import F32, I16, I32, Value, builder, call, concatenate, maximum, minimum
+from leanstep.llvm.vectors import F32, I16, I32, Value, builder, concatenate, maximum, minimum
 
 _SMALLER_WITH_FIRST_SIGN = 0b0010
 _LARGER_WITH_FIRST_SIGN = 0b0011
@@ -37,7 +37,8 @@ def raise_size(values: Value, least: Value) -> Value:
     """`values`, or `least` with their sign where that is larger."""
     if _has_instruction(values):
         return _vrangeps(values, least, _LARGER_WITH_FIRST_SIGN)
-    return call("copysign", maximum(abs(values), least), values)
+    bits = values.view(I32)
+    return (maximum(bits & 0x7FFFFFFF, least.view(I32)) | (bits & 0x80000000)).view(F32)
 
 
 def larger_size(first: Value, second: Value) -> Value:

@@ -82,6 +82,7 @@ class Value:
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__, unsigned_shift = _arithmetic("shl"), _arithmetic("ashr"), _arithmetic("lshr")
     __rlshift__ = _arithmetic("shl", reflected=True)
+    __rrshift__ = _arithmetic("ashr", reflected=True)
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 

@@ -151,6 +151,8 @@ class Graph:
     """Straight-line code from `inputs` to `outputs`. `digest` is all that a kernel cache needs to know."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.input_nodes = inputs
+        self.output_nodes = outputs
         places = {value: place for place, value in enumerate(inputs)}
         self.instructions: list[Instruction] = []
         for value in walk(outputs, set(inputs).__contains__):

@@ -1,15 +1,26 @@
-"""Which lane of a 32-bit vector holds which element. Narrower vectors always lie as they do in memory."""
+"""Which lane of a 32-bit vector holds which element. Narrower vectors lie as they do in memory."""
 
 import torch
 
 from leanstep.backends.base import KernelSpec
 from leanstep.codecs.floats import FLOAT32
-from leanstep.llvm.jit import HAS_AVX512, LANES
-from leanstep.llvm.vectors import I16, I32, Value
+from leanstep.llvm import avx2
+from leanstep.llvm.jit import HAS_AVX512, LANES, USES_AVX2
+from leanstep.llvm.vectors import I8, I16, I32, Value, constant, maximum, minimum
+
+
+def word(number: Value | int) -> Value:
+    return number.convert("trunc", I16) if isinstance(number, Value) else constant(number, I16)
 
 
 class Order:
-    """The order of memory."""
+    """The order of memory.
+
+    The `pack` methods give words in whichever order is quickest. `to_words` or `to_bytes` undoes that.
+    """
+
+    integer = I32
+    """The type for arithmetic on codes. Widening is quickest as a part of the load."""
 
     def elements(self, lanes: int) -> list[int]:
         """The element in each lane."""
@@ -31,11 +42,58 @@ class Order:
         """16-bit words as the upper halves of 32 bits."""
         return words.convert("zext", I32) << 16
 
+    def on_grid(self, codes: Value, shift: Value, base: Value) -> Value:
+        """`lift` of `(codes << shift) + base`, from unsigned bytes."""
+        return (codes.convert("zext", I32) << (shift + 16)) + (base << 16)
+
     def upper(self, bits: Value) -> Value:
         """The upper halves of 32 bits, as 16-bit words."""
         if HAS_AVX512:
             return bits.view(I16).pick(range(1, 2 * bits.lanes, 2))
         return bits.unsigned_shift(16).convert("trunc", I16)
+
+    def pack(self, numbers: Value) -> Value:
+        """Numbers from 0 to 255."""
+        if HAS_AVX512:
+            return numbers.view(I16).pick(range(0, 2 * numbers.lanes, 2))
+        return word(numbers)
+
+    def pack_shifted(self, bits: Value, shift: Value | int) -> Value:
+        """`bits >> shift`, for a shift of 16 or more."""
+        return self.upper(bits) >> word(shift - 16)
+
+    def pack_signs(self, bits: Value) -> Value:
+        """Words with the same highest bit."""
+        return self.upper(bits)
+
+    def to_words(self, packed: Value) -> Value:
+        return packed
+
+    def to_bytes(self, packed: Value) -> Value:
+        """Of words from 0 to 255. With the clamp, it is the saturating pack instruction."""
+        return maximum(minimum(packed, 255), 0).convert("trunc", I8)
+
+
+class ByHalves(Order):
+    """The order of memory, for AVX2, which packs each half of a register on its own.
+
+    Moving values between the halves is slow, so it is done only once, at the end.
+    """
+
+    def pack(self, numbers: Value) -> Value:
+        return avx2.pack("packssdw", I16, numbers)
+
+    def pack_shifted(self, bits: Value, shift: Value | int) -> Value:
+        return self.pack(bits >> shift)
+
+    def pack_signs(self, bits: Value) -> Value:
+        return self.pack(bits)
+
+    def to_words(self, packed: Value) -> Value:
+        return packed.pick(sorted(range(packed.lanes), key=lambda lane: (lane // 16, lane // 4 % 2)))
+
+    def to_bytes(self, packed: Value) -> Value:
+        return avx2.pack("packuswb", I8, packed).view(I32).pick([0, 4, 1, 5, 2, 6, 3, 7]).view(I8)
 
 
 class Paired(Order):
@@ -45,8 +103,14 @@ class Paired(Order):
     its lane, which is what a CPU is slowest at.
     """
 
+    integer = I16
+
     def elements(self, lanes: int) -> list[int]:
         return sorted(range(lanes), key=lambda element: (element // LANES, element % 2))
+
+    def _even_and_odd(self, values: Value) -> list[Value]:
+        elements = self.elements(values.lanes)
+        return [values.pick(map(elements.index, range(first, values.lanes, 2))) for first in (0, 1)]
 
     def extend(self, codes: Value, instruction: str) -> Value:
         lifted = self.lift(codes.convert(instruction, I16))
@@ -57,13 +121,20 @@ class Paired(Order):
         lanes = (k // 2 + k % 2 * pairs.lanes for k in self.elements(words.lanes))
         return (pairs << 16).pick(lanes, pairs & 0xFFFF0000)
 
+    def on_grid(self, codes: Value, shift: Value, base: Value) -> Value:
+        return self.lift((codes.convert("zext", I16) << word(shift)) + word(base))
+
     def upper(self, bits: Value) -> Value:
-        elements = self.elements(bits.lanes)
-        even, odd = (bits.pick(map(elements.index, range(first, bits.lanes, 2))) for first in (0, 1))
+        even, odd = self._even_and_odd(bits)
         return (even.unsigned_shift(16) | (odd & 0xFFFF0000)).view(I16)
 
+    def pack(self, numbers: Value) -> Value:
+        even, odd = self._even_and_odd(numbers)
+        return (even | (odd << 16)).view(I16)
 
-PLAIN, PAIRED = Order(), Paired()
+
+PLAIN = ByHalves() if USES_AVX2 else Order()
+PAIRED = Paired()
 
 
 def order_for(spec: KernelSpec) -> Order:

@@ -58,9 +58,17 @@ class Noise(NamedTuple):
     def at(self, i: Value | int, lanes: int) -> Value:
         return self.table.load(i, lanes) + self.start
 
-    def upper(self, i: Value, lanes: int) -> Value:
-        """`at`, shifted down by 16 bits. The lower halves are all alike, so one sum of words does it."""
-        start = ((self.table.load(0) & 0xFFFF) + self.start).unsigned_shift(16).spread(lanes)
+    def centered(self, i: Value, lanes: int) -> Value:
+        """`at`, with 0x8000 for the lower halves, which are all alike."""
+        return self.table.load(i, lanes) + (self.start + 0x8000 - (self.at(0, 1) & 0xFFFF))
+
+    def upper(self, i: Value, lanes: int, above: int = 0) -> Value:
+        """`at`, shifted down by 16 bits, under the upper half of `above`.
+
+        The lower halves are all alike, so one sum of words does it.
+        """
+        start = ((self.table.load(0) & 0xFFFF) + self.start).unsigned_shift(16)
+        start = (start | above).spread(lanes)
         return (self.upper_halves.load(i, lanes).view(I16) + start.view(I16)).view(I32)
 
 
@@ -78,8 +86,8 @@ def narrow(values: Value, dtype: torch.dtype, noise: Value | None, order: Order)
         return order.upper(bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise))
     if dtype == torch.float16 and noise is not None:
         lifted = abs(values) + maximum(abs(values).view(I32), HALF_TINY_BITS).view(F32)
-        size = order.upper((lifted.view(I32) << 3) + noise) - (HALF_TINY_BITS >> 13)
-        return (size | (order.upper(bits) & 0x8000)).view(F16)
+        size = order.pack_shifted((lifted.view(I32) << 3) + noise, 16) - (HALF_TINY_BITS >> 13)
+        return order.to_words(size | (order.pack_signs(bits) & 0x8000)).view(F16)
     return order.restore(values).convert("fptrunc", ELEMENTS[dtype])
 
 

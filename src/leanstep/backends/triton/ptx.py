@@ -75,6 +75,19 @@ def byte_at(bits: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def floor_as_byte(values: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """The floor of small, positive float32, plus OFFSET, as int8. A conversion would be slower."""
+    if IS_COMPILED and is_cuda():
+        code: tl.constexpr = "fma.rm.f32 $0, $1, 0f3F800000, $2;"
+        whole = tl.cast(1.5 * 2**23 + OFFSET, tl.float32)  # its last place is 1
+        total = tl.inline_asm_elementwise(code, "=f,f,f", [values, whole], tl.float32, is_pure=True, pack=1)
+        numbers = total.to(tl.int32, bitcast=True)
+    else:
+        numbers = values.to(tl.int32) + OFFSET
+    return byte_at(numbers, 0)
+
+
+@triton.jit
 def store_from_each_thread(pointers: tl.tensor, values: tl.tensor) -> None:
     """Of int32 that many threads hold alike. Triton would first gather them, and work them out again."""
     if IS_COMPILED and is_cuda():

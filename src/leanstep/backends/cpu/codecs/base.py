@@ -11,16 +11,12 @@ from leanstep.codecs.base import BLOCK, TINY
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import (
     F32,
-    I8,
-    I16,
     I32,
     Pointer,
     Value,
     Variable,
     constant,
     loop,
-    maximum,
-    minimum,
     where,
 )
 
@@ -54,7 +50,7 @@ class CodecEmitter:
     """Emits the decoding and encoding of one slot in one block.
 
     The rule's loop calls `decode`, and leaves the new values in `new_values`.
-    `scan_range` looks them over, and `plan` and `finish` store them.
+    `scan` looks them over, and `plan` and `finish` store them.
     """
 
     scans_range = False
@@ -87,8 +83,14 @@ class CodecEmitter:
     def decode_plain(self, i: Value, reference: Value) -> Value:
         return self.decode(i, reference)
 
-    def scan_range(self) -> Value:
-        """With `scans_range`, gather what `finish` needs, and say if a value may be past the limit."""
+    def scan(self, values: Value) -> None:
+        """Take the next vector of new values."""
+
+    def restart_scan(self) -> None:
+        """Some new values are about to be replaced, and all will be scanned again."""
+
+    def finish_scan(self) -> Value:
+        """With `scans_range`, gather what `plan` needs, and say if a value may be past the limit."""
         raise NotImplementedError
 
     def reference(self, i: Value, stored: Value) -> None:
@@ -135,14 +137,5 @@ class BFloat16(CodecEmitter):
             self.on_stored(i, widen(stored, self.order))
 
 
-def to_bytes(codes: Value, low: int, high: int) -> Value:
-    """A clamp and a truncation, which together are the saturating pack instructions."""
-    return maximum(minimum(codes, high), low).convert("trunc", I8)
-
-
 def count_true(conditions: Iterable[Value]) -> Value:
     return sum((x.convert("zext", I32) for x in conditions), constant(0, I32))
-
-
-def word(number: Value) -> Value:
-    return number.convert("trunc", I16)

@@ -1,10 +1,11 @@
 """`leanstep.codecs.minifloat` as vector code."""
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true, to_bytes, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true
+from leanstep.backends.cpu.order import word
 from leanstep.codecs import minifloat
-from leanstep.codecs.base import BLOCK, LIMIT_BITS
+from leanstep.codecs.base import LIMIT_BITS
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.vectors import F32, I32, Value, call, constant, loop, maximum, minimum
+from leanstep.llvm.vectors import F32, I32, Value, call, constant, maximum, minimum
 
 
 class Minifloat(CodecEmitter):
@@ -21,16 +22,20 @@ class Minifloat(CodecEmitter):
         lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
         return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
-    def scan_range(self) -> Value:
+    def scan(self, values: Value) -> None:
+        bits = abs(values).view(I32)
+        self.peak.add(bits)
+        # One sum has the count of values that are not zero, above the sum of their logarithms.
+        self.total.add((bits >> 20) + (minimum(bits, 1) << 20))
+
+    def restart_scan(self) -> None:
         self.peak.reset()
         self.total.reset()
-        with loop(0, BLOCK, WIDE) as i:
-            self.peak.add(bits := abs(self.new_values.load(i, WIDE)).view(I32))
-            # One sum has the count of values that are not zero, above the sum of their logarithms.
-            self.total.add((bits >> 20) + (minimum(bits, 1) << 20))
+
+    def finish_scan(self) -> Value:
         return self.peak.result() > LIMIT_BITS
 
-    def finish(self) -> None:
+    def plan(self) -> None:
         peak = self.peak.result()
         total = self.total.result()
         count = total >> 20
@@ -39,10 +44,15 @@ class Minifloat(CodecEmitter):
         shift = constant(23, I32) - width
         scale = maximum(((peak + (1 << shift) - 1) >> 23) - (1 << (7 - width)) + 2, width + 1) << 23
         self.scale.store(0, scale | (width & 3))
+        self.new_shift = shift
+        self.inverse_unit = (2 * minifloat.ONE - scale).view(F32)
+
+    def finish(self) -> None:
         with self.vectors() as i:
-            size = abs(values := self.new_values.load(i, WIDE)) * (2 * minifloat.ONE - scale).view(F32)
+            values = self.new_values.load(i, WIDE)
+            size = abs(values) * self.inverse_unit
             lifted = maximum((size + 1).view(I32), (size + size).view(I32))
-            rounded = self.order.upper(lifted + self.noise.at(i, WIDE).unsigned_shift(32 - shift))
-            codes = (rounded - (minifloat.ONE >> 16)) >> word(shift - 16)
-            sign = self.order.upper(values.view(I32)) >> 15
-            self.codes.store(i, to_bytes((codes ^ sign) - sign, -128, 127))
+            rounded = lifted + self.noise.at(i, WIDE).unsigned_shift(32 - self.new_shift)
+            sizes = self.order.pack_shifted(rounded, self.new_shift) - word(minifloat.ONE >> self.new_shift)
+            sign = self.order.pack_signs(values.view(I32)) >> 15
+            self.codes.store(i, self.order.to_bytes(((sizes ^ sign) - sign) + 128) ^ 128)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.codecs.relative import inverse_root, scaled_root
-from leanstep.backends.cpu.codecs.window import fit_window, least_offset
-from leanstep.backends.cpu.weights import widen
+from leanstep.backends.cpu.codecs.window import fit_window, has_no_zero, least_offset
+from leanstep.backends.cpu.order import word
 from leanstep.codecs import nibble
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
@@ -48,16 +48,6 @@ class ByQuarter:
         return self._table.load(i >> (QUARTER.bit_length() - 1))
 
 
-class WordsByQuarter(ByQuarter):
-    """For 16-bit lanes."""
-
-    def __init__(self, numbers: Value) -> None:
-        super().__init__((numbers << 16) | numbers)
-
-    def spread(self, i: Value, lanes: int) -> Value:
-        return self.at(i).spread(lanes // 2).view(I16)
-
-
 class Nibbles(CodecEmitter):
     """The work on the scales is done for the four quarters at once, in four lanes."""
 
@@ -69,15 +59,19 @@ class Nibbles(CodecEmitter):
     def _store_scales(self, scales: Value) -> None:
         Pointer(self.scale.address, I16).store(0, word(scales))
 
-    def _load(self, i: Value) -> Value:
-        """A vector's codes, each in a byte."""
-        pairs = self.codes.load(i >> 1, LANES // 2).convert("zext", I16)
-        return ((pairs | (pairs << 4)) & 0x0F0F).view(I8)
+    def _unpack(self, translate: Callable[[Value], Value] = lambda codes: codes) -> Pointer:
+        """The block's codes, each in a byte."""
+        unpacked = Pointer.on_stack(I8, BLOCK)
+        for i in range(0, BLOCK, WIDE):
+            pairs = self.codes.load(i // 2, WIDE // 2).convert("zext", I16)
+            unpacked.store(i, translate(((pairs | (pairs << 4)) & 0x0F0F).view(I8)))
+        return unpacked
 
-    def _store(self, i: Value, words: Value) -> None:
-        """Store codes that are given in the lowest bits of 16."""
-        pairs = words.convert("trunc", I8).view(I16)
-        self.codes.store(i >> 1, ((pairs & 15) | ((pairs >> 4) & 0xF0)).convert("trunc", I8))
+    def _pack(self, unpacked: Pointer) -> None:
+        """Store the block's codes, from a byte for each."""
+        for i in range(0, BLOCK, 2 * WIDE):
+            pairs = unpacked.load(i, 2 * WIDE).view(I16)
+            self.codes.store(i // 2, (pairs | (pairs >> 4)).convert("trunc", I8))
 
     def _reduce(self, combine: Callable[[Value, Value], Value], offset: int = 0) -> Value:
         """Reduce the bits of each quarter of `new_values`, less `offset`."""
@@ -97,17 +91,24 @@ class NibbleWindow(Nibbles):
 
     def begin(self) -> None:
         scales = self._load_scales()
-        self.old_gaps = WordsByQuarter((1 << (nibble.WINDOW.finest - 16)) << (scales & 7))
-        self.old_bases = WordsByQuarter(scales & ~7)
+        self.old_codes = self._unpack()
+        self.old_shifts = ByQuarter((scales & 7) + (nibble.WINDOW.finest - 16))
+        self.old_bases = ByQuarter(scales & ~7)
         self.tops = Variable(constant(0, I32).spread(4))
         self.lows = Variable(constant(0, I32).spread(4))
 
-    def decode(self, i: Value, reference: Value) -> Value:
-        codes = self._load(i).convert("zext", I16)
-        words = codes * self.old_gaps.spread(i, LANES) + self.old_bases.spread(i, LANES)
-        return widen(where(codes == 0, 0, words), self.order)
+    def is_plain(self) -> Value:
+        return has_no_zero(self.old_codes)
 
-    def scan_range(self) -> Value:
+    def decode_plain(self, i: Value, reference: Value) -> Value:
+        codes = self.old_codes.load(i, LANES)
+        return self.order.on_grid(codes, self.old_shifts.at(i), self.old_bases.at(i)).view(F32)
+
+    def decode(self, i: Value, reference: Value) -> Value:
+        is_zero = self.order.extend(self.old_codes.load(i, LANES), "zext") == 0
+        return where(is_zero, 0.0, self.decode_plain(i, reference))
+
+    def finish_scan(self) -> Value:
         self.tops.value = self._reduce(maximum)
         self.lows.value = self._reduce(minimum)
         return ((self.tops.value > LIMIT_BITS) | (self.lows.value < 0)).any()  # NaN has either sign
@@ -123,8 +124,8 @@ class NibbleWindow(Nibbles):
             base.value, shift.value = fit_window(nibble.WINDOW, *extremes)
         self._store_scales((base.value >> 16) + shift.value - nibble.WINDOW.finest)
         self.fits = is_usual & ~(self.lows.value < base.value + (1 << shift.value)).any()
-        self.bases = WordsByQuarter(base.value >> 16)
-        self.shifts = WordsByQuarter(shift.value - 16)
+        self.bases = ByQuarter(base.value >> shift.value)
+        self.shifts = ByQuarter(shift.value)
         self.noise_shifts = ByQuarter(32 - shift.value)
         self.least = ByQuarter(least_offset(self.noise.at(0, 1), shift.value))
 
@@ -132,42 +133,49 @@ class NibbleWindow(Nibbles):
         return maximum(self.noise.at(i, WIDE).unsigned_shift(self.noise_shifts.at(i)), self.least.at(i))
 
     def finish(self) -> None:
+        codes = Pointer.on_stack(I8, BLOCK)
         with either(self.fits) as (usually, otherwise):
             with usually, self.vectors() as i:
                 rounded = self.new_values.load(i, WIDE).view(I32) + self._offsets(i)
-                above = self.order.upper(rounded) - self.bases.spread(i, WIDE)
-                self._store(i, above >> word(self.shifts.at(i)))
+                packed = self.order.pack_shifted(rounded, self.shifts.at(i)) - word(self.bases.at(i))
+                codes.store(i, self.order.to_bytes(packed))
                 self.on_stored(i, rounded.view(F32))
             with otherwise, self.vectors() as i:
-                base = self.bases.spread(i, WIDE)
-                shift = word(self.shifts.at(i))
+                base = self.bases.at(i)
+                shift = self.shifts.at(i)
                 bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
-                positive = (self.order.upper(bits) >= TINY_BITS >> 16).convert("sext", I16)
-                above = maximum(self.order.upper(bits + self._offsets(i)) - base, 1 << shift)
-                self._store(i, (above & positive) >> shift)
-                self.on_stored(i, widen((above + base) & positive, self.order))
+                points = maximum((bits + self._offsets(i)) >> shift, base + 1)
+                is_positive = bits >= TINY_BITS
+                codes.store(i, self.order.to_bytes(self.order.pack(where(is_positive, points - base, 0))))
+                self.on_stored(i, where(is_positive, points << shift, 0).view(F32))
+        self._pack(codes)
 
 
 class NibbleRelative(Nibbles):
     def begin(self) -> None:
+        self.halves = self._unpack(lambda codes: codes.look_up(_HALVES))
         self.half_units = ByQuarter((maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        halves = self.order.extend(self._load(i).look_up(_HALVES), "sext")
+        halves = self.order.extend(self.halves.load(i, LANES), "sext")
         return halves.convert("sitofp", F32) * scaled_root(reference, self.half_units.at(i))
 
     def reference(self, i: Value, stored: Value) -> None:
         self.new_values.store(i, self.new_values.load(i, stored.lanes) * inverse_root(stored))
 
-    def finish(self) -> None:
+    def plan(self) -> None:
         peak = self._reduce(larger_size).view(F32)
         scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self._store_scales(scales)
-        units = ByQuarter((scales << 16).view(F32))
-        factors = ByQuarter(2 / (scales << 16).view(F32))
+        self.units = ByQuarter((scales << 16).view(F32))
+        self.factors = ByQuarter(2 / (scales << 16).view(F32))
+
+    def finish(self) -> None:
+        codes = Pointer.on_stack(I8, BLOCK)
         with self.vectors() as i:
             ratio = self.new_values.load(i, WIDE)
-            lifted = (ratio + raise_size(ratio, units.at(i))) * factors.at(i)
-            words = self.order.upper(lifted.view(I32) + (self.noise.upper(i, WIDE) << 6) + nibble.HALF_OFFSET)
-            sign = words >> 15
-            self._store(i, ((words >> 6) ^ sign) - sign)
+            lifted = (ratio + raise_size(ratio, self.units.at(i))) * self.factors.at(i)
+            rounded = lifted.view(I32) + self.noise.centered(i, WIDE).unsigned_shift(10)
+            packed = self.order.pack_shifted(rounded, 22)
+            codes.store(i, self.order.to_bytes(maximum(packed, -packed) & 15))
+        self._pack(codes)

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true, to_bytes, word
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true
+from leanstep.backends.cpu.order import word
 from leanstep.codecs import window
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.core_window import CORE, CORE_WINDOW, DEEPEST, FEWEST_CELLS, HIGHEST_BITS, TAILS, Grid
@@ -11,6 +12,7 @@ from leanstep.llvm.vectors import (
     F32,
     I16,
     I32,
+    Pointer,
     Value,
     Variable,
     call,
@@ -39,6 +41,11 @@ def least_offset(noise: Value, shift: Value) -> Value:
     return window.stalls(noise, shift).convert("zext", I32) << (shift - 1)
 
 
+def has_no_zero(codes: Pointer) -> Value:
+    least = codes.load(0, BLOCK).fold(partial(call, "umin"), WIDE)
+    return ~(least == 0).any()
+
+
 def _fit_grid(top: Value, low: Value, mean: Value) -> Grid:
     plain = fit_window(CORE_WINDOW, top, low)[1] - 16
     nearer = minimum(-(-top >> 16) - mean, mean - (low >> 16))
@@ -64,27 +71,27 @@ class Window(CodecEmitter):
         self.lowest = Fold(minimum, 0x7FFFFFFF)
 
     def is_plain(self) -> Value:
-        least = self.codes.load(0, BLOCK).fold(partial(call, "umin"), WIDE)
-        return ~(least == 0).any() & (self.grid.start == 0)
+        return has_no_zero(self.codes) & (self.grid.start == 0)
 
     def decode_plain(self, i: Value, reference: Value) -> Value:
-        codes = self.codes.load(i, LANES).convert("zext", I16)
-        return self.order.lift((codes << word(self.grid.fine)) + word(self.grid.base)).view(F32)
+        return self.order.on_grid(self.codes.load(i, LANES), self.grid.fine, self.grid.base).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        fine, coarse, start, base = map(word, self.grid)
-        codes = self.codes.load(i, LANES).convert("zext", I16)
+        fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in self.grid)
+        codes = self.codes.load(i, LANES).convert("zext", self.order.integer)
         inside = minimum(maximum(codes - start, 0), CORE)
         words = ((codes - inside) << coarse) + (inside << fine) + base
         return self.order.lift(where(codes == 0, 0, words)).view(F32)
 
-    def scan_range(self) -> Value:
+    def scan(self, values: Value) -> None:
+        self.highest.add(values.view(I32))
+        self.lowest.add(values.view(I32))
+
+    def restart_scan(self) -> None:
         self.highest.reset()
         self.lowest.reset()
-        with loop(0, BLOCK, WIDE) as i:
-            bits = self.new_values.load(i, WIDE).view(I32)
-            self.highest.add(bits)
-            self.lowest.add(bits)
+
+    def finish_scan(self) -> Value:
         return (self.highest.result() > LIMIT_BITS) | (self.lowest.result() < 0)  # NaN has either sign
 
     def plan(self) -> None:
@@ -113,9 +120,9 @@ class Window(CodecEmitter):
         with self.vectors() as i:
             offsets = maximum(self.noise.at(i, WIDE).unsigned_shift(32 - self.shift), self.least)
             rounded = self.new_values.load(i, WIDE).view(I32) + offsets
-            codes = (self.order.upper(rounded) - word(self.base >> 16)) >> word(self.shift - 16)
+            codes = self.order.pack_shifted(rounded, self.shift) - word(self.base >> self.shift)
             total.value += codes.fold(Value.__add__, LANES)
-            self.codes.store(i, to_bytes(codes, 0, 255))
+            self.codes.store(i, self.order.to_bytes(codes))
             self.on_stored(i, rounded.view(F32))
         return total.value.reduce(Value.__add__).convert("zext", I32) >> 8
 
@@ -146,5 +153,5 @@ class Window(CodecEmitter):
             rounded = where(is_positive, (bits + offsets) >> shift << shift, 0)
             inside = minimum(maximum((rounded >> 16) - first, 0), CORE << fine)
             codes = (((rounded >> 16) - inside - base) >> coarse) + (inside >> fine)
-            self.codes.store(i, to_bytes(self.order.upper(where(is_positive, codes, 0) << 16), 0, 255))
+            self.codes.store(i, self.order.to_bytes(self.order.pack(where(is_positive, codes, 0))))
             self.on_stored(i, rounded.view(F32))

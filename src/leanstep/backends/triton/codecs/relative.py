@@ -5,14 +5,16 @@ import triton.language as tl
 
 from leanstep.backends.triton.dither import noise
 from leanstep.backends.triton.floats import bits_of, opaque, real
-from leanstep.backends.triton.ptx import byte_at, bytes_as_floats, clamp_size
+from leanstep.backends.triton.ptx import bytes_as_floats, clamp_size, floor_as_byte
 from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import relative
 
 MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
 PEAK_CARRY = tl.constexpr(relative.PEAK_CARRY)
 INVERSE_ROOT = tl.constexpr(relative.INVERSE_ROOT)
-FIXED_POINT = tl.constexpr(relative.FIXED_POINT)
+INVERSE = tl.constexpr(relative.INVERSE)
+MIDDLE = tl.constexpr(relative.MIDDLE)
+MIDDLE_BITS = tl.constexpr(relative.MIDDLE_BITS)
 
 
 @triton.jit
@@ -54,10 +56,10 @@ def write(
     ratio = values * inverse_root(reference)
     peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
     exponent = tl.maximum(((bits_of(peak) + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
-    to_fixed_point = real((-exponent + FIXED_POINT) << 23)
-    core = tl.minimum(254 - tl.ceil(peak * (to_fixed_point * 2.0**-15)).to(tl.int32), 127)
+    inverse_unit = real((-exponent + INVERSE) << 23)
+    core = tl.minimum(254 - tl.ceil(peak * (inverse_unit * 2.0)).to(tl.int32), 127)
     reach = core.to(tl.float32) * real((exponent - 1) << 23)
-    fixed_point = ((ratio + clamp_size(ratio, reach)) * to_fixed_point).to(tl.int32)
-    codes = byte_at(fixed_point + bits_of(noise(span, stream, PATH) >> 16), 2)
+    dither = real(bits_of(noise(span, stream, PATH) >> 16) + MIDDLE_BITS)
+    codes = floor_as_byte(tl.fma(ratio + clamp_size(ratio, reach), inverse_unit, dither), -MIDDLE)
     store_codes(slot, span, codes, (exponent << 23) + core, PATH)
     return values
