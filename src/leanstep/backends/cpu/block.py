@@ -1,7 +1,7 @@
 """One block of weights and state on the CPU: decode it, apply the rule, and encode it."""
 
+import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -191,18 +191,20 @@ class Block(NamedTuple):
     def _apply_rule(self, moved: Pointer) -> Value:
         """Store the new weights in `moved`. Return whether some element may have to be skipped."""
         # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
-        squares = Variable(constant(0, F32).spread(LANES))
+        squares = [Variable(constant(0, F32).spread(LANES)) for _ in range(2)]
         for i, g, (p, *new) in self._updates():
             moved.store(i, p)
-            probes = [] if self.spec.pass_.spreads_nan else [g]
+            probes = [p * FLOAT16_PROBE_SCALE if self.spec.weights == torch.float16 else p]
+            probes += [] if self.spec.pass_.spreads_nan else [g]
             for emitter, values in zip(self.emitters.values(), new, strict=True):
                 emitter.scan(values)
                 probes += [] if emitter.scans_range else [values]
-            probes.append(p * FLOAT16_PROBE_SCALE if self.spec.weights == torch.float16 else p)
-            for probe in probes:
-                squares.value += probe * probe
-        alarms = [emitter.finish_scan() for emitter in self._scanning()]
-        return reduce(operator.or_, alarms, (~(squares.value < math.inf)).any())
+            for total, probe in zip(itertools.cycle(squares), probes):
+                total.value += probe * probe
+        alarm = (~(squares[0].value + squares[1].value < math.inf)).any()
+        for emitter in self._scanning():
+            alarm |= emitter.finish_scan()
+        return alarm
 
     def _scanning(self) -> list[CodecEmitter]:
         return [emitter for emitter in self.emitters.values() if emitter.scans_range]

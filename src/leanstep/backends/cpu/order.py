@@ -6,7 +6,7 @@ from leanstep.backends.base import KernelSpec
 from leanstep.codecs.floats import FLOAT32
 from leanstep.llvm import avx2
 from leanstep.llvm.jit import HAS_AVX512, LANES, USES_AVX2
-from leanstep.llvm.vectors import I8, I16, I32, Value, constant, maximum, minimum
+from leanstep.llvm.vectors import I8, I16, I32, Value, concatenate, constant, maximum, minimum
 
 
 def word(number: Value | int) -> Value:
@@ -113,7 +113,11 @@ class Paired(Order):
         return [values.pick(map(elements.index, range(first, values.lanes, 2))) for first in (0, 1)]
 
     def extend(self, codes: Value, instruction: str) -> Value:
-        lifted = self.lift(codes.convert(instruction, I16))
+        words = codes.convert(instruction, I16)
+        if USES_AVX2 and instruction == "sext" and words.lanes == LANES:  # one product in place of two shifts
+            even = avx2.pairwise("pmadd.wd", I32, words, constant(1, I32).spread(LANES // 2).view(I16))
+            return concatenate([even, words.view(I32) >> 16])
+        lifted = self.lift(words)
         return lifted >> 16 if instruction == "sext" else lifted.unsigned_shift(16)
 
     def lift(self, words: Value) -> Value:
