@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -40,6 +41,10 @@ def pytest_addoption(parser):
     group.addoption("--ptx-capability", type=int, default=90, help="the GPU to compile for")
     group.addoption("--ptx-perturb", type=int, metavar="SEED", help="let approximate instructions err")
     group.addoption("--ptx-contract", action="store_true", help="fuse all that ptxas may fuse")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the tests have imported a million objects, which each collection would walk
 
 
 @pytest.fixture(autouse=True)

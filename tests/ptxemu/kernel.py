@@ -104,6 +104,6 @@ class Kernel:
         return counts
 
 
-@functools.cache
+@functools.lru_cache(maxsize=32)  # all of a suite's kernels would slow every garbage collection
 def load(text: str, fuse: bool = False) -> Kernel:
     return Kernel(text, fuse)
