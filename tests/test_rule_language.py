@@ -50,6 +50,35 @@ def test_an_expression_means_what_it_does_in_torch(target, name):
     torch.testing.assert_close(param.detach(), expected.float(), rtol=2e-5, atol=2e-6)
 
 
+TWO_STAGES = {
+    "a condition on state that a quotient needs": lambda p, g, m, v: ops.where(m * g > 0, m, p) / ops.sqrt(v),
+    "three slow operations in a row": lambda p, g, m, v: ops.sqrt(abs(m) / (1 + ops.sqrt(v))),
+    "a root that needs no state": lambda p, g, m, v: (m + v) / ops.sqrt(1 + g * g),
+    "a quotient under a root": lambda p, g, m, v: ops.sqrt(v / (1 + p * p)) + m,
+}
+
+
+@pytest.mark.parametrize("name", TWO_STAGES)
+def test_slow_operations_that_wait_for_each_other_mean_what_they_do_in_torch(kernel, name):
+    def update(p, g, state, hp):
+        old = state.m
+        state.v = 0.5 * state.v + g * g + 0.1
+        state.m = 0.5 * old + TWO_STAGES[name](p, g, old + g, state.v)
+        return p - state.m + old
+
+    custom = optimizer_of(update, state=dict(m=Momentum(), v=Square()))
+    params = make_params([(4200,)], device=kernel.device)
+    theirs = train(custom(params, 1, backend="torch"), 2)
+    ours = custom(clone(params), 1, backend=kernel.backend)
+    ours.load_state_dict(theirs.state_dict())
+    for optimizer in (ours, theirs):
+        train(optimizer, 1, 2)
+    assert ours.state[params_of(ours)[0]]["v"].dtype == torch.uint8 and ours.skipped() == 0
+    torch.testing.assert_close(params_of(ours), params, rtol=1e-5, atol=1e-5)
+    for key, expected in theirs.moments(params[0]).items():  # the last place may tip a rare one over
+        assert (ours.moments(params_of(ours)[0])[key] != expected).sum() <= 4
+
+
 def test_clamp_size_takes_any_extents_and_either_sign_of_the_limit(target):
     def update(p, g, state, hp):
         by_elements = ops.clamp_size(g, p) + ops.clamp_size(0.5, g)

@@ -137,7 +137,7 @@ print(round(param.mean().item(), 4))
 
 def test_it_holds_in_tritons_interpreter(tmp_path):
     assert run_python("-c", INTERPRETED, TRITON_INTERPRET="1").stdout.split() == ["0.85"]
-    plant(tmp_path, "source.py", "tl.rsqrt({1}) * tl.rsqrt({1})", "tl.rsqrt({1})")
+    plant(tmp_path, "ptx.py", "tl.rsqrt(values) * tl.rsqrt(values)", "tl.rsqrt(values)")
     message, mean = run_python(
         "-c", INTERPRETED, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path)
     ).stdout.splitlines()

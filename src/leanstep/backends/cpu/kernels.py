@@ -8,7 +8,7 @@ import torch
 
 from leanstep.backends import operands
 from leanstep.backends.base import FIRST, GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
-from leanstep.backends.cpu import channels_last, factored, gradient, lines
+from leanstep.backends.cpu import channels_last, factored, gradient, lines, update
 from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
@@ -234,7 +234,7 @@ def step(spec: KernelSpec, job: Pointer) -> None:
         with _blocks(spec, job, piece) as (first, block, noise):
             if edges:
                 block.emitters[""] = factored.Factored(edges, first)
-            block.step(noise, skipped)
+            update.step(block, noise, skipped)
         if edges:
             edges.merge()
         with when(skipped.value > 0):

@@ -35,8 +35,17 @@ from leanstep.backends.upload import Upload, upload
 from leanstep.codecs import BLOCK, dither
 from leanstep.state.segments import dither_count
 
-_SWEEPS = {"lines": lines.line_sums, "copy": kernels.copy, "sums": kernels.sums}
-"""The kernels of the passes that only read."""
+_SWEEPS = {
+    "lines": lines.line_sums,
+    "copy": kernels.copy,
+    "sums": kernels.sums,
+    "step": kernels.step,
+    "factored": factored.step,
+}
+
+
+def _sweep_of(spec: KernelSpec) -> str:
+    return "factored" if spec.pass_.writes and spec.pass_.accumulator else spec.pass_.sweep
 
 
 def obstacle(spec: KernelSpec, device: torch.device) -> str | None:
@@ -75,21 +84,21 @@ def load(spec: KernelSpec, device: torch.device) -> None:
         constants = specialize(spec)
         if spec.pass_.advances:
             kernels.advance[(0,)](i64, f64, f64, f32, 0, **constants.advance)
-        if spec.pass_.sweep == "lines":
-            lines.line_sums[(0,)](i64, i64, f32, **constants.sweep)
-        elif spec.pass_.sweep == "copy":
-            kernels.copy[(0,)](i64, i32, i64, f32, **constants.sweep)
-        elif spec.pass_.sweep == "sums":
-            kernels.sums[(0,)](i64, i32, i64, f32, f64, **constants.sweep)
+        rates = dither.rates(device)
+        arguments = {
+            "lines": (i64, i64, f32),
+            "copy": (i64, i32, i64, f32),
+            "sums": (i64, i32, i64, f32, f64),
+            "step": (i64, i32, i64, f32, i64, rates),
+            "factored": (i64, i64, i32, i64, f32, i32, i32, i64, rates),
+        }
+        sweep = _sweep_of(spec)
+        _SWEEPS[sweep][(0,)](*arguments[sweep], **constants.sweep)
+        if sweep == "sums":
             kernels.add_up[(0,)](i64, f64, f64, 0, 0)
-        elif spec.pass_.accumulator:
-            factored.step[(0,)](
-                i64, i64, i32, i64, f32, i32, i32, i64, dither.rates(device), **constants.sweep
-            )
+        elif sweep == "factored":
             for gather in (True, False):
                 factored.link[(0,)](i64, i32, i64, i32, i32, GATHER=gather)
-        else:
-            kernels.step[(0,)](i64, i32, i64, f32, i64, dither.rates(device), **constants.sweep)
 
 
 def prepare(spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> Runner:
@@ -157,7 +166,7 @@ class TritonRunner:
         self.hyperparams = Upload(torch.float64, self.device)
         self.owners = _owners(self.table[:, FIRST], self.pieces)
         self.advance = Launcher(kernels.advance, self.constants.advance)
-        self.sweep = Launcher(_SWEEPS.get(spec.pass_.sweep, kernels.step), self.constants.sweep)
+        self.sweep = Launcher(_SWEEPS[_sweep_of(spec)], self.constants.sweep)
         self.active = self.table
         """The table of the present step."""
         self.operands.of(list(map(Tensor.data_ptr, tensors.grads)))
@@ -256,9 +265,7 @@ class FactoredRunner(TritonRunner):
         link = factored.link[(len(self.linkers),)]
         tables = self.table, self.matrices, self.steppers, addresses, self.coefficients
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=True)
-        factored.step[(len(self.steppers),)](
-            *tables, *self.edges, skipped, self.rates, **self.constants.sweep
-        )
+        self.sweep(len(self.steppers), *tables, *self.edges, skipped, self.rates)
         link(self.matrices, self.linkers, self.axes, *self.edges, GATHER=False)
 
 

@@ -33,6 +33,17 @@ def clamp_size(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reciprocal(values: tl.tensor) -> tl.tensor:
+    """Of float32 that is not negative. It may be zero past 2¹²⁶, which a square root stays far below."""
+    if IS_COMPILED and is_cuda():
+        code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        inverse = tl.inline_asm_elementwise(code, "=f,f", [values], tl.float32, is_pure=True, pack=1)
+    else:
+        inverse = tl.rsqrt(values) * tl.rsqrt(values)
+    return inverse
+
+
+@triton.jit
 def multiply_add_unless_zero(values: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
     """Of int32. A zero stays zero."""
     if IS_COMPILED and is_cuda():

@@ -47,6 +47,7 @@ _NAMES = {
     "TINY": floats.TINY,
     "power": power,
     "clamp_size": ptx.clamp_size,
+    "reciprocal": ptx.reciprocal,
     "open_stream": dither.open_stream,
     "__name__": __name__,
 }
@@ -69,11 +70,21 @@ def _function(arguments: str, *lines: str) -> Any:
 def _print(graph: Graph, inputs: Sequence[str], dtype: str, lines: list[str]) -> list[str]:
     """Append the graph's instructions to `lines`, and return the names of its outputs."""
 
+    roots: set[str] = set()  # square roots, also with a tensor's factor or term
+
     def assign(expression: str, *operands: str) -> str:
         lines.append(f"x{len(lines)} = {expression.format(*operands)}")
         return f"x{len(lines) - 1}"
 
-    operations: dict[str, Any] = {op: functools.partial(assign, text) for op, text in _EXPRESSIONS.items()}
+    def apply(op: str, *operands: str) -> str:
+        is_by_root = op == "div_positive" and operands[1] in roots
+        name = assign("{} * reciprocal({})" if is_by_root else _EXPRESSIONS[op], *operands)
+        is_scaled = op in ("add", "mul") and all(x in roots or x.startswith("coefficient") for x in operands)
+        if op.endswith("sqrt") or (is_scaled and sum(x in roots for x in operands) == 1):
+            roots.add(name)
+        return name
+
+    operations: dict[str, Any] = {op: functools.partial(apply, op) for op in _EXPRESSIONS}
     operations["constant"] = lambda number: assign(f"tl.full((), float('{number}'), {dtype})")
     return graph.evaluate(inputs, operations)
 

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from leanstep import codecs
+from leanstep.backends.triton import rows
 from leanstep.backends.triton.dither import WEIGHT_STREAM, noise, open_stream
-from leanstep.backends.triton.floats import join, narrow, split, widen
+from leanstep.backends.triton.floats import bits_of, join, narrow, real, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
 from leanstep.backends.triton.tiles import BLOCK, INFINITY, STEP, WEIGHTS, load, load_tile, offsets, store
 from leanstep.codecs import base
@@ -90,8 +91,13 @@ def step_span(
         if not KERNEL.spreads_nan:
             sizes += tl.abs(g)
         for k in tl.static_range(1, KERNEL.results):
-            sizes += tl.abs(new[k])
-        done = tl.sum(sizes) <= LIMIT
+            if not KERNEL.windows >> k & 1:
+                sizes += tl.abs(new[k])
+        totals = tl.sum(sizes, 1, keep_dims=True)
+        for k in tl.static_range(1, KERNEL.results):
+            if KERNEL.windows >> k & 1:  # encoding needs the maximum anyway. A minus sign gives NaN
+                totals += real(bits_of(tl.minimum(rows.maximum(new[k]), 0x7FFFFFFF)))
+        done = tl.sum(totals) <= LIMIT
         kept = new
     else:
         live = offsets(span, PATH) < span[1]  # under any rule, the padding's state must stay zero

@@ -11,6 +11,7 @@ import triton.language as tl
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
 from leanstep.backends.triton import source, tiling
+from leanstep.codecs.core_window import CORE_WINDOW
 from leanstep.rule.graph import Extent
 
 ELEMENTS = {
@@ -71,6 +72,7 @@ def specialize(spec: KernelSpec) -> Constants:
         **sizes,
         **_paths(chosen),
         results=len(pass_.elements.outputs),
+        windows=sum(2 << k for k, slot in enumerate(spec.slots) if slot.codec is CORE_WINDOW),
         squared=sum(1 << k for k, x in enumerate(pass_.reductions) if x.op == "sum_squares"),
         by_column=sum(1 << k for k, x in enumerate(pass_.reductions) if x.extent == Extent.COLUMN),
         copies_to=ELEMENTS[pass_.reductions[0].detail[1] if pass_.sweep == "copy" else torch.float32],

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton import rows
 from leanstep.backends.triton.dither import lower_halves, noise
 from leanstep.backends.triton.floats import bits_of, opaque, real
 from leanstep.backends.triton.ptx import byte_at, multiply_add_unless_zero
@@ -95,7 +96,7 @@ def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constex
     wide = codes.to(tl.int32)
     fine = 1 << (scales & 31)
     start = (scales >> 8) & 255
-    if PATH.has_one_warp and tl.min(tl.where(start == 0, tl.min(wide, 1, keep_dims=True), 0)) > 0:
+    if PATH.has_one_warp and tl.min(tl.where(start == 0, bits_of(rows.minimum(wide)), 0)) > 0:
         bits = wide * opaque(fine) + (scales & -65536)
     else:
         coarse = fine << ((scales >> 5) & 7)
@@ -117,10 +118,10 @@ def write(
     bits = bits_of(values)
     uniform = noise(span, stream, PATH)
     lower = lower_halves(span, stream, PATH)
-    top = tl.max(bits, 1, keep_dims=True)
-    low = tl.min(bits, 1, keep_dims=True)
+    top = bits_of(rows.maximum(values))
+    low = bits_of(rows.minimum(values))
     base, shift = fit_window(top, low, 8, WINDOW_FINEST, WINDOW_COARSEST)
-    nearer = _nearer(top, low, bits_of(tl.sum(bits.to(tl.uint32) >> 16, 1, keep_dims=True)) >> 8)
+    nearer = _nearer(top, low, bits_of(rows.total(bits.to(tl.uint32) >> 16)) >> 8)
     is_plain = (low >= TINY_BITS) & ((shift < 18) | (nearer << 16 > (CORE // 8) * (1 << shift)))
     if PATH.is_fast and tl.min(is_plain.to(tl.int32)) > 0:
         rounded = bits + offsets(uniform, lower, shift)  # as a reference, only its exponent matters

@@ -1,0 +1,122 @@
+"""Step one block on the CPU: apply the rule, skip what is not finite, and store the weights and state."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from leanstep.backends.cpu import stages
+from leanstep.backends.cpu.block import Block, operations
+from leanstep.backends.cpu.codecs.base import CodecEmitter
+from leanstep.backends.cpu.weights import Noise, narrow, split
+from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT
+from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.vectors import F32, I32, I64, Pointer, Value, Variable, constant, loop, when, where
+
+
+def _results(block: Block) -> Iterator[tuple[Value, Value, list[Value]]]:
+    """As `Block.vectors`, but it also leaves the new state in the emitters."""
+    graph = block.spec.pass_.elements
+    buffers = [emitter.new_values for emitter in block.emitters.values()]
+    # With plain floats memory is the limit, and it would idle during a second loop.
+    cut = stages.cut(graph) if block.prefetching() else None
+    if not cut:
+        for i, g, (p, *new) in block.vectors(graph):
+            for buffer, values in zip(buffers, new, strict=True):
+                buffer.store(i, values)
+            yield i, g, [p, *new]
+        return
+    by_node = dict(zip(graph.output_nodes[1:], buffers, strict=True))
+    carried = [by_node.get(node) or Pointer.on_stack(F32, BLOCK) for node in cut.first.output_nodes]
+    for i, _, results in block.vectors(cut.first):
+        for buffer, values in zip(carried, results, strict=True):
+            buffer.store(i, values)
+    with loop(0, BLOCK, LANES) as i:
+        _, p, g = block.read_floats(i)
+        given = [p, g, *block.operands(i), *(buffer.load(i, LANES) for buffer in carried)]
+        p, *new = cut.second.evaluate(given, operations(F32, LANES))
+        for buffer, values in zip(buffers, new, strict=True):
+            if buffer not in carried:
+                buffer.store(i, values)
+        yield i, g, [p, *new]
+
+
+def _scanning(block: Block) -> list[CodecEmitter]:
+    return [emitter for emitter in block.emitters.values() if emitter.scans_range]
+
+
+def _apply_rule(block: Block, moved: Pointer) -> Value:
+    """Store the new weights in `moved`. Return whether some element may have to be skipped."""
+    # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
+    squares = [Variable(constant(0, F32).spread(LANES)) for _ in range(2)]
+    for i, g, (p, *new) in _results(block):
+        moved.store(i, p)
+        probes = [p * FLOAT16_PROBE_SCALE if block.spec.weights == torch.float16 else p]
+        probes += [] if block.spec.pass_.spreads_nan else [g]
+        for emitter, values in zip(block.emitters.values(), new, strict=True):
+            emitter.scan(values)
+            probes += [] if emitter.scans_range else [values]
+        for total, probe in zip(itertools.cycle(squares), probes):
+            total.value += probe * probe
+    alarm = (~(squares[0].value + squares[1].value < math.inf)).any()
+    for emitter in _scanning(block):
+        alarm |= emitter.finish_scan()
+    return alarm
+
+
+def _round(block: Block, p: Value, i: Value, noise: Noise) -> list[Value]:
+    """New weights as they are stored, with their residuals if they are compensated."""
+    spec = block.spec
+    if spec.compensated:
+        return [*split(p, spec.weights, noise.at(i, p.lanes), block.order)]
+    return [narrow(p, spec.weights, noise.upper(i, p.lanes) if spec.dithered else None, block.order)]
+
+
+def _store_valid(block: Block, moved: Pointer, noise: Noise, skipped: Variable) -> None:
+    """Store the weights, but put back the weight and state of each element that must not move."""
+    for emitter in _scanning(block):
+        emitter.restart_scan()
+    with loop(0, BLOCK, LANES) as i:
+        stored, (_, g, *old) = block.read(i)
+        p = moved.load(i, LANES)
+        new = [emitter.new_values.load(i, LANES) for emitter in block.emitters.values()]
+        is_valid = (abs(g) < math.inf) & (abs(p) <= torch.finfo(block.spec.weights).max)
+        for values in new:
+            is_valid &= abs(values) <= LIMIT
+        skipped.value += (~is_valid).convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
+        for array, after, before in zip(block.weights, _round(block, p, i, noise), stored, strict=True):
+            array.store(i, where(block.order.restore(is_valid), after, before))
+        for emitter, after, before in zip(block.emitters.values(), new, old, strict=True):
+            kept = where(is_valid, after, before)
+            emitter.new_values.store(i, kept)
+            emitter.scan(kept)
+    for emitter in _scanning(block):
+        emitter.finish_scan()
+
+
+def _store_weights(block: Block, moved: Pointer, noise: Noise) -> None:
+    for first in range(0, BLOCK, WIDE):  # as a loop, a plain copy would become a call of memcpy
+        rounded = _round(block, moved.load(first, WIDE), constant(first, I64), noise)
+        for array, values in zip(block.weights, rounded, strict=True):
+            array.store(first, values)
+
+
+def step(block: Block, noise: Noise, skipped: Variable) -> None:
+    """`noise` is the dither of the weights, which are stored while the last scale is being found."""
+    moved = Pointer.on_stack(F32, BLOCK)
+    alarm = _apply_rule(block, moved)
+    with when(alarm):
+        _store_valid(block, moved, noise, skipped)
+    emitters = sorted(block.emitters.values(), key=lambda emitter: not emitter.dependents)
+    for emitter in block.prefetching()[-1:]:
+        emitter.upcoming += block.weights
+    for emitter in emitters[:-1]:
+        emitter.plan()
+        emitter.finish()
+    for emitter in emitters[-1:]:
+        emitter.plan()
+    with when(~alarm, likely=True):
+        _store_weights(block, moved, noise)
+    for emitter in emitters[-1:]:
+        emitter.finish()
