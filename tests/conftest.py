@@ -43,8 +43,11 @@ def pytest_addoption(parser):
     group.addoption("--ptx-contract", action="store_true", help="fuse all that ptxas may fuse")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the tests have imported a million objects, which each collection would walk
+@pytest.fixture(autouse=True, scope="module")
+def freeze_survivors():
+    """Libraries and compiled kernels are millions of objects, which every garbage collection would walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -64,4 +64,4 @@ def test_the_kernels_for_avx2_match_the_torch_back_end(tmp_path):
 
 def test_the_portable_kernels_match_it_too_and_compile_for_arm(tmp_path):
     result = run_python("-c", STEPS + COMPILE_FOR_ARM, **PORTABLE, NUMBA_CACHE_DIR=str(tmp_path))
-    assert result.stdout.split() == ["16", "8"]
+    assert result.stdout.split() == ["16", "5"]

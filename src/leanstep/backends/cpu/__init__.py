@@ -19,8 +19,9 @@ from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
 _compiled: dict[tuple[Any, str | None], Any] = {}
 
 
-def _compile(emit: Callable[..., None], spec: KernelSpec | None = None) -> Any:
-    key = emit, spec.key if spec else None
+def _compile(emit: Callable[..., None], spec: KernelSpec | None = None, facts: str | None = None) -> Any:
+    """`facts` are all of `spec` that shapes the code, if that is less than its key."""
+    key = emit, facts or (spec.key if spec else None)
     if key not in _compiled:
         specialized = functools.partial(emit, spec) if spec else emit
         _compiled[key] = compile_function(specialized, emit.__name__, key[1])
@@ -41,7 +42,7 @@ def load(spec: KernelSpec, device: torch.device) -> dict[str, Any]:
         return {"sweep": _compile(gradient.accumulate, spec)}
     loaded = {"sweep": _compile(kernels.SWEEPS[spec.pass_.sweep], spec)}
     if spec.pass_.advances:
-        loaded["advance"] = _compile(kernels.advance, spec)
+        loaded["advance"] = _compile(kernels.advance, spec, kernels.advance_facts(spec))
     if spec.pass_.accumulator:
         loaded.update(gather=_compile(factored.gather), scatter=_compile(factored.scatter))
     return loaded

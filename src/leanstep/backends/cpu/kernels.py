@@ -62,6 +62,12 @@ def _operands(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
     return Pointer(job.load(fields.OPERANDS), I64) + tensor * operands.count(spec.pass_)
 
 
+def advance_facts(spec: KernelSpec) -> str:
+    """All that shapes `advance`. A digest counts a graph's inputs, but not how many are hyperparameters."""
+    pass_ = spec.pass_
+    return repr((pass_.coefficients.digest, pass_.num_hyperparams, pass_.writes, len(spec.layout)))
+
+
 def advance(spec: KernelSpec, job: Pointer) -> None:
     """Write each tensor's coefficients, and in the last pass count the step. One thread."""
     pass_ = spec.pass_

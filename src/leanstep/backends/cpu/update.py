@@ -96,10 +96,13 @@ def _store_valid(block: Block, moved: Pointer, noise: Noise, skipped: Variable) 
 
 
 def _store_weights(block: Block, moved: Pointer, noise: Noise) -> None:
-    for first in range(0, BLOCK, WIDE):  # as a loop, a plain copy would become a call of memcpy
-        rounded = _round(block, moved.load(first, WIDE), constant(first, I64), noise)
-        for array, values in zip(block.weights, rounded, strict=True):
-            array.store(first, values)
+    if block.spec.weights == torch.float32:  # a loop that only copies would become a call of memcpy
+        for first in range(0, BLOCK, WIDE):
+            block.weights[0].store(first, block.order.restore(moved.load(first, WIDE)))
+        return
+    with loop(0, BLOCK, WIDE) as i:
+        for array, values in zip(block.weights, _round(block, moved.load(i, WIDE), i, noise), strict=True):
+            array.store(i, values)
 
 
 def step(block: Block, noise: Noise, skipped: Variable) -> None:
