@@ -69,9 +69,10 @@ class Order:
     def to_words(self, packed: Value) -> Value:
         return packed
 
-    def to_bytes(self, packed: Value) -> Value:
-        """Of words from 0 to 255. With the clamp, it is the saturating pack instruction."""
-        return maximum(minimum(packed, 255), 0).convert("trunc", I8)
+    def to_bytes(self, packed: Value, signed: bool = False) -> Value:
+        """Of words that fit a byte. With the clamp, it is a saturating pack instruction."""
+        low = -128 if signed else 0
+        return maximum(minimum(packed, low + 255), low).convert("trunc", I8)
 
 
 class ByHalves(Order):
@@ -92,8 +93,9 @@ class ByHalves(Order):
     def to_words(self, packed: Value) -> Value:
         return packed.pick(sorted(range(packed.lanes), key=lambda lane: (lane // 16, lane // 4 % 2)))
 
-    def to_bytes(self, packed: Value) -> Value:
-        return avx2.pack("packuswb", I8, packed).view(I32).pick([0, 4, 1, 5, 2, 6, 3, 7]).view(I8)
+    def to_bytes(self, packed: Value, signed: bool = False) -> Value:
+        fours = avx2.pack("packsswb" if signed else "packuswb", I8, packed).view(I32)
+        return fours.pick([0, 4, 1, 5, 2, 6, 3, 7]).view(I8)
 
 
 class Paired(Order):

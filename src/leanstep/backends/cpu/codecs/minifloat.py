@@ -55,4 +55,4 @@ class Minifloat(CodecEmitter):
             rounded = lifted + self.noise.at(i, WIDE).unsigned_shift(32 - self.new_shift)
             sizes = self.order.pack_shifted(rounded, self.new_shift) - word(minifloat.ONE >> self.new_shift)
             sign = self.order.pack_signs(values.view(I32)) >> 15
-            self.codes.store(i, self.order.to_bytes(((sizes ^ sign) - sign) + 128) ^ 128)
+            self.codes.store(i, self.order.to_bytes((sizes ^ sign) - sign, signed=True))
