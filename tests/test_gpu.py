@@ -63,7 +63,7 @@ def test_the_kernels_for_norms_load_before_a_step_and_have_a_fallback(name, firs
 
     monkeypatch.setenv("LEANSTEP_SELF_CHECK", "0")
     monkeypatch.setattr(triton, "load", triton.load.__wrapped__)
-    monkeypatch.setattr(triton.kernels, name, None)
+    monkeypatch.setattr(getattr(triton.kernels, name), "run", None)
     monkeypatch.setattr("leanstep.backends._NATIVE", {"cpu": "triton"})
     with pytest.warns(RuntimeWarning, match="failed to load"):
         optimizer = train(leanstep.AdamW(make_params(), max_grad_norm=1), 1)
