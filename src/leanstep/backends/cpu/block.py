@@ -13,7 +13,7 @@ from leanstep.backends.cpu.codecs.base import AHEAD, CodecEmitter
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import join, widen
 from leanstep.codecs.base import BLOCK, SMALL_SUM
-from leanstep.llvm.jit import LANES
+from leanstep.llvm.jit import HAS_AVX512, LANES
 from leanstep.llvm.sizes import clamp_size
 from leanstep.llvm.vectors import (
     F32,
@@ -110,8 +110,8 @@ class Block(NamedTuple):
         return [x for x in self.emitters.values() if x.prefetches and self.spec.pass_.writes]
 
     def _upcoming(self) -> list[Pointer]:
-        """What the rule's loop prefetches. Only plain sums read so steadily that the CPU does that itself."""
-        if not (self.spec.pass_.writes or self.spec.pass_.uses_shape):
+        """What the rule's loop prefetches. A CPU with AVX-512 keeps up with plain sums by itself."""
+        if HAS_AVX512 and not (self.spec.pass_.writes or self.spec.pass_.uses_shape):
             return []
         codes = [emitter.codes for emitter in self.emitters.values() if emitter not in self.prefetching()]
         return [self.grads, *codes, *([] if self.prefetching() else self.weights)]

@@ -42,7 +42,7 @@ def _copy_tiles(
 ) -> None:
     """Of one filter, the channels from `low` to `high` at all places that fill a tile."""
     channels, area = map(shape.load, range(2))
-    with loop(low, high, _TILE) as channel, loop(0, area & -_TILE, _TILE) as place:
+    with loop(0, area & -_TILE, _TILE) as place, loop(low, high, _TILE) as channel:
         here = [memory + ((place + k) * channels + channel) for k in range(_TILE)]
         there = [ordered + ((channel + k) * area + place) for k in range(_TILE)]
         sources, targets = (there, here) if back else (here, there)

@@ -50,7 +50,8 @@ class _Piece(NamedTuple):
 def piece_size(spec: KernelSpec) -> int:
     """Elements that a thread claims at a time."""
     if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
-        return 64 * BLOCK  # the cache must also hold their copies, and the next piece
+        # Whole 3×3 filters of 2ⁿ channels. The cache must also hold their copies, and the next piece.
+        return 72 * BLOCK
     return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
 
 
