@@ -1,4 +1,4 @@
-"""The CPU kernels have code for AVX2, and portable code, as for ARM. Both give the torch back end's bits."""
+"""The CPU kernels for AVX2, for AVX-512 and for others, such as ARM, all give the torch back end's bits."""
 
 import platform
 
@@ -45,15 +45,20 @@ for dtype, bits in (torch.bfloat16, 4), (torch.bfloat16, 8), (torch.float16, 8),
 print(LANES)
 """
 
-COMPILE_FOR_ARM = """
+AS_FOR_AVX512 = """
+from leanstep.llvm import jit, sizes  # `sizes` keeps to this CPU's own instructions
+vars(jit).update(LANES=32, WIDE=64, HAS_AVX512=True, USES_AVX2=False)
+"""
+
+COMPILE_FOR = """
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(cpu="neoverse-n1")
+machine = llvm.Target.from_triple("{}-unknown-linux-gnu").create_target_machine(cpu="{}")
 for kernel in cpu._compiled.values():
     module = llvm.parse_assembly(kernel.inspect_llvm())
-    module.triple = arm.triple
-    module.data_layout = str(arm.target_data)
-    assert "ret" in arm.emit_assembly(module)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    assert "ret" in machine.emit_assembly(module)
 print(len(cpu._compiled))
 """
 
@@ -63,5 +68,10 @@ def test_the_kernels_for_avx2_match_the_torch_back_end(tmp_path):
 
 
 def test_the_portable_kernels_match_it_too_and_compile_for_arm(tmp_path):
-    result = run_python("-c", STEPS + COMPILE_FOR_ARM, **PORTABLE, NUMBA_CACHE_DIR=str(tmp_path))
-    assert result.stdout.split() == ["16", "5"]
+    program = STEPS + COMPILE_FOR.format("aarch64", "neoverse-n1")
+    assert run_python("-c", program, **PORTABLE, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["16", "5"]
+
+
+def test_the_kernels_for_avx512_match_it_on_narrower_registers_and_compile_for_wide_ones(tmp_path):
+    program = AS_FOR_AVX512 + STEPS + COMPILE_FOR.format("x86_64", "skylake-avx512")
+    assert run_python("-c", program, **AVX2, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["32", "5"]
