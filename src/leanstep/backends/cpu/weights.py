@@ -93,7 +93,8 @@ def narrow(values: Value, dtype: torch.dtype, noise: Value | None, order: Order)
 
 def join(weights: Value, rest: Value, order: Order) -> Value:
     """Compensated weights as float32."""
-    plain, rest = widen(weights, order), order.extend(rest, "sext") << 8
+    plain = widen(weights, order)
+    rest = order.extend(rest, "sext") << 8
     if weights.element == I16:  # a weight that someone has zeroed may wrap around to NaN
         values = (plain.view(I32) + rest).view(F32)
     else:

@@ -248,15 +248,19 @@ class FactoredRunner(TritonRunner):
     def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
         super().__init__(spec, tensors, groups)
         matrices, axes, edges = factors.factorize(tensors, str(spec.pass_.accumulator))
-        steppers = linkers = 0
+        steppers = 0
+        linkers = 0
         for matrix in matrices:
-            height, width = matrix[factors.HEIGHT], matrix[factors.WIDTH]
-            blocks, pitch = triton.cdiv(height * width, BLOCK), math.lcm(width, BLOCK) // BLOCK
+            height = matrix[factors.HEIGHT]
+            width = matrix[factors.WIDTH]
+            blocks = triton.cdiv(height * width, BLOCK)
+            pitch = math.lcm(width, BLOCK) // BLOCK
             strips = min(pitch, blocks)
             matrix += [pitch, strips, steppers, linkers]
             steppers += strips * triton.cdiv(blocks, pitch * factored.BAND.value)
             linkers += triton.cdiv(height + width, factored.EDGES.value)
-        self.matrices, self.axes = _upload_table(matrices, self.device), _upload_table(axes, self.device)
+        self.matrices = _upload_table(matrices, self.device)
+        self.axes = _upload_table(axes, self.device)
         self.steppers = _owners(self.matrices[:, factored.FIRST_STRIP.value], steppers)
         self.linkers = _owners(self.matrices[:, factored.FIRST_EDGES.value], linkers)
         self.edges = [torch.empty(edges, dtype=torch.int32, device=self.device) for _ in ("old", "new")]
