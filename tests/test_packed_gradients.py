@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import leanstep
 import leanstep.bnb as bnb
+from leanstep.codecs import gradient
 
 SHAPES = [(1,), (255,), (257,), (16, 512), (33, 300), (5, 4, 3, 3)]
 
@@ -68,6 +69,21 @@ def test_rounding_a_constant_gradient_is_unbiased_over_steps(compiled):
         optimizer.zero_grad()
         backward([param], [grad])
     assert error([param / -2000], [grad]) < 2e-4
+
+
+def test_micro_batches_that_repeat_drift_no_further_than_under_random_rounding():
+    grads = torch.randn(2, 8, 256)
+    param, optimizer = packed(*grads)
+    for _ in range(2000):
+        optimizer.step()
+        optimizer.zero_grad()
+        for grad in grads:
+            backward([param], [grad])
+    sums = 0
+    for grad in grads:
+        sums = gradient.round_trip(sums + grad.repeat(2000, 1), torch.randint(1 << 32, (16000, 256)))
+    random = error([sums.view(2000, 8, 256).mean(0)], [grads.sum(0)])
+    assert error([param / -2000], [grads.sum(0)]) <= 1.25 * random
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
