@@ -4,7 +4,7 @@
 
 It also prints what the observer costs. With --check, a second observer follows every element, to show how
 well the sample stands for the whole, and bitsandbytes itself, if it is installed, takes the same gradients.
-That takes about 13 GB and is far slower.
+That takes about 17 GB and is far slower.
 """
 
 import argparse
