@@ -28,7 +28,7 @@ COUNT_PER_WRITE = 0x510E527F
 """What the dither adds to the step count for each micro-batch, which makes their noise unrelated.
 
 An even sequence would cut the error of a long sum by a quarter. But each rounding depends on the one before,
-so gradients that repeat would drift up to three times as far as under random rounding.
+so gradients that repeat could drift over three times as far as under random rounding.
 """
 
 

@@ -110,7 +110,7 @@ class Block(NamedTuple):
         return [x for x in self.emitters.values() if x.prefetches and self.spec.pass_.writes]
 
     def _upcoming(self) -> list[Pointer]:
-        """What the rule's loop prefetches. A CPU with AVX-512 keeps up with plain sums by itself."""
+        """What the rule's loop prefetches. With AVX-512, plain sums leave that to the CPU."""
         if HAS_AVX512 and not (self.spec.pass_.writes or self.spec.pass_.uses_shape):
             return []
         codes = [emitter.codes for emitter in self.emitters.values() if emitter not in self.prefetching()]
