@@ -11,6 +11,7 @@ import typing
 import warnings
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from torch import nn
 
 import leanstep
-from leanstep._compat import callers, dispatch, grad_scaler, signals, tensor_memory, torch_private
+from leanstep._compat import callers, dispatch, grad_scaler, signals, step_hooks, tensor_memory, torch_private
 
 pytestmark = pytest.mark.filterwarnings("error:leanstep does not know")
 CLIP_FUNCTIONS = "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"
@@ -201,6 +202,42 @@ def test_grad_scaler_sets_found_inf_during_a_fused_step(factor):
     optimizer.register_step_post_hook(lambda *_: seen.append(torch_private.scaler_overflow(optimizer).item()))
     scaled_step(optimizer, factor)
     assert seen == [factor > 1] and torch_private.scaler_overflow(optimizer) is None
+
+
+# Step hooks
+
+
+def test_a_step_is_labelled_for_the_profiler_only_while_one_runs():
+    optimizer = leanstep.SGD([weight()])
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 1
+    with mock.patch.object(torch.autograd.profiler, "record_function") as label:
+        optimizer.step()
+    label.assert_not_called()
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_each_kind_of_step_hook_runs_once_from_when_it_is_registered(when, is_global):
+    optimizer = leanstep.SGD([param := weight()], lr=1)
+    optimizer.step()
+    seen = []
+    if is_global:
+        register = getattr(sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{when}_hook")
+    else:
+        register = getattr(optimizer, f"register_step_{when}_hook")
+    with register(lambda _, arguments, keywords: seen.append((param[0].item(), list(keywords)))):
+        assert optimizer.step(closure=lambda: 5) == 5
+    optimizer.step()
+    assert seen == [(0 if when == "pre" else -1, ["closure"])]
+
+
+def test_hooks_that_torch_keeps_elsewhere_are_taken_to_exist(monkeypatch):
+    optimizer = leanstep.SGD([weight()])
+    assert not step_hooks.has_step_hooks(optimizer)
+    monkeypatch.delattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks")
+    assert step_hooks.has_step_hooks(optimizer)
 
 
 # Backward

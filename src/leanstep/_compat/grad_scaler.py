@@ -10,13 +10,7 @@ from typing import Any
 import torch
 
 from leanstep._compat.callers import caller_variables, frames_in
-
-
-def _has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+from leanstep._compat.step_hooks import has_step_hooks
 
 
 def take_over(optimizer: torch.optim.Optimizer) -> bool:
@@ -25,7 +19,7 @@ def take_over(optimizer: torch.optim.Optimizer) -> bool:
     scaler: Any = variables.get("self")
     if variables.get("optimizer") is not optimizer or variables.get("args") or variables.get("kwargs"):
         return False
-    if type(scaler) not in (torch.amp.GradScaler, torch.cuda.amp.GradScaler) or _has_step_hooks(optimizer):
+    if type(scaler) not in (torch.amp.GradScaler, torch.cuda.amp.GradScaler) or has_step_hooks(optimizer):
         return False
     patched = vars(optimizer).get("step")
     if any(frames_in("accelerate.optimizer")) or (patched and not hasattr(patched, "_wrapped_by_lr_sched")):

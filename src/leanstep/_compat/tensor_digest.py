@@ -38,6 +38,7 @@ _TENSOR, _PARAMETER, _DICT, _DENSE, _GET_ITEM, _NEXT_ITEM, _RESULTS = range(6, 1
 
 _KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bits8
 _ODD_FACTOR = 0x9E3779B97F4A7C15
+_ZERO = array("q", [0])
 
 
 class _Walk:
@@ -145,9 +146,8 @@ def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] 
     describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(compiled.address)  # this kind keeps the GIL
     functions = ctypes.pythonapi.PyList_GetItem, ctypes.pythonapi.PyDict_Next
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    return describe, array(
-        "q", [*map(id, (Tensor, torch.nn.Parameter, dict)), places.dense_class, *addresses]
-    )
+    types = map(id, (Tensor, torch.nn.Parameter, dict))
+    return describe, _ZERO * _TENSOR + array("q", [*types, places.dense_class, *addresses])
 
 
 @functools.cache  # the code lives as long as this object
@@ -164,10 +164,13 @@ def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> D
     if (loaded := _load(anywhere)) is None:
         return None
     describe, constants = loaded
-    lists = list(map(list, tensors))
-    count = len(lists[0])
-    job = array("q", [*map(id, lists), count, 0, 0]) + constants
-    job.frombytes(bytes(16 * count))
+    params, grads, states = map(list, tensors)
+    count = len(params)
+    job = constants + _ZERO * (2 * count)
+    job[_PARAMS] = id(params)
+    job[_GRADS] = id(grads)
+    job[_STATES] = id(states)
+    job[_COUNT] = count
     describe(job.buffer_info()[0])
     if job[_ODD]:
         return None

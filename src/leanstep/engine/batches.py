@@ -1,11 +1,11 @@
 """Sort tensors into batches: those that one kernel can take in one launch, whatever their groups."""
 
-import contextlib
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -147,7 +147,6 @@ class Batch:
         self.rows: list[int] = []
         """That row for each tensor."""
         self.elements = 0
-        self._mode = torch.inference_mode if kind.is_inference else contextlib.nullcontext
         self._runners: list[Runner] = []
 
     def can_drop_step(self, device: torch.device) -> bool:
@@ -175,11 +174,17 @@ class Batch:
         self.rows.append(self.groups.setdefault(group, len(self.groups)))
         self.elements += elements
 
+    @functools.cached_property
+    def _share(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Picks this batch's items from a list for the whole step. No tensor may be added afterwards."""
+        first, *others = self.positions
+        return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+
     def pick(self, tensors: Tensors) -> Tensors:
         """This batch's share of the step's tensors."""
         if len(self.positions) == len(tensors.params):
             return tensors
-        return Tensors._make([column[k] for k in self.positions] for column in tensors)
+        return Tensors(*map(self._share, tensors))
 
     def hyperparams(self, groups: Groups) -> list[float | Tensor]:
         """Those of this batch's groups, end to end."""
@@ -193,7 +198,7 @@ class Batch:
         if digest and self._is_direct:
             addresses = digest.grad_addresses
             if len(self.positions) < len(addresses):
-                addresses = [addresses[k] for k in self.positions]
+                addresses = self._share(addresses)
             return Inputs(hyperparams, skipped, self.kind.shape, grad_addresses=addresses)
         if self.kind.route not in _LAZY:
             return Inputs(hyperparams, skipped, self.kind.shape)
@@ -223,24 +228,28 @@ class Batch:
 
     def run(self, number: int, own: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         """Run the pass of this number on this batch's `own` tensors."""
+        run = self._runners[number].run if self._is_direct else functools.partial(self._run_indirect, number)
+        if not self.kind.is_inference:
+            return run(own, inputs)
+        with torch.inference_mode():
+            return run(own, inputs)
+
+    def _run_indirect(self, number: int, own: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         spec = self.kind.specs[number]
-        with self._mode():
-            if self._is_direct:
-                return self._runners[number].run(own, inputs)
-            if inputs.entries:
-                return self._run_sparse(number, own, inputs, inputs.entries)
-            if self.kind.route not in _COPIED:
-                grads = [grad.coalesce() if grad.is_sparse else grad for grad in own.grads]
-                runner = TorchRunner(spec, self.rows, self.kind.route == "sparse")
-                return runner.run(own._replace(grads=grads), inputs)
-            grads = list(map(ordinary, own.grads))
-            params = list(map(ordinary, own.params)) if spec.pass_.reads_weights or spec.packed else grads
-            copies = Tensors(params, grads, own.states)
-            results = self._runner(number, copies).run(copies, inputs)
-            for param, copy in zip(own.params, copies.params, strict=True):
-                if spec.pass_.writes and copy is not param:
-                    param.copy_(copy)
-            return results
+        if inputs.entries:
+            return self._run_sparse(number, own, inputs, inputs.entries)
+        if self.kind.route not in _COPIED:
+            grads = [grad.coalesce() if grad.is_sparse else grad for grad in own.grads]
+            runner = TorchRunner(spec, self.rows, self.kind.route == "sparse")
+            return runner.run(own._replace(grads=grads), inputs)
+        grads = list(map(ordinary, own.grads))
+        params = list(map(ordinary, own.params)) if spec.pass_.reads_weights or spec.packed else grads
+        copies = Tensors(params, grads, own.states)
+        results = self._runner(number, copies).run(copies, inputs)
+        for param, copy in zip(own.params, copies.params, strict=True):
+            if spec.pass_.writes and copy is not param:
+                param.copy_(copy)
+        return results
 
     def step(self, tensors: Tensors, inputs: Inputs) -> None:
         self.run(-1, self.pick(tensors), inputs)

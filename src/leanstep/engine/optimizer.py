@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._compat import grad_scaler
+from leanstep._compat import grad_scaler, step_hooks
 from leanstep._compat.torch_private import NoGrad, ParamsT, Partition, enclosing_partition, scaler_overflow
 from leanstep.engine import backward, guards, hyperparams, interrupts
 from leanstep.engine.group_list import Groups
@@ -34,6 +34,8 @@ class Optimizer(Saving, StateAccess):
     Such a class takes the parameters and `lr`, and by keyword the rule's other hyperparameters, `maximize`
     and the common options that `AdamW` lists. `leanstep.rule.rule` has an example.
     """
+
+    profile_hook_step = staticmethod(step_hooks.wrap_step)
 
     def __init_subclass__(
         cls,

@@ -179,7 +179,9 @@ class Stepper:
 
 def _takes_digests(plan: Plan, work: Work) -> bool:
     """A native digest repays loading Numba only with many tensors."""
-    return len(work.params) >= _MANY or any("numba" in batch.backends for batch in plan.batches)
+    if plan.digest or len(work.params) >= _MANY:
+        return True
+    return any("numba" in batch.backends for batch in plan.batches)
 
 
 def _still_holds(plan: Plan, work: Work) -> bool:

@@ -29,9 +29,15 @@ _openmp = _find_openmp()
 
 def run(kernel: Any, job: int, threads: int) -> None:
     """Call `kernel(job)` on `threads` threads, the caller's among them, and wait for all."""
-    if threads > 1 and _openmp and not forks.is_forked():
+    if threads == 1:
+        kernel.ctypes(job)
+    elif _openmp and not forks.is_forked():
         _openmp(kernel.address, job, threads, 0)
-        return
+    else:
+        _run_on_new_threads(kernel, job, threads)
+
+
+def _run_on_new_threads(kernel: Any, job: int, threads: int) -> None:
     helpers = [threading.Thread(target=kernel.ctypes, args=(job,)) for _ in range(threads - 1)]
     try:
         for helper in helpers:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from leanstep._compat.torch_private import NoGrad, is_wrapper, is_zero_tensor
 
+_NOTHING = contextlib.nullcontext()
+
 
 def is_plain(value: Any) -> bool:
     """Whether this is a dense Tensor or Parameter, and not a subclass of them."""
@@ -93,4 +95,6 @@ def _leaving_inference_mode() -> Iterator[None]:
 
 def outside_inference_mode() -> contextlib.AbstractContextManager:
     """Turn off gradients and inference mode. State made in inference mode could not be written later."""
-    return _leaving_inference_mode() if torch.is_inference_mode_enabled() else NoGrad()
+    if torch.is_inference_mode_enabled():
+        return _leaving_inference_mode()
+    return NoGrad() if torch.is_grad_enabled() else _NOTHING

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,14 +79,14 @@ class NumbaRunner:
         piece = kernels.piece_size(spec)
         rows, pieces = build_table(spec.layout, tensors, groups, piece)
         self.is_small = sum(row[SIZE] for row in rows) <= piece
-        self.job = np.zeros(self.fields, np.int64)
-        self.address = self.job.ctypes.data
+        self.job = array("q", [0] * self.fields)
+        self.address = self.job.buffer_info()[0]
+        self.team = 0
+        """The threads that have scratch memory."""
         self.job[job.TENSORS] = len(rows)
         self.job[job.PIECES] = pieces
-        self.arrays: dict[int, np.ndarray] = {}
+        self.arrays: dict[int, Any] = {}
         self._attach(job.TABLE, np.array(rows, np.int64))
-        self._attach(job.OPERANDS, np.zeros(len(rows) * operands.count(self.pass_), np.int64))
-        self._attach(job.HYPERPARAMS, np.zeros((max(groups) + 1) * self.pass_.num_hyperparams, np.float64))
         self._attach(job.SCALARS, np.zeros((len(rows), len(self.pass_.scalars)), np.float64))
         self._attach(job.COEFFICIENTS, np.zeros((len(rows), self.pass_.num_coefficients), np.float32))
         self._attach(job.SUMS, np.zeros((pieces, len(self.pass_.reductions)), np.float64))
@@ -96,14 +97,17 @@ class NumbaRunner:
                 job.CHANNELS, np.array([list(map(channels_last.describe, x)) for x in pairs], np.int64)
             )
 
-    def _attach(self, field: int, array: np.ndarray) -> None:
-        self.arrays[field] = array
-        self.job[field] = array.ctypes.data
+    def _attach(self, field: int, values: np.ndarray) -> None:
+        self.arrays[field] = values
+        self.job[field] = values.ctypes.data
+
+    def _send(self, field: int, numbers: "array[Any]") -> None:
+        """As `_attach`. NumPy's calls would count in a small step."""
+        self.arrays[field] = numbers
+        self.job[field] = numbers.buffer_info()[0]
 
     def _send_numbers(self, inputs: Inputs) -> None:
-        struct.pack_into(
-            f"{len(inputs.hyperparams)}d", self.arrays[job.HYPERPARAMS].data, 0, *inputs.hyperparams
-        )
+        self._send(job.HYPERPARAMS, array("d", inputs.hyperparams))  # type: ignore[type-var]
         if inputs.scalars is not None:
             self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
 
@@ -112,10 +116,11 @@ class NumbaRunner:
             self._send_numbers(inputs)
             self.kernels["advance"].ctypes(self.address)
         arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
-        self.arrays[job.OPERANDS][:] = arrays.table if arrays else inputs.addresses_of(tensors.grads)
-        self.job[job.CLAIMED : job.SKIPPED + 1].fill(0)
+        self._send(job.OPERANDS, array("q", arrays.table if arrays else inputs.addresses_of(tensors.grads)))
+        for counter in job.COUNTERS:
+            self.job[counter] = 0
         self._sweep(1 if self.is_small else torch.get_num_threads())
-        if count := self.job.item(job.SKIPPED):
+        if count := self.job[job.SKIPPED]:
             inputs.skipped.add_(count)
         if self.pass_.sweep != "sums":
             return arrays.results() if arrays else ()
@@ -128,13 +133,14 @@ class NumbaRunner:
         bands = -(-rows // height)
         if self.pass_.sweep == "lines":
             each = matrices * bands if rows >= height else -(-matrices * rows // height)
-            self.job[job.HEIGHT : job.PIECES_EACH + 1] = height, bands, each
+            self.job[job.HEIGHT : job.PIECES_EACH + 1] = array("q", (height, bands, each))
             self.job[job.PIECES] = each * len(tensors.grads)
         return operands.Arrays(self.pass_, inputs, tensors.grads, 1, bands)
 
     def _sweep(self, team: int) -> None:
-        if len(self.arrays.get(job.SCRATCH, ())) < team:
+        if self.team < team:
             self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
+            self.team = team
         threads.run(self.kernels["sweep"], self.address, team)
 
 
@@ -181,10 +187,10 @@ class SegmentRunner(NumbaRunner):
             self.room = count
         self._send_numbers(inputs)
         given = numbers.data_ptr(), values.data_ptr(), row, length, count
-        struct.pack_into("5q", self.job.data, 8 * segments.NUMBERS, *given)
+        struct.pack_into("5q", self.job, 8 * segments.NUMBERS, *given)
         self.expand(self.address)
         team = 1 if count * length <= self.piece else torch.get_num_threads()
         threads.run(self.kernels["sweep"], self.address + 8 * segments.INNER, team)
-        if missed := self.job.item(segments.INNER + job.SKIPPED) - absent:
+        if missed := self.job[segments.INNER + job.SKIPPED] - absent:
             inputs.skipped.add_(missed)
         return ()

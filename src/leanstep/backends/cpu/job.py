@@ -7,7 +7,7 @@ TABLE, OPERANDS, HYPERPARAMS, SCALARS, COEFFICIENTS, SUMS = range(6)
 TENSORS, PIECES = range(6, 8)
 
 # Counters that start each run at zero: pieces claimed, threads started and elements skipped.
-CLAIMED, THREADS, SKIPPED = range(8, 11)
+CLAIMED, THREADS, SKIPPED = COUNTERS = 8, 9, 10
 
 # The address of the threads' scratch, and the length of one thread's.
 SCRATCH, SCRATCH_LENGTH = range(11, 13)
