@@ -1,7 +1,7 @@
 """Send short lists of numbers to a device without waiting for it."""
 
 import math
-import struct
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -23,9 +23,9 @@ def by_value(numbers: Sequence[float], dtype: torch.dtype, device: torch.device)
 
 def _on_host(numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
     """In a fraction of the time that torch.tensor takes."""
-    result = torch.empty(len(numbers), dtype=dtype, device="cpu")
-    struct.pack_into(f"{len(numbers)}{_FORMATS[dtype]}", result.numpy().data, 0, *numbers)
-    return result
+    if not numbers:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(array(_FORMATS[dtype], numbers), dtype=dtype)
 
 
 def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -35,7 +35,7 @@ class Optimizer(Saving, StateAccess):
     and the common options that `AdamW` lists. `leanstep.rule.rule` has an example.
     """
 
-    profile_hook_step = staticmethod(step_hooks.wrap_step)
+    profile_hook_step = staticmethod(step_hooks.wrap_step)  # type: ignore[assignment]
 
     def __init_subclass__(
         cls,

@@ -61,7 +61,7 @@ class Work(NamedTuple):
 def gather(groups: Groups, state: Mapping[Tensor, Any]) -> Work:
     """With many small tensors or groups this is much of a step, hence `map` in place of loops."""
     params = list(itertools.chain.from_iterable(groups.members))
-    grads: list[Any] = list(map(attrgetter("grad"), params))
+    grads: list[Any] = [param.grad for param in params]
     kinds = set(map(type, grads))
     present = [grad is not None for grad in grads] if type(None) in kinds else None
     if present is not None:

@@ -107,7 +107,7 @@ class NumbaRunner:
         self.job[field] = numbers.buffer_info()[0]
 
     def _send_numbers(self, inputs: Inputs) -> None:
-        self._send(job.HYPERPARAMS, array("d", inputs.hyperparams))  # type: ignore[type-var]
+        self._send(job.HYPERPARAMS, array("d", inputs.hyperparams))
         if inputs.scalars is not None:
             self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
 
