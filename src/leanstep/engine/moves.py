@@ -1,6 +1,9 @@
 """Keep a plan when its tensors have only moved, as when an RL trainer offloads them between steps."""
 
+import contextlib
+import gc
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +35,19 @@ def have_only_moved(plan: Plan, work: Work) -> bool:
     return not any(watch.is_edited(state, slots) for state in states)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Objects that survive many young collections bring on a full one, which takes as long as many steps."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def follow(plan: Plan, work: Work) -> Plan:
     """The plan for tensors that have only moved. The old one is spent."""
     slots = work.groups[0].config.rule.slots

@@ -24,6 +24,7 @@ LONGEST_SPAN = 7 << 17
 """With so many elements, the temporaries of AdamW's step in torch stay under 64 MB."""
 
 
+@functools.cache
 def scale_key(name: str) -> str:
     """The state key of a slot's block scales."""
     return f"{name}_scale"

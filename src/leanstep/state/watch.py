@@ -146,10 +146,13 @@ class Versions:
         self.freed: list[Any] = []
         self._momenta: list[Any] = []
         self._squares: list[Any] = []
+        on_free = self.freed.append
         for state in states:
-            for name in slots.keys() & record_of(state, slots).keys():
-                references = self._momenta if slots[name].signed else self._squares
-                references.append(weakref.ref(state[name], self.freed.append))
+            record = record_of(state, slots)
+            for name, slot in slots.items():
+                if name in record:
+                    references = self._momenta if slot.signed else self._squares
+                    references.append(weakref.ref(state[name], on_free))
         self._total = self._count_writes()
 
     def _count_writes(self) -> int:
