@@ -71,13 +71,14 @@ CASES = {
 def main() -> None:
     device = make_parser(__doc__, []).parse_args().device
     print_machine(device)
-    print_header("Step time", "case", "beside", "our ms", "time / that")
+    print_header("Step time", "case", "beside", "our ms", "time / that", "the same, of the means")
     for name, (beside, prepare) in CASES.items():
         ours, theirs = prepare(device)
-        rounds = [(ours(), theirs()) for _ in range(23)][2:]
+        rounds = [(ours(), theirs()) for _ in range(103)][3:]
         seconds = statistics.median(first for first, _ in rounds)
         ratio = statistics.median(first / second for first, second in rounds)
-        print_row([name, beside, f"{seconds * 1e3:.1f}", f"{ratio:.2f}"])
+        means = [statistics.mean(column) for column in zip(*rounds, strict=True)]  # with the rare slow steps
+        print_row([name, beside, f"{seconds * 1e3:.1f}", f"{ratio:.2f}", f"{means[0] / means[1]:.2f}"])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Batches span groups, and only what has changed is checked again."""
 
+import gc
 import random
 import sys
 from unittest import mock
@@ -102,6 +103,41 @@ def test_tensors_that_have_only_moved_are_not_checked_again(name, weights):
         still = after_moves(name, 6)
     assert_identical(*(x.param_groups[0]["params"] for x in (moved, still)))
     assert_identical(*(x.state_dict()["state"] for x in (moved, still)))
+
+
+@pytest.mark.parametrize("moves", [2, 3, 4, 5])
+def test_edits_are_still_followed_or_refused_after_many_moves(moves):
+    moved = after_moves(steps=moves)
+    with mock.patch(f"{__name__}.move"):
+        still = after_moves(steps=moves)
+    for optimizer in (moved, still):
+        first, second, _ = optimizer.state.values()
+        first["exp_avg"] = first["exp_avg"] * (torch.arange(65) % 2 == 0)
+        second["exp_avg_sq"] = torch.rand(64, 65, generator=torch.Generator().manual_seed(0))
+        optimizer.step()
+    assert_identical(*(x.param_groups[0]["params"] for x in (moved, still)))
+    optimizer = after_moves(steps=moves)
+    first, *_ = optimizer.state.values()
+    first["exp_avg"] = first["exp_avg"].flip(0)
+    with pytest.raises(ValueError, match="apart from their scales"):
+        optimizer.step()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the digest may be missing")
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_following_moved_state_starts_few_collections_and_leaves_the_collector_as_it_was(is_enabled):
+    optimizer = train(leanstep.AdamW(make_params([(4096,)] * 400)), 1)
+    for _ in range(3):
+        move(optimizer)
+        gc.collect()
+        before = sum(x["collections"] for x in gc.get_stats())
+        (gc.enable if is_enabled else gc.disable)()
+        try:
+            optimizer.step()
+            assert gc.isenabled() == is_enabled
+        finally:
+            gc.enable()
+    assert sum(x["collections"] for x in gc.get_stats()) - before <= 4
 
 
 SPOILERS = {

@@ -51,11 +51,13 @@ def _collector_paused() -> Iterator[None]:
 def follow(plan: Plan, work: Work) -> Plan:
     """The plan for tensors that have only moved. The old one is spent."""
     slots = work.groups[0].config.rule.slots
-    for param, state in zip(work.params, work.tensors.states, strict=True):
-        if not watch.is_known(state, slots):
-            watch.trust(state, slots, param)
+    states = work.tensors.states
+    watched = plan.watched or list(map(watch.outline_of, states, itertools.repeat(slots), work.params))
+    for state, outline in zip(states, watched, strict=True):
+        if outline and not watch.is_known(state, slots):
+            watch.remember(state, outline)
     for batch in plan.batches:
         batch.prepare(work.tensors)
-    versions = watch.Versions(work.tensors.states, slots)
+    versions = watch.Versions(states, slots)
     digest = load_tensor_digest()(work.tensors)
-    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form)
+    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, watched)

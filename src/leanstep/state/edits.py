@@ -28,12 +28,14 @@ def _keeps_or_zeroes(new: Tensor, old: Tensor) -> bool:
 class _Edit:
     """One parameter's state as a program has left it, beside what is known of it from before."""
 
-    def __init__(self, state: Mapping[str, Any], param: Tensor, schema: Schema, record: watch.Record) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], param: Tensor, schema: Schema, watches: dict[str, watch.Watch]
+    ) -> None:
         self.state = state
         self.param = param
         self.schema = schema
-        self.record = record
-        replaced = {key: known.replaced_by(state.get(key)) for key, known in self.record.items()}
+        self.watches = watches
+        replaced = {key: known.replaced_by(state.get(key)) for key, known in self.watches.items()}
         self.replaced = {key: tensor for key, tensor in replaced.items() if tensor is not None}
         try:
             self.before: stored.StoredState | None = self._parse({**state, **self.replaced})
@@ -45,11 +47,11 @@ class _Edit:
 
     def _check_codes(self, name: str) -> None:
         """Beside the same scales, new codes must be the old ones or zero."""
-        scales = self.record.get(scale_key(name))
-        if name not in self.record or scales is None or scales() is not self.state[scale_key(name)]:
+        scales = self.watches.get(scale_key(name))
+        if name not in self.watches or scales is None or scales.tensor is not self.state[scale_key(name)]:
             return
         new = stored.check_tensor(self.state, name)
-        old = torch.zeros_like(new) if self.record[name].is_lost() else self.replaced.get(name)
+        old = torch.zeros_like(new) if self.watches[name].is_lost() else self.replaced.get(name)
         if old is not None and not _keeps_or_zeroes(new, old):
             raise StateError(f"has codes for {name!r} that were moved or changed apart from their scales")
 
@@ -92,9 +94,9 @@ class _Edit:
         return followed
 
     def _is_apart(self, found: stored.StoredState, first: str, second: str) -> bool:
-        if not {first, second} <= self.record.keys() or self.record[first].was_written():
+        if not {first, second} <= self.watches.keys() or self.watches[first].was_written:
             return False  # where both were written, as by zeroing some rows, they still belong together
-        if self.record[second]() is self.state[second] and not self.record[second].was_written():
+        if self.watches[second].tensor is self.state[second] and not self.watches[second].was_written:
             return False
         zeroed = (((x[second] == 0) & (x[first] != 0)).any() for _, x in found.read(self.param))
         return _is_float(self.state[second]) or any(zeroed)
@@ -126,7 +128,7 @@ def follow(state: Mapping[str, Any], param: Tensor, schema: Schema, slots: watch
     has_stale_scales = any(_is_float(state.get(x.name)) and scale_key(x.name) in state for x in schema.slots)
     if not (has_stale_scales or watch.is_edited(state, slots)):
         return state
-    edit = _Edit(state, param, schema, watch.record_of(state, slots))
+    edit = _Edit(state, param, schema, watch.watches(state, slots))
     followed = edit.with_momenta_kept(edit.without_stale_scales())
     if followed.keys() != state.keys():
         return with_representable_zeros(followed, param, schema)

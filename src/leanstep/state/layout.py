@@ -49,7 +49,7 @@ def to_blocks(flat: Tensor, length: int = BLOCK) -> Tensor:
 
 
 def _blocks_of(span: slice) -> slice:
-    return slice(span.start // BLOCK, -(-span.stop // BLOCK))
+    return slice(span.start // BLOCK, count_blocks(span.stop))
 
 
 def _noise(span: slice, step: Tensor, device: torch.device, stream: dither.Stream) -> Tensor:
@@ -61,7 +61,7 @@ def _noise(span: slice, step: Tensor, device: torch.device, stream: dither.Strea
 def code_shape(codec: Codec, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of the codes: the weights' own, unless several elements share a byte."""
     if codec.is_padded:
-        return -(-math.prod(shape) // BLOCK), codec.codes_per_block
+        return count_blocks(math.prod(shape)), codec.codes_per_block
     if codec.codes_per_block == BLOCK:
         return tuple(shape)
     return (-(-math.prod(shape) * codec.codes_per_block // BLOCK),)

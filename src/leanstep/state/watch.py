@@ -7,8 +7,8 @@ references are weak: a framework that moves the state away must get the memory b
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,69 +19,102 @@ from leanstep.state.layout import scale_key
 from leanstep.state.schema import SHAPE_ATTRIBUTE, local_real_view
 from leanstep.state.tensors import is_capturing, is_plain
 
-_records: dict[int, "Record"] = {}
-"""By the id of a state's first scales. Freeing those, as moving all of the state does, ends the record."""
+Slots = Mapping[str, Slot]
 
 
-class Watch(weakref.ref):
-    """One state tensor as we left it. If it is freed before its `companions`, its values are kept."""
+class View(NamedTuple):
+    """How a tensor lies in its storage."""
 
-    __slots__ = (
-        "_address",
-        "_bytes",
-        "_companions",
-        "_dtype",
-        "_kept",
-        "_shape",
-        "_storage",
-        "_view",
-        "_writes",
-    )
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    storage_bytes: int
 
-    def __new__(cls, tensor: Tensor, companions: Sequence[weakref.ref]) -> "Watch":
-        return super().__new__(cls, tensor, cls._keep_values)
 
-    def __init__(self, tensor: Tensor, companions: Sequence[weakref.ref]) -> None:
-        self._companions = companions
-        storage = tensor.untyped_storage()
-        self._storage = weakref.ref(storage)
-        self._dtype = tensor.dtype
-        self._shape = tensor.shape
-        self._view = tensor.storage_offset(), self._shape, tensor.stride()
-        self._bytes = storage.nbytes()
-        self._address = tensor.data_ptr()
-        self._writes = write_count(tensor)
-        self._kept: Tensor | None = None
+class Outline(NamedTuple):
+    """What is watched in one parameter's state. It stays the same when the state only moves."""
 
-    def _keep_values(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
-        if is_finalizing() or any(other() is None for other in self._companions) or is_capturing():
-            return
-        storage = self._storage()
-        if storage is not None and storage.nbytes() == self._bytes:
-            tensor = torch.empty(0, dtype=self._dtype, device=storage.device)
-            self._kept = tensor.set_(storage, *self._view).cpu()
+    views: dict[str, View]
+    """By key, beginning with the first scales."""
+    scale_keys: list[str]
+    shape: tuple[int, ...]
+    """Of the parameter."""
+    is_on_cpu: bool
 
-    def is_intact(self, value: Any) -> bool:
-        if (tensor := self()) is None or tensor is not value:
-            return False
-        return not self.was_written() and tensor.data_ptr() == self._address and tensor.shape == self._shape
 
-    def was_written(self) -> bool:
-        return (tensor := self()) is not None and write_count(tensor) != self._writes
+class Watch(NamedTuple):
+    """What has become of one state tensor since we left it."""
+
+    tensor: Tensor | None
+    """None if it was freed."""
+    kept: Tensor | None
+    """Its values, if it was freed before its scales."""
+    was_written: bool
 
     def is_lost(self) -> bool:
-        return self() is None and self._kept is None
+        return self.tensor is None and self.kept is None
 
     def replaced_by(self, value: Any) -> Tensor | None:
         """The tensor whose place `value` has taken. None if it is the same one, or if that is lost."""
-        if (tensor := self()) is None:
-            return self._kept
-        return None if tensor is value else tensor
+        if self.tensor is None:
+            return self.kept
+        return None if self.tensor is value else self.tensor
 
 
-Record = dict[str, Watch]
-Slots = Mapping[str, Slot]
+class _Record:
+    """One parameter's state as we left it. Each list has an item for each of the outline's views."""
+
+    __slots__ = "addresses", "kept", "outline", "step", "storages", "tensors", "writes"
+
+    def __init__(self, state: Mapping[str, Any], outline: Outline) -> None:
+        tensors = [state[key] for key in outline.views]
+        on_free = functools.partial(_on_free, id(tensors[0]))
+        self.outline = outline
+        self.tensors = [weakref.ref(tensor, on_free) for tensor in tensors]
+        self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        self.addresses = tuple(map(Tensor.data_ptr, tensors))
+        self.writes = tuple(map(write_count, tensors))
+        self.step = None if outline.is_on_cpu else weakref.ref(state["step"])
+        self.kept: dict[int, Tensor] = {}
+
+    def keep_values(self, k: int) -> None:
+        """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
+        # The step count goes first when all is moved or freed. A GPU's codes are then not worth a copy.
+        if self.tensors[0]() is None or (self.step and self.step() is None) or is_capturing():
+            return
+        view = list(self.outline.views.values())[k]
+        storage = self.storages[k]()
+        if storage is not None and storage.nbytes() == view.storage_bytes:
+            tensor = torch.empty(0, dtype=view.dtype, device=storage.device)
+            self.kept[k] = tensor.set_(storage, view.offset, view.shape, view.strides).cpu()
+
+    def is_intact(self, state: Mapping[str, Any]) -> bool:
+        for k, (key, view) in enumerate(self.outline.views.items()):
+            tensor = state.get(key)
+            if not isinstance(tensor, Tensor) or tensor is not self.tensors[k]():
+                return False
+            found = write_count(tensor), tensor.data_ptr(), tensor.shape
+            if found != (self.writes[k], self.addresses[k], view.shape):
+                return False
+        return True
+
+    def watch(self, k: int) -> Watch:
+        tensor = self.tensors[k]()
+        return Watch(tensor, self.kept.get(k), tensor is not None and write_count(tensor) != self.writes[k])
+
+
+_records: dict[int, _Record] = {}
+"""By the id of a state's first scales. Freeing those, as moving all of the state does, ends the record."""
+
+
+def _on_free(key: int, reference: weakref.ref, is_finalizing: Any = sys.is_finalizing) -> None:
+    if is_finalizing() or (record := _records.get(key)) is None:
+        return
+    if reference is record.tensors[0]:
+        del _records[key]
+    elif reference in record.tensors:
+        record.keep_values(record.tensors.index(reference))
 
 
 def _first_scales(state: Mapping[str, Any], slots: Slots) -> Tensor | None:
@@ -91,10 +124,14 @@ def _first_scales(state: Mapping[str, Any], slots: Slots) -> Tensor | None:
     return None
 
 
-def record_of(state: Mapping[str, Any], slots: Slots) -> Record:
-    """The tensors that were last seen beside this state's scales, by key."""
-    scales = _first_scales(state, slots)
-    return {} if scales is None else _records.get(id(scales), {})
+def _record_of(state: Mapping[str, Any], slots: Slots) -> _Record | None:
+    return _records.get(id(_first_scales(state, slots)))
+
+
+def watches(state: Mapping[str, Any], slots: Slots) -> dict[str, Watch]:
+    """For the tensors that were last seen beside this state's scales, by key."""
+    record = _record_of(state, slots)
+    return {key: record.watch(k) for k, key in enumerate(record.outline.views)} if record else {}
 
 
 def is_edited(state: Mapping[str, Any], slots: Slots) -> bool:
@@ -105,7 +142,7 @@ def is_edited(state: Mapping[str, Any], slots: Slots) -> bool:
     if (record := _records.get(id(scales))) is None:
         is_other = hasattr(scales, SHAPE_ATTRIBUTE)  # moved scales have lost it, and copied ones have kept it
     else:
-        is_other = not all(watch.is_intact(state.get(key)) for key, watch in record.items())
+        is_other = not record.is_intact(state)
     return is_other and not (scales.is_cpu and scales.is_shared())  # other processes may be writing to it
 
 
@@ -115,25 +152,39 @@ def is_known(state: Mapping[str, Any], slots: Slots) -> bool:
     return scales is None or id(scales) in _records
 
 
+def _view(tensor: Tensor) -> View:
+    size = tensor.untyped_storage().nbytes()
+    return View(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride(), size)
+
+
+def outline_of(state: Mapping[str, Any], slots: Slots, param: Tensor) -> Outline | None:
+    """None if there is nothing to watch."""
+    scales: Any = _first_scales(state, slots)
+    if not is_plain(scales) or scales.is_inference():
+        return None
+    keys = []
+    scale_keys = []
+    for name, slot in slots.items():
+        if is_plain(state.get(key := scale_key(name))):
+            scale_keys.append(key)
+            keys += [key, name]
+            if slot.relative_to and is_plain(state.get(slot.relative_to)):  # perhaps not quantized
+                keys.append(slot.relative_to)
+    views = {key: _view(state[key]) for key in dict.fromkeys(keys)}
+    shape = tuple(local_real_view(param).shape)
+    return Outline(views, scale_keys, shape, all(state[key].is_cpu for key in views))
+
+
+def remember(state: Mapping[str, Any], outline: Outline) -> None:
+    for key in outline.scale_keys:
+        vars(state[key]).setdefault(SHAPE_ATTRIBUTE, outline.shape)
+    _records[id(state[outline.scale_keys[0]])] = _Record(state, outline)
+
+
 def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
     """Remember state that has been checked, or that we have just made."""
-    scales = _first_scales(state, slots)
-    if scales is None or scales.is_inference():
-        return
-    shape = tuple(local_real_view(param).shape)
-    watched: dict[str, Any] = {}
-    for name, slot in slots.items():
-        if is_plain(own_scales := state.get(key := scale_key(name))):
-            vars(own_scales).setdefault(SHAPE_ATTRIBUTE, shape)
-            watched[key] = own_scales
-            watched[name] = state[name]
-            if slot.relative_to and is_plain(squares := state.get(slot.relative_to)):  # perhaps not quantized
-                watched[slot.relative_to] = squares
-    companions = [weakref.ref(scales, functools.partial(_records.pop, id(scales)))]
-    # The step count is the first to go when all is moved or freed. A GPU's codes are then not worth a copy.
-    if not all(tensor.is_cpu for tensor in watched.values()):
-        companions.append(weakref.ref(state["step"]))
-    _records[id(scales)] = {key: Watch(tensor, companions) for key, tensor in watched.items()}
+    if outline := outline_of(state, slots, param):
+        remember(state, outline)
 
 
 class Versions:
@@ -148,9 +199,9 @@ class Versions:
         self._squares: list[Any] = []
         on_free = self.freed.append
         for state in states:
-            record = record_of(state, slots)
+            record = _record_of(state, slots)
             for name, slot in slots.items():
-                if name in record:
+                if record and name in record.outline.views:
                     references = self._momenta if slot.signed else self._squares
                     references.append(weakref.ref(state[name], on_free))
         self._total = self._count_writes()
