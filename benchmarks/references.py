@@ -29,7 +29,7 @@ RATES = {
     "muon": (2e-3, 4e-3, 8e-3),
     "normuon": (2e-3, 4e-3, 8e-3),
     "prodigy": (1.0,),
-    "schedule-free": (2e-3, 4e-3, 8e-3),
+    "schedule-free": (1e-3, 2e-3, 4e-3),
 }
 
 

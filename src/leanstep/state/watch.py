@@ -91,8 +91,7 @@ class _Record:
 
     def is_intact(self, state: Mapping[str, Any]) -> bool:
         for k, (key, view) in enumerate(self.outline.views.items()):
-            tensor = state.get(key)
-            if not isinstance(tensor, Tensor) or tensor is not self.tensors[k]():
+            if (tensor := self.tensors[k]()) is not state.get(key) or tensor is None:
                 return False
             found = write_count(tensor), tensor.data_ptr(), tensor.shape
             if found != (self.writes[k], self.addresses[k], view.shape):
