@@ -13,6 +13,7 @@ from leanstep.analysis.roster import Followed
 from leanstep.codecs import BLOCK
 from leanstep.state.config import HALVES
 from leanstep.state.schema import local_real_view
+from leanstep.state.segments import count_blocks
 
 MEASURES = "error", "bias", "largest", "frozen", "zeroed"
 """For each tensor and format, over the steps since the last record. u is the update, and u₃₂ the fp32 update.
@@ -26,7 +27,7 @@ zeroed: the share of second moments that are zero where the fp32 value is not.
 
 def choose_blocks(size: int, wanted: int | None, seed: int) -> Tensor:
     """The indices of a tensor's sampled elements, as whole blocks: one at random from each equal range."""
-    blocks = -(-size // BLOCK)
+    blocks = count_blocks(size)
     count = min(blocks, wanted or min(max(blocks // 256, 32), 256))
     bounds = torch.arange(count + 1, device="cpu") * blocks // count
     draws = torch.randint(1 << 40, (count,), generator=torch.Generator().manual_seed(seed), device="cpu")

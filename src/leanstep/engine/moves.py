@@ -38,13 +38,14 @@ def have_only_moved(plan: Plan, work: Work) -> bool:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Objects that survive many young collections bring on a full one, which takes as long as many steps."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # by the program, or by another thread that is about to enable it
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 @_collector_paused()
