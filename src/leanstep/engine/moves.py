@@ -53,12 +53,14 @@ def follow(plan: Plan, work: Work) -> Plan:
     """The plan for tensors that have only moved. The old one is spent."""
     slots = work.groups[0].config.rule.slots
     states = work.tensors.states
-    watched = plan.watched or list(map(watch.outline_of, states, itertools.repeat(slots), work.params))
-    for state, outline in zip(states, watched, strict=True):
-        if outline and not watch.is_known(state, slots):
-            watch.remember(state, outline)
+    watchlists = plan.watchlists or [
+        watch.watchlist_of(state, slots, param) for state, param in zip(states, work.params, strict=True)
+    ]
+    for state, watchlist in zip(states, watchlists, strict=True):
+        if watchlist and not watch.is_known(state, slots):
+            watch.remember(state, watchlist)
     for batch in plan.batches:
         batch.prepare(work.tensors)
     versions = watch.Versions(states, slots)
     digest = load_tensor_digest()(work.tensors)
-    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, watched)
+    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, watchlists)

@@ -124,5 +124,5 @@ class Plan:
     """Of the latest step's tensors, which had these fingerprints and versions."""
     form: Any = None
     """All but the addresses, if the plan may follow its tensors to others."""
-    watched: list[watch.Outline | None] | None = None
+    watchlists: list[watch.Watchlist | None] | None = None
     """For each state, once the plan has followed its tensors."""

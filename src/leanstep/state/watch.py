@@ -32,7 +32,7 @@ class View(NamedTuple):
     storage_bytes: int
 
 
-class Outline(NamedTuple):
+class Watchlist(NamedTuple):
     """What is watched in one parameter's state. It stays the same when the state only moves."""
 
     views: dict[str, View]
@@ -63,19 +63,19 @@ class Watch(NamedTuple):
 
 
 class _Record:
-    """One parameter's state as we left it. Each list has an item for each of the outline's views."""
+    """One parameter's state as we left it. Each list has an item for each of the watchlist's views."""
 
-    __slots__ = "addresses", "kept", "outline", "step", "storages", "tensors", "writes"
+    __slots__ = "addresses", "kept", "step", "storages", "tensors", "watchlist", "writes"
 
-    def __init__(self, state: Mapping[str, Any], outline: Outline) -> None:
-        tensors = [state[key] for key in outline.views]
+    def __init__(self, state: Mapping[str, Any], watchlist: Watchlist) -> None:
+        tensors = [state[key] for key in watchlist.views]
         on_free = functools.partial(_on_free, id(tensors[0]))
-        self.outline = outline
+        self.watchlist = watchlist
         self.tensors = [weakref.ref(tensor, on_free) for tensor in tensors]
         self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
         self.addresses = tuple(map(Tensor.data_ptr, tensors))
         self.writes = tuple(map(write_count, tensors))
-        self.step = None if outline.is_on_cpu else weakref.ref(state["step"])
+        self.step = None if watchlist.is_on_cpu else weakref.ref(state["step"])
         self.kept: dict[int, Tensor] = {}
 
     def keep_values(self, k: int) -> None:
@@ -83,14 +83,14 @@ class _Record:
         # The step count goes first when all is moved or freed. A GPU's codes are then not worth a copy.
         if self.tensors[0]() is None or (self.step and self.step() is None) or is_capturing():
             return
-        view = list(self.outline.views.values())[k]
+        view = list(self.watchlist.views.values())[k]
         storage = self.storages[k]()
         if storage is not None and storage.nbytes() == view.storage_bytes:
             tensor = torch.empty(0, dtype=view.dtype, device=storage.device)
             self.kept[k] = tensor.set_(storage, view.offset, view.shape, view.strides).cpu()
 
     def is_intact(self, state: Mapping[str, Any]) -> bool:
-        for k, (key, view) in enumerate(self.outline.views.items()):
+        for k, (key, view) in enumerate(self.watchlist.views.items()):
             if (tensor := self.tensors[k]()) is not state.get(key) or tensor is None:
                 return False
             found = write_count(tensor), tensor.data_ptr(), tensor.shape
@@ -130,7 +130,7 @@ def _record_of(state: Mapping[str, Any], slots: Slots) -> _Record | None:
 def watches(state: Mapping[str, Any], slots: Slots) -> dict[str, Watch]:
     """For the tensors that were last seen beside this state's scales, by key."""
     record = _record_of(state, slots)
-    return {key: record.watch(k) for k, key in enumerate(record.outline.views)} if record else {}
+    return {key: record.watch(k) for k, key in enumerate(record.watchlist.views)} if record else {}
 
 
 def is_edited(state: Mapping[str, Any], slots: Slots) -> bool:
@@ -156,7 +156,7 @@ def _view(tensor: Tensor) -> View:
     return View(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride(), size)
 
 
-def outline_of(state: Mapping[str, Any], slots: Slots, param: Tensor) -> Outline | None:
+def watchlist_of(state: Mapping[str, Any], slots: Slots, param: Tensor) -> Watchlist | None:
     """None if there is nothing to watch."""
     scales: Any = _first_scales(state, slots)
     if not is_plain(scales) or scales.is_inference():
@@ -171,19 +171,19 @@ def outline_of(state: Mapping[str, Any], slots: Slots, param: Tensor) -> Outline
                 keys.append(slot.relative_to)
     views = {key: _view(state[key]) for key in dict.fromkeys(keys)}
     shape = tuple(local_real_view(param).shape)
-    return Outline(views, scale_keys, shape, all(state[key].is_cpu for key in views))
+    return Watchlist(views, scale_keys, shape, all(state[key].is_cpu for key in views))
 
 
-def remember(state: Mapping[str, Any], outline: Outline) -> None:
-    for key in outline.scale_keys:
-        vars(state[key]).setdefault(SHAPE_ATTRIBUTE, outline.shape)
-    _records[id(state[outline.scale_keys[0]])] = _Record(state, outline)
+def remember(state: Mapping[str, Any], watchlist: Watchlist) -> None:
+    for key in watchlist.scale_keys:
+        vars(state[key]).setdefault(SHAPE_ATTRIBUTE, watchlist.shape)
+    _records[id(state[watchlist.scale_keys[0]])] = _Record(state, watchlist)
 
 
 def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
     """Remember state that has been checked, or that we have just made."""
-    if outline := outline_of(state, slots, param):
-        remember(state, outline)
+    if watchlist := watchlist_of(state, slots, param):
+        remember(state, watchlist)
 
 
 class Versions:
@@ -200,7 +200,7 @@ class Versions:
         for state in states:
             record = _record_of(state, slots)
             for name, slot in slots.items():
-                if record and name in record.outline.views:
+                if record and name in record.watchlist.views:
                     references = self._momenta if slot.signed else self._squares
                     references.append(weakref.ref(state[name], on_free))
         self._total = self._count_writes()

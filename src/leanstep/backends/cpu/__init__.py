@@ -81,8 +81,6 @@ class NumbaRunner:
         self.is_small = sum(row[SIZE] for row in rows) <= piece
         self.job = array("q", [0] * self.fields)
         self.address = self.job.buffer_info()[0]
-        self.team = 0
-        """The threads that have scratch memory."""
         self.job[job.TENSORS] = len(rows)
         self.job[job.PIECES] = pieces
         self.arrays: dict[int, Any] = {}
@@ -138,9 +136,8 @@ class NumbaRunner:
         return operands.Arrays(self.pass_, inputs, tensors.grads, 1, bands)
 
     def _sweep(self, team: int) -> None:
-        if self.team < team:
+        if len(self.arrays.get(job.SCRATCH, ())) < team:
             self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
-            self.team = team
         threads.run(self.kernels["sweep"], self.address, team)
 
 
