@@ -105,9 +105,11 @@ class Value:
         return Value(getattr(builder.get(), instruction)(self.raw, _shaped(element, self.lanes)))
 
     def spread(self, lanes: int) -> Value:
-        """A scalar repeated in every lane."""
+        """A scalar, or a shorter vector, repeated to fill so many lanes."""
         if self.lanes == lanes:
             return self
+        if self.lanes > 1:
+            return self.pick(lane % self.lanes for lane in range(lanes))
         b, empty = builder.get(), ir.VectorType(self.element, lanes)(ir.Undefined)
         first = b.insert_element(empty, self.raw, I32(0))
         return Value(b.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None)))
@@ -150,8 +152,18 @@ class Value:
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes into a scalar."""
-        pair = self.fold(combine, 2).raw
-        return combine(*(Value(builder.get().extract_element(pair, I32(k))) for k in range(2)))
+        pair = self.fold(combine, 2)
+        return combine(pair.lane(0), pair.lane(1))
+
+    def all_reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """As `reduce`, with the result in every lane. That saves moving it to a scalar register and back."""
+        value = self
+        for bit in range(self.lanes.bit_length() - 1):
+            value = combine(value, value.pick(lane ^ (1 << bit) for lane in range(self.lanes)))
+        return value
+
+    def lane(self, number: int) -> Value:
+        return Value(builder.get().extract_element(self.raw, I32(number)))
 
 
 def concatenate(parts: list[Value]) -> Value:
@@ -204,7 +216,8 @@ class Pointer:
     def on_stack(cls, element: ir.Type, length: int) -> Pointer:
         memory = cgutils.alloca_once(builder.get(), ir.ArrayType(element, length))
         memory.align = 64
-        return cls(Value(builder.get().ptrtoint(memory, I64)), element)
+        with builder.get().goto_entry_block():  # so that every branch may use it
+            return cls(Value(builder.get().ptrtoint(memory, I64)), element)
 
     @classmethod
     def of(cls, numbers: list[int], element: ir.Type) -> Pointer:
@@ -261,6 +274,12 @@ class Variable:
     def __init__(self, initial: Value) -> None:
         self._memory = cgutils.alloca_once(builder.get(), initial.raw.type)
         self.value = initial
+
+    @classmethod
+    def lasting(cls, initial: float, element: ir.Type, lanes: int) -> Variable:
+        """A variable that is set when the kernel starts, and not each time that it gets here."""
+        with builder.get().goto_entry_block():
+            return cls(constant(initial, element).spread(lanes))
 
     @property
     def value(self) -> Value:

@@ -10,6 +10,7 @@ import torch
 from leanstep.backends.base import KernelSpec
 from leanstep.backends.cpu import gradient
 from leanstep.backends.cpu.codecs.base import AHEAD, CodecEmitter
+from leanstep.backends.cpu.late import LateSlots
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import join, widen
 from leanstep.codecs.base import BLOCK, SMALL_SUM
@@ -59,6 +60,7 @@ class Block(NamedTuple):
     """The weights if the pass reads them, and their residuals if they are compensated."""
     emitters: dict[str, CodecEmitter]
     """Of the slots, and then of the accumulators."""
+    late: LateSlots
     coefficients: list[Value]
     arrays: list[Pointer]
     """The values of the vectors and matrices, for each element."""

@@ -14,6 +14,7 @@ from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
 from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.codecs.sampled import Sampled
+from leanstep.backends.cpu.late import LateSlots
 from leanstep.backends.cpu.order import PLAIN, order_for
 from leanstep.backends.cpu.weights import ELEMENTS, Noise, narrow, whole_block
 from leanstep.codecs import BLOCK, dither
@@ -175,12 +176,14 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
                     emitters[slot.name] = EMITTERS[slot.codec.name](
                         rest.pop(0), scales + number, noise, order
                     )
-            for slot in spec.slots:
+            late = LateSlots(has_previous=first > start, is_last=first + BLOCK >= stop)
+            for k, slot in enumerate(spec.slots):
                 if slot.reference:
                     emitters[slot.reference].dependents.append(emitters[slot.name])
+                    late.add(emitters[slot.name], codes[k] + (number - 1) * slot.codec.codes_per_block)
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
             later = [array + (first + piece.lead) for array in copied]
-            block = Block(spec, order, grads, peak, rest[::-1], emitters, coefficients, given, later)
+            block = Block(spec, order, grads, peak, rest[::-1], emitters, late, coefficients, given, later)
             yield first, block, noises[dither.WEIGHTS].of_block(number)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -15,13 +15,17 @@ from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import F32, I32, I64, Pointer, Value, Variable, constant, loop, when, where
 
 
-def _results(block: Block) -> Iterator[tuple[Value, Value, list[Value]]]:
-    """As `Block.vectors`, but it also leaves the new state in the emitters."""
+def _results(block: Block, meanwhile: Callable[[], None]) -> Iterator[tuple[Value, Value, list[Value]]]:
+    """As `Block.vectors`, but it also leaves the new state in the emitters.
+
+    It emits `meanwhile` before its last loop.
+    """
     graph = block.spec.pass_.elements
     buffers = [emitter.new_values for emitter in block.emitters.values()]
     # With plain floats memory is the limit, and it would idle during a second loop.
     cut = stages.cut(graph) if block.prefetching() else None
     if not cut:
+        meanwhile()
         for i, g, (p, *new) in block.vectors(graph):
             for buffer, values in zip(buffers, new, strict=True):
                 buffer.store(i, values)
@@ -32,6 +36,7 @@ def _results(block: Block) -> Iterator[tuple[Value, Value, list[Value]]]:
     for i, _, results in block.vectors(cut.first):
         for buffer, values in zip(carried, results, strict=True):
             buffer.store(i, values)
+    meanwhile()
     with loop(0, BLOCK, LANES) as i:
         _, p, g = block.read_floats(i)
         given = [p, g, *block.operands(i), *(buffer.load(i, LANES) for buffer in carried)]
@@ -50,7 +55,7 @@ def _apply_rule(block: Block, moved: Pointer) -> Value:
     """Store the new weights in `moved`. Return whether some element may have to be skipped."""
     # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
     squares = [Variable(constant(0, F32).spread(LANES)) for _ in range(2)]
-    for i, g, (p, *new) in _results(block):
+    for i, g, (p, *new) in _results(block, block.late.plan_previous):
         moved.store(i, p)
         probes = [p * FLOAT16_PROBE_SCALE if block.spec.weights == torch.float16 else p]
         probes += [] if block.spec.pass_.spreads_nan else [g]
@@ -106,20 +111,19 @@ def _store_weights(block: Block, moved: Pointer, noise: Noise) -> None:
 
 
 def step(block: Block, noise: Noise, skipped: Variable) -> None:
-    """`noise` is the dither of the weights, which are stored while the last scale is being found."""
+    """`noise` is the dither of the weights, which are stored while the scales are being found."""
     moved = Pointer.on_stack(F32, BLOCK)
     alarm = _apply_rule(block, moved)
     with when(alarm):
         _store_valid(block, moved, noise, skipped)
-    emitters = sorted(block.emitters.values(), key=lambda emitter: not emitter.dependents)
-    for emitter in block.prefetching()[-1:]:
+    for emitter in (block.late.previous or block.prefetching())[-1:]:
         emitter.upcoming += block.weights
-    for emitter in emitters[:-1]:
+    emitters = [emitter for emitter in block.emitters.values() if emitter not in block.late.current]
+    for emitter in emitters:
         emitter.plan()
-        emitter.finish()
-    for emitter in emitters[-1:]:
-        emitter.plan()
+    block.late.finish_previous()
     with when(~alarm, likely=True):
         _store_weights(block, moved, noise)
-    for emitter in emitters[-1:]:
+    for emitter in emitters:
         emitter.finish()
+    block.late.finish_piece()

@@ -1,5 +1,6 @@
 """How a codec emits vector code, and the two codecs that are plain floats."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import torch
 from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, narrow, widen
 from leanstep.codecs.base import BLOCK, TINY
+from leanstep.codecs.dither import PER_BLOCK
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import (
     F32,
@@ -50,7 +52,8 @@ class CodecEmitter:
     """Emits the decoding and encoding of one slot in one block.
 
     The rule's loop calls `decode`, and leaves the new values in `new_values`.
-    `scan` looks them over, and `plan` and `finish` store them.
+    `scan` looks them over, and `plan` and `finish` store them. A relative slot may be stored as late as
+    the next block's `reference`, so its `plan` and `finish` must use nothing that `begin` or `decode` writes.
     """
 
     scans_range = False
@@ -68,6 +71,18 @@ class CodecEmitter:
         self.upcoming = [codes]
         """The arrays that `vectors` prefetches."""
         self.begin()
+
+    def for_previous_block(self, codes: Pointer) -> "CodecEmitter":
+        """An emitter with the same buffers, whose `plan` and `finish` store them in the block before.
+
+        Our own codes may be a padded copy, so they do not say where that block's are.
+        """
+        other = copy.copy(self)
+        other.codes = codes
+        other.scale = self.scale + -1
+        other.noise = self.noise._replace(start=self.noise.start - PER_BLOCK)
+        other.upcoming = [codes]
+        return other
 
     def begin(self) -> None:
         """Read the scale."""

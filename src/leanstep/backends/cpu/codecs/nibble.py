@@ -48,6 +48,17 @@ class ByQuarter:
         return self._table.load(i >> (QUARTER.bit_length() - 1))
 
 
+def _reduce(block: Pointer, combine: Callable[[Value, Value], Value], offset: int = 0) -> Value:
+    """Reduce the bits of each quarter of a block of floats, less `offset`."""
+    quarters = (block.load(i, QUARTER).view(I32) - offset for i in range(0, BLOCK, QUARTER))
+    values = concatenate([quarter.fold(combine, LANES // 2) for quarter in quarters])
+    while values.lanes > 4:
+        half = values.lanes // 8
+        lower = [k for k in range(values.lanes) if k // half % 2 == 0]
+        values = combine(values.pick(lower), values.pick(k + half for k in lower))
+    return values
+
+
 class Nibbles(CodecEmitter):
     """The work on the scales is done for the four quarters at once, in four lanes."""
 
@@ -72,16 +83,6 @@ class Nibbles(CodecEmitter):
         for i in range(0, BLOCK, 2 * WIDE):
             pairs = unpacked.load(i, 2 * WIDE).view(I16)
             self.codes.store(i // 2, (pairs | (pairs >> 4)).convert("trunc", I8))
-
-    def _reduce(self, combine: Callable[[Value, Value], Value], offset: int = 0) -> Value:
-        """Reduce the bits of each quarter of `new_values`, less `offset`."""
-        quarters = (self.new_values.load(i, QUARTER).view(I32) - offset for i in range(0, BLOCK, QUARTER))
-        values = concatenate([quarter.fold(combine, LANES // 2) for quarter in quarters])
-        while values.lanes > 4:
-            half = values.lanes // 8
-            lower = [k for k in range(values.lanes) if k // half % 2 == 0]
-            values = combine(values.pick(lower), values.pick(k + half for k in lower))
-        return values
 
 
 class NibbleWindow(Nibbles):
@@ -109,8 +110,8 @@ class NibbleWindow(Nibbles):
         return where(is_zero, 0.0, self.decode_plain(i, reference))
 
     def finish_scan(self) -> Value:
-        self.tops.value = self._reduce(maximum)
-        self.lows.value = self._reduce(minimum)
+        self.tops.value = _reduce(self.new_values, maximum)
+        self.lows.value = _reduce(self.new_values, minimum)
         return ((self.tops.value > LIMIT_BITS) | (self.lows.value < 0)).any()  # NaN has either sign
 
     def plan(self) -> None:
@@ -119,7 +120,7 @@ class NibbleWindow(Nibbles):
         base, shift = map(Variable, fit_window(nibble.WINDOW, top, self.lows.value))
         with when(~is_usual):
             # Zero and denormals wrap around, out of the way.
-            low = self._reduce(partial(call, "umin"), TINY_BITS) + TINY_BITS
+            low = _reduce(self.new_values, partial(call, "umin"), TINY_BITS) + TINY_BITS
             extremes = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
             base.value, shift.value = fit_window(nibble.WINDOW, *extremes)
         self._store_scales((base.value >> 16) + shift.value - nibble.WINDOW.finest)
@@ -155,16 +156,17 @@ class NibbleRelative(Nibbles):
     def begin(self) -> None:
         self.halves = self._unpack(lambda codes: codes.look_up(_HALVES))
         self.half_units = ByQuarter((maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16)
+        self.ratios = Pointer.on_stack(F32, BLOCK)
 
     def decode(self, i: Value, reference: Value) -> Value:
         halves = self.order.extend(self.halves.load(i, LANES), "sext")
         return halves.convert("sitofp", F32) * scaled_root(reference, self.half_units.at(i))
 
     def reference(self, i: Value, stored: Value) -> None:
-        self.new_values.store(i, self.new_values.load(i, stored.lanes) * inverse_root(stored))
+        self.ratios.store(i, self.new_values.load(i, stored.lanes) * inverse_root(stored))
 
     def plan(self) -> None:
-        peak = self._reduce(larger_size).view(F32)
+        peak = _reduce(self.ratios, larger_size).view(F32)
         scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self._store_scales(scales)
         self.units = ByQuarter((scales << 16).view(F32))
@@ -173,7 +175,7 @@ class NibbleRelative(Nibbles):
     def finish(self) -> None:
         codes = Pointer.on_stack(I8, BLOCK)
         with self.vectors() as i:
-            ratio = self.new_values.load(i, WIDE)
+            ratio = self.ratios.load(i, WIDE)
             lifted = (ratio + raise_size(ratio, self.units.at(i))) * self.factors.at(i)
             rounded = lifted.view(I32) + self.noise.centered(i, WIDE).unsigned_shift(10)
             packed = self.order.pack_shifted(rounded, 22)

@@ -1,12 +1,12 @@
 """`leanstep.codecs.relative` as vector code."""
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold
+from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import INVERSE, INVERSE_ROOT, MIDDLE, MIDDLE_BITS, MIN_EXPONENT, PEAK_CARRY
 from leanstep.llvm import avx2
 from leanstep.llvm.jit import LANES, USES_AVX2, WIDE
 from leanstep.llvm.sizes import clamp_size, larger_size
-from leanstep.llvm.vectors import F32, I16, I32, Pointer, Value, call, constant, maximum, minimum
+from leanstep.llvm.vectors import F32, I16, I32, Pointer, Value, Variable, call, constant, maximum, minimum
 
 
 def _mean(first: Value, second: Value | int) -> Value:
@@ -34,7 +34,7 @@ class Relative(CodecEmitter):
         self.core = (scale & 127).convert("trunc", self.order.integer)
         # Fresh state has the scale zero, whose exponent would wrap around.
         self.half_unit = maximum(scale & ~127, MIN_EXPONENT << 23) - (1 << 23)
-        self.peak = Fold(larger_size)
+        self.peaks = Variable.lasting(0, I32, LANES // 2)
         self.ratios = Pointer.on_stack(F32, BLOCK)
 
     def decode(self, i: Value, reference: Value) -> Value:
@@ -46,24 +46,25 @@ class Relative(CodecEmitter):
     def reference(self, i: Value, stored: Value) -> None:
         ratio = self.new_values.load(i, stored.lanes) * inverse_root(stored)
         self.ratios.store(i, ratio)
-        self.peak.add(ratio.view(I32))
+        self.peaks.value = larger_size(self.peaks.value, ratio.view(I32).fold(larger_size, LANES // 2))
 
     def forget_reference(self) -> None:
-        self.peak.reset()
+        self.peaks.value &= 0
 
     def plan(self) -> None:
-        peak = self.peak.result()
+        peak = self.peaks.value.all_reduce(maximum)
+        self.forget_reference()
         exponent = maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
-        self.inverse_unit = ((INVERSE - exponent) << 23).view(F32)
+        self.inverse_unit = Variable(((INVERSE - exponent) << 23).view(F32))
         halves = peak.view(F32) * ((INVERSE + 1 - exponent) << 23).view(F32)
-        core = minimum(254 - call("ceil", halves).convert("fptosi", I32), 127)
-        self.scale.store(0, (exponent << 23) + core)
-        self.reach = core.convert("sitofp", F32) * ((exponent - 1) << 23).view(F32)
+        core = minimum(254 - call("ceil", halves), 127)
+        self.scale.store(0, ((exponent << 23) + core.convert("fptosi", I32)).lane(0))
+        self.reach = Variable(core * ((exponent - 1) << 23).view(F32))
 
     def finish(self) -> None:
         with self.vectors() as i:
             ratio = self.ratios.load(i, WIDE)
-            stretched = ratio + clamp_size(ratio, self.reach)
-            lifted = stretched * self.inverse_unit + self.noise.upper(i, WIDE, MIDDLE_BITS).view(F32)
+            stretched = ratio + clamp_size(ratio, self.reach.value)
+            lifted = stretched * self.inverse_unit.value + self.noise.upper(i, WIDE, MIDDLE_BITS).view(F32)
             codes = self.order.to_bytes(self.order.pack(lifted.convert("fptosi", I32)))
             self.codes.store(i, codes ^ MIDDLE)

@@ -17,6 +17,7 @@ from leanstep.llvm.vectors import (
     Variable,
     call,
     constant,
+    either,
     loop,
     maximum,
     minimum,
@@ -66,18 +67,19 @@ class Window(CodecEmitter):
     prefetches = True
 
     def begin(self) -> None:
-        self.grid = Grid.of(self.scale.load(0))
+        self.old_scale = self.scale.load(0)
         self.highest = Fold(maximum)
         self.lowest = Fold(minimum, 0x7FFFFFFF)
 
     def is_plain(self) -> Value:
-        return has_no_zero(self.codes) & (self.grid.start == 0)
+        return has_no_zero(self.codes) & (Grid.of(self.old_scale).start == 0)
 
     def decode_plain(self, i: Value, reference: Value) -> Value:
-        return self.order.on_grid(self.codes.load(i, LANES), self.grid.fine, self.grid.base).view(F32)
+        grid = Grid.of(self.old_scale)
+        return self.order.on_grid(self.codes.load(i, LANES), grid.fine, grid.base).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in self.grid)
+        fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in Grid.of(self.old_scale))
         codes = self.codes.load(i, LANES).convert("zext", self.order.integer)
         inside = minimum(maximum(codes - start, 0), CORE)
         words = ((codes - inside) << coarse) + (inside << fine) + base
@@ -98,7 +100,6 @@ class Window(CodecEmitter):
         self.top = self.highest.result()
         self.low = self.lowest.result()
         self.base, self.shift = fit_window(CORE_WINDOW, self.top, self.low)
-        self.least = least_offset(self.noise.at(0, 1), self.shift)
 
     def finish(self) -> None:
         is_done = Variable(self.low >= TINY_BITS)
@@ -117,13 +118,17 @@ class Window(CodecEmitter):
         """Return the mean code."""
         self.scale.store(0, self.base | self.shift)
         total = Variable(constant(0, I16).spread(LANES))
-        with self.vectors() as i:
-            offsets = maximum(self.noise.at(i, WIDE).unsigned_shift(32 - self.shift), self.least)
-            rounded = self.new_values.load(i, WIDE).view(I32) + offsets
-            codes = self.order.pack_shifted(rounded, self.shift) - word(self.base >> self.shift)
-            total.value += codes.fold(Value.__add__, LANES)
-            self.codes.store(i, self.order.to_bytes(codes))
-            self.on_stored(i, rounded.view(F32))
+        with either(~window.stalls(self.noise.at(0, 1), self.shift)) as branches:
+            for branch, stalls in zip(branches, (False, True), strict=True):
+                with branch, self.vectors() as i:
+                    offsets = self.noise.at(i, WIDE).unsigned_shift(32 - self.shift)
+                    if stalls:
+                        offsets = maximum(offsets, 1 << (self.shift - 1))
+                    rounded = self.new_values.load(i, WIDE).view(I32) + offsets
+                    codes = self.order.pack_shifted(rounded, self.shift) - word(self.base >> self.shift)
+                    total.value += codes.fold(Value.__add__, LANES)
+                    self.codes.store(i, self.order.to_bytes(codes))
+                    self.on_stored(i, rounded.view(F32))
         return total.value.reduce(Value.__add__).convert("zext", I32) >> 8
 
     def _fit(self, top: Value) -> Grid:
