@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep.backends.base import KernelSpec
-from leanstep.backends.cpu import gradient
+from leanstep.backends.cpu import gradient, stages
 from leanstep.backends.cpu.codecs.base import AHEAD, CodecEmitter
 from leanstep.backends.cpu.late import LateSlots
 from leanstep.backends.cpu.order import Order
@@ -31,6 +31,9 @@ from leanstep.llvm.vectors import (
     where,
 )
 from leanstep.rule.graph import OPERATORS, Graph
+
+Loop = Iterator[tuple[Value, Value, list[Value]]]
+"""It emits a loop over a block, and yields in its body: a vector's offset, its gradients, and the results."""
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     **OPERATORS,
@@ -94,11 +97,39 @@ class Block(NamedTuple):
         slots = {slot.name: slot.reference for slot in self.spec.slots.references_first()}
         return (slots | {name: None for name in self.emitters if name not in slots}).items()
 
-    def vectors(self, graph: Graph) -> Iterator[tuple[Value, Value, list[Value]]]:
-        """Emit a loop over each vector's offset, its gradients, and the results of the graph.
+    def results(self, buffers: Sequence[Pointer] = (), meanwhile: Callable[[], None] = lambda: None) -> Loop:
+        """Evaluate the pass.
 
-        It yields twice if blocks of plain state have shorter code of their own.
+        The results after the first are also left in `buffers`. `meanwhile` is emitted before the last loop.
         """
+        graph = self.spec.pass_.elements
+        # With plain floats memory is the limit, and it would idle during a second loop.
+        is_quantized = any(emitter.prefetches for emitter in self.emitters.values())
+        carried: list[Pointer] = []
+        if is_quantized and (cut := stages.cut(graph, len(self.emitters))):
+            by_node = dict(zip(graph.output_nodes[1:], buffers, strict=False))
+            carried = [by_node.get(node) or Pointer.on_stack(F32, BLOCK) for node in cut.first.output_nodes]
+            for i, _, results in self._from_state(cut.first):
+                for buffer, values in zip(carried, results, strict=True):
+                    buffer.store(i, values)
+            last_loop = self._from_carried(cut.second, carried)
+        else:
+            last_loop = self._from_state(graph)
+        meanwhile()
+        for i, g, results in last_loop:
+            for buffer, values in zip(buffers, results[1:], strict=False):
+                if buffer not in carried:
+                    buffer.store(i, values)
+            yield i, g, results
+
+    def _from_carried(self, graph: Graph, carried: list[Pointer]) -> Loop:
+        with loop(0, BLOCK, LANES) as i:
+            _, p, g = self.read_floats(i)
+            given = [p, g, *self.operands(i), *(buffer.load(i, LANES) for buffer in carried)]
+            yield i, g, graph.evaluate(given, operations(F32, LANES))
+
+    def _from_state(self, graph: Graph) -> Loop:
+        """It yields twice if blocks of plain state have shorter code of their own."""
         tests = [test for emitter in self.emitters.values() if (test := emitter.is_plain()) is not None]
         if not tests:
             yield from self._loop(graph, False)
@@ -118,7 +149,7 @@ class Block(NamedTuple):
         codes = [emitter.codes for emitter in self.emitters.values() if emitter not in self.prefetching()]
         return [self.grads, *codes, *([] if self.prefetching() else self.weights)]
 
-    def _loop(self, graph: Graph, is_plain: bool) -> Iterator[tuple[Value, Value, list[Value]]]:
+    def _loop(self, graph: Graph, is_plain: bool) -> Loop:
         with loop(0, BLOCK, LANES) as i:
             for array in self._upcoming():
                 array.prefetch(i + AHEAD, LANES)
@@ -131,7 +162,7 @@ class Block(NamedTuple):
     def terms(self) -> list[Pointer]:
         """The results of the pass, with zero for those that are not finite."""
         buffers = [Pointer.on_stack(F32, BLOCK) for _ in self.spec.pass_.reductions]
-        for i, _, terms in self.vectors(self.spec.pass_.elements):
+        for i, _, terms in self.results():
             for buffer, term in zip(buffers, terms, strict=True):
                 buffer.store(i, where(abs(term) <= torch.finfo(torch.bfloat16).max, term, 0.0))
         return buffers
@@ -141,7 +172,7 @@ class Block(NamedTuple):
         squared = [reduction.op == "sum_squares" for reduction in self.spec.pass_.reductions]
         sums = [Variable(constant(0, F32).spread(LANES)) for _ in totals]
         bits = [Variable(constant(0, I32).spread(LANES)) for _ in totals]
-        for _, _, terms in self.vectors(self.spec.pass_.elements):
+        for _, _, terms in self.results():
             for k, term in enumerate(terms):
                 bits[k].value |= term.view(I32)
                 sums[k].value += term * term if squared[k] else term

@@ -1,4 +1,4 @@
-"""Cut a step between its square root and its division, so that each has a loop of its own.
+"""Cut a pass between its square root and its division, so that each has a loop of its own.
 
 A CPU looks only some hundred instructions ahead. That is too little to keep it busy while one slow
 operation waits for another.
@@ -14,15 +14,15 @@ _SLOW = {"sqrt", "exact_sqrt", "div", "div_positive"}
 
 class Stages(NamedTuple):
     first: Graph
-    """From the step's inputs to the floats that are carried over."""
+    """From the pass's inputs to the floats that are carried over."""
     second: Graph
-    """From the inputs other than the state, and then those values, to the step's results."""
+    """From the inputs other than the state, and then those values, to the pass's results."""
 
 
-def cut(step: Graph) -> Stages | None:
-    """Of the graph of a last pass. None if no slow operation waits for another."""
-    inputs = step.input_nodes
-    nodes = [x for x in walk(step.output_nodes, inputs.__contains__) if x not in inputs]
+def cut(graph: Graph, states: int) -> Stages | None:
+    """Of a graph whose inputs have so many tensors of state. None if no slow operation waits for another."""
+    inputs = graph.input_nodes
+    nodes = [x for x in walk(graph.output_nodes, inputs.__contains__) if x not in inputs]
 
     def computed_from(sources: Iterable[Node]) -> set[Node]:
         given = set(sources)
@@ -36,9 +36,9 @@ def cut(step: Graph) -> Stages | None:
     late = computed_from(slow)
     if slow.isdisjoint(late):
         return None
-    state = inputs[2 : 1 + len(step.outputs)]
+    state = inputs[2 : 2 + states]
     early = {x for x in (*state, *slow, *computed_from(state)) if x.op not in CONDITIONS} - late
-    needed = walk(step.output_nodes, lambda x: x in early or x in inputs)
+    needed = walk(graph.output_nodes, lambda x: x in early or x in inputs)
     carried = [x for x in needed if x in early]
     shared = [x for x in inputs if x not in state]
-    return Stages(Graph(inputs, carried), Graph([*shared, *carried], step.output_nodes))
+    return Stages(Graph(inputs, carried), Graph([*shared, *carried], graph.output_nodes))

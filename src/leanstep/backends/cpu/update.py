@@ -2,49 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
 
 import torch
 
-from leanstep.backends.cpu import stages
-from leanstep.backends.cpu.block import Block, operations
+from leanstep.backends.cpu.block import Block
 from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.weights import Noise, narrow, split
 from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import F32, I32, I64, Pointer, Value, Variable, constant, loop, when, where
-
-
-def _results(block: Block, meanwhile: Callable[[], None]) -> Iterator[tuple[Value, Value, list[Value]]]:
-    """As `Block.vectors`, but it also leaves the new state in the emitters.
-
-    It emits `meanwhile` before its last loop.
-    """
-    graph = block.spec.pass_.elements
-    buffers = [emitter.new_values for emitter in block.emitters.values()]
-    # With plain floats memory is the limit, and it would idle during a second loop.
-    cut = stages.cut(graph) if block.prefetching() else None
-    if not cut:
-        meanwhile()
-        for i, g, (p, *new) in block.vectors(graph):
-            for buffer, values in zip(buffers, new, strict=True):
-                buffer.store(i, values)
-            yield i, g, [p, *new]
-        return
-    by_node = dict(zip(graph.output_nodes[1:], buffers, strict=True))
-    carried = [by_node.get(node) or Pointer.on_stack(F32, BLOCK) for node in cut.first.output_nodes]
-    for i, _, results in block.vectors(cut.first):
-        for buffer, values in zip(carried, results, strict=True):
-            buffer.store(i, values)
-    meanwhile()
-    with loop(0, BLOCK, LANES) as i:
-        _, p, g = block.read_floats(i)
-        given = [p, g, *block.operands(i), *(buffer.load(i, LANES) for buffer in carried)]
-        p, *new = cut.second.evaluate(given, operations(F32, LANES))
-        for buffer, values in zip(buffers, new, strict=True):
-            if buffer not in carried:
-                buffer.store(i, values)
-        yield i, g, [p, *new]
 
 
 def _scanning(block: Block) -> list[CodecEmitter]:
@@ -55,7 +21,8 @@ def _apply_rule(block: Block, moved: Pointer) -> Value:
     """Store the new weights in `moved`. Return whether some element may have to be skipped."""
     # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
     squares = [Variable(constant(0, F32).spread(LANES)) for _ in range(2)]
-    for i, g, (p, *new) in _results(block, block.late.plan_previous):
+    buffers = [emitter.new_values for emitter in block.emitters.values()]
+    for i, g, (p, *new) in block.results(buffers, meanwhile=block.late.plan_previous):
         moved.store(i, p)
         probes = [p * FLOAT16_PROBE_SCALE if block.spec.weights == torch.float16 else p]
         probes += [] if block.spec.pass_.spreads_nan else [g]
