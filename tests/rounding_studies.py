@@ -18,6 +18,8 @@ ROUNDED = {
     "8-bit gradients": (SGD, torch.float32, {"grad_bits": 8}),
     "minifloat, 0.99": (partial(SGD, momentum=0.99), torch.float32, {"state_bits": 8}),
     "minifloat, 0.9": (partial(SGD, momentum=0.9), torch.float32, {"state_bits": 8}),
+    "bf16 momentum, 0.99": (partial(SGD, momentum=0.99), torch.float32, {"state_bits": 16}),
+    "bf16 momentum, 0.9": (partial(SGD, momentum=0.9), torch.float32, {"state_bits": 16}),
     "window": (partial(leanstep.RMSprop, lr=1e-2, alpha=0.999), torch.float32, {"state_bits": 8}),
     "Adam, 16 bits": (ADAM, torch.float32, {"state_bits": 16}),
     "Adam, 8 bits": (ADAM, torch.float32, {"state_bits": 8}),

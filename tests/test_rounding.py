@@ -13,7 +13,9 @@ PERIODS = [
     1,
     2,
     3,
+    4,
     5,
+    6,
     7,
     8,
     13,
@@ -45,9 +47,7 @@ def test_no_period_resonates_and_most_gain(name):
     updates, weights = resonance(name, PERIODS, width=2048, steps=2000)
     errors = updates if "weights" not in name and "gradients" not in name else weights
     assert errors.max() <= 1.25 and errors.median() < 1
-    # At the shortest periods, a minifloat's rounding depends on the one before, and so does the dither.
-    assert weights[torch.tensor(PERIODS) > (8 if "minifloat" in name else 0)].max() <= 1.25
-    assert weights.max() < 2
+    assert weights.max() <= 1.25
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

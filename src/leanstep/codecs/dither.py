@@ -40,6 +40,20 @@ LOWER_HALF = 40503
 
 RATES = [int(upper, 16) << 16 | LOWER_HALF for upper in _UPPER_HALVES.split()]
 
+_SPREAD = [0x0E00 + 108 * (159 * place % BLOCK) for place in range(BLOCK)]
+SPREAD_RATES = [
+    (upper if place & 4 else 0xFFFF - upper) << 16 | LOWER_HALF for place, upper in enumerate(_SPREAD)
+]
+"""Evenly spaced from 0.05 to 0.48, or as far below 1. RATES keep 0.17 away from 0 and 1.
+
+The further rates keep from there, the better one step's noise cancels the last one's. But where a value lies
+between two codes also depends on the last noise, which biases its rounding if gradients repeat with a short
+period. These rates keep that bias small, at the price of a little more error otherwise.
+"""
+
+TABLE = 2 * RATES + 2 * SPREAD_RATES
+"""What kernels read. Each list is there twice, so that a block's rates need not wrap around."""
+
 PER_BLOCK = 0xC13FA9A9
 """Advance of the noise from block to block: 2³² over the plastic number."""
 
@@ -60,10 +74,15 @@ class Stream(NamedTuple):
     Where a value swings by many gaps at each step, as a momentum does, each rate gives it a bias of its own
     under gradients that repeat. Values that creep gain more from keeping one rate.
     """
+    table_offset: int = 0
+    """Where its list of rates begins in TABLE."""
 
     @classmethod
-    def of_slot(cls, position: int, signed: bool) -> "Stream":
-        return cls(2 + position, 5 if signed else 0)
+    def of_slot(cls, position: int, signed: bool, is_relative: bool = False) -> "Stream":
+        """A momentum that is relative to a second moment keeps RATES: that one's error outweighs the bias."""
+        if not signed:
+            return cls(2 + position)
+        return cls(2 + position, rotation_bits=5, table_offset=0 if is_relative else 2 * BLOCK)
 
     @property
     def first_count(self) -> int:
@@ -71,12 +90,12 @@ class Stream(NamedTuple):
         return 0x3C6EF372 * (self.number + 1) % (1 << 30)
 
     def first_rate(self, step: Any) -> Any:
-        """The place in RATES for a block's first element. The others follow, and wrap around.
+        """The place in TABLE for a block's first element. The others follow.
 
         `step` is a number, a tensor, or a value in a kernel.
         """
         rotation = (step >> self.rotation_bits) * ROTATION if self.rotation_bits else 0
-        return (16 * self.number + rotation) & (BLOCK - 1)
+        return self.table_offset + ((16 * self.number + rotation) & (BLOCK - 1))
 
 
 GRADIENTS = Stream(0, rotation_bits=9)
@@ -85,8 +104,8 @@ WEIGHTS = Stream(1)
 
 @functools.cache
 def rates(device: torch.device) -> Tensor:
-    """RATES twice over, as int32."""
-    table = torch.tensor(2 * RATES, device="cpu").int()
+    """TABLE as int32."""
+    table = torch.tensor(TABLE, device="cpu").int()
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
 
 

@@ -135,7 +135,7 @@ def _schema(
         SlotInfo(
             name,
             kind,
-            dither.Stream.of_slot(position, kind.signed),
+            dither.Stream.of_slot(position, kind.signed, is_relative=bool(kind.relative_to)),
             name in rule.optional,
             name not in used,
             row,

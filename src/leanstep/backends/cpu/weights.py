@@ -44,7 +44,7 @@ class Noise(NamedTuple):
 
     @classmethod
     def at_step(cls, count: Value, stream: dither.Stream, order: Order) -> "Noise":
-        rates = Pointer.of(2 * dither.RATES, I32) + stream.first_rate(count)
+        rates = Pointer.of(dither.TABLE, I32) + stream.first_rate(count)
         count = (count + stream.first_count).convert("trunc", I32)
         noise = cls(Pointer.on_stack(I32, BLOCK), Pointer.on_stack(I32, BLOCK), constant(0, I32))
         with loop(0, BLOCK, LANES) as i:

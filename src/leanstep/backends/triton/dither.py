@@ -11,9 +11,9 @@ LOWER_HALF = tl.constexpr(dither.LOWER_HALF)
 ROTATION = tl.constexpr(dither.ROTATION)
 
 
-def constants(stream: dither.Stream) -> tuple[int, int, int]:
+def constants(stream: dither.Stream) -> tuple[int, int, int, int]:
     """What `open_stream` takes."""
-    return stream.first_rate(0), stream.rotation_bits, stream.first_count
+    return stream.first_rate(0), stream.rotation_bits, stream.first_count, stream.table_offset
 
 
 GRADIENT_STREAM = tl.constexpr(constants(dither.GRADIENTS))
@@ -24,7 +24,8 @@ WEIGHT_STREAM = tl.constexpr(constants(dither.WEIGHTS))
 def open_stream(rates: tl.tensor, count: tl.tensor, STREAM: tl.constexpr) -> tuple:
     first = STREAM[0]
     if STREAM[1]:
-        first = tl.multiple_of(((count.to(tl.int32) >> STREAM[1]) * ROTATION + first) & (BLOCK - 1), 4)
+        rotated = ((count.to(tl.int32) >> STREAM[1]) * ROTATION + first) & (BLOCK - 1)
+        first = tl.multiple_of(rotated + STREAM[3], 4)
     return rates + first, count.to(tl.uint32) + STREAM[2]
 
 
