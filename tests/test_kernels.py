@@ -61,6 +61,47 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
     assert_same_run(*runs)
 
 
+@built_in_rule(
+    state=dict(
+        a=Momentum(relative_to="v", min_bits=4),
+        v=Square(min_bits=4),
+        b=Momentum(relative_to="v", min_bits=4),
+        w=Square(min_bits=16),
+        c=Momentum(relative_to="w"),
+    ),
+    min_bits=4,
+)
+def three_relative(p, g, state, hp):
+    """No product feeds a sum, so no back end can round otherwise."""
+    state.v += abs(g)
+    state.w += abs(p)
+    state.a += g
+    state.b -= ops.clamp_size(g, 0.5)
+    state.c += p
+    return p - g
+
+
+class ThreeRelative(Optimizer, rule=three_relative):
+    pass
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_relative_slots_are_stored_in_their_own_blocks_at_every_edge_of_a_piece(bits):
+    """The CPU kernel stores them one block late."""
+    sizes = [2, 256, 257, 512, 700, *(32768 + more for more in (-1, 0, 1, 256, 257))]
+    runs = []
+    for backend in ("numba", "torch"):
+        params = make_params([(size,) for size in sizes])
+        runs.append(ThreeRelative(params, 1, state_bits=bits, min_quantized_numel=2, backend=backend))
+        for step in range(3):
+            give_grads(params, step)
+            for param in params:
+                param.grad[step::700] = torch.nan
+            runs[-1].step()
+    assert_same_run(*runs)
+    assert runs[0].skipped() == runs[1].skipped() > 0
+
+
 @pytest.mark.parametrize("rounding", ["stochastic", "nearest", "compensated"])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("bits", [32, 16])
