@@ -24,8 +24,8 @@ WEIGHT_STREAM = tl.constexpr(constants(dither.WEIGHTS))
 def open_stream(rates: tl.tensor, count: tl.tensor, STREAM: tl.constexpr) -> tuple:
     first = STREAM[0]
     if STREAM[1]:
-        rotated = ((count.to(tl.int32) >> STREAM[1]) * ROTATION + first) & (BLOCK - 1)
-        first = tl.multiple_of(rotated + STREAM[3], 4)
+        first = tl.multiple_of(((count.to(tl.int32) >> STREAM[1]) * ROTATION + first) & (BLOCK - 1), 4)
+        rates += STREAM[3]
     return rates + first, count.to(tl.uint32) + STREAM[2]
 
 
