@@ -58,8 +58,7 @@ class Coding(NamedTuple):
         stored = []
         reference = v
         for slot, code, values in ((1, self.second, v), (0, self.first, m)):
-            stream = dither.Stream.of_slot(slot, signed=values is m, is_relative=values is m)
-            noise = dither.noise_at(index, step, stream)
+            noise = dither.noise_at(index, step, dither.Stream.of_slot(slot, signed=values is m))
             codes, scales = code.encode(values, noise, reference)
             reference = code.decode(codes, scales, reference)
             stored.append(Stored(codes, reference))

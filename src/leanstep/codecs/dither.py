@@ -78,11 +78,10 @@ class Stream(NamedTuple):
     """Where its list of rates begins in TABLE."""
 
     @classmethod
-    def of_slot(cls, position: int, signed: bool, is_relative: bool = False) -> "Stream":
-        """A momentum that is relative to a second moment keeps RATES: that one's error outweighs the bias."""
+    def of_slot(cls, position: int, signed: bool, is_spread: bool = False) -> "Stream":
         if not signed:
             return cls(2 + position)
-        return cls(2 + position, rotation_bits=5, table_offset=0 if is_relative else 2 * BLOCK)
+        return cls(2 + position, rotation_bits=5, table_offset=2 * BLOCK if is_spread else 0)
 
     @property
     def first_count(self) -> int:

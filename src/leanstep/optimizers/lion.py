@@ -12,15 +12,16 @@ from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers import cautious
-from leanstep.rule import Fraction, Hyperparams, Momentum, NonNegative, State, Value, ops
+from leanstep.rule import Fraction, Hyperparams, NonNegative, State, Value, ops
 from leanstep.rule.define import built_in_rule
+from leanstep.rule.kinds import SensitiveMomentum
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 @built_in_rule(
-    state=dict(exp_avg=Momentum()),
+    state=dict(exp_avg=SensitiveMomentum()),
     hyperparams=dict(betas=Fraction(length=2), weight_decay=NonNegative(), **cautious.OPTIONS),
 )
 def lion(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:

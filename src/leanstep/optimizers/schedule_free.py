@@ -14,7 +14,6 @@ from leanstep.rule import (
     Count,
     Fraction,
     Hyperparams,
-    Momentum,
     NonNegative,
     Real,
     Square,
@@ -25,6 +24,7 @@ from leanstep.rule import (
     parsers,
 )
 from leanstep.rule.define import built_in_rule
+from leanstep.rule.kinds import SensitiveMomentum
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,7 +37,7 @@ def _check(group: Options) -> None:
 
 @built_in_rule(
     state=dict(
-        z_offset=Momentum(),  # z − y. Rounding z itself would swamp small steps
+        z_offset=SensitiveMomentum(),  # z − y. Rounding z itself would swamp small steps
         exp_avg_sq=Square(),
         weight_sum=Statistic("tensor", signed=False, is_float64=True),
         lr_max=Statistic("tensor", signed=False, is_float64=True),

@@ -25,6 +25,8 @@ class Slot:
     """One value for each weight, which `state_bits` quantizes."""
 
     signed: ClassVar[bool] = True
+    takes_spread_rates: ClassVar[bool] = True
+    """Of the dither, if it is signed and not relative."""
     relative_to: str | None = None
     """The name of a `Square` v, as the author's claim that |m| / √v is bounded. It gets a better codec."""
     min_bits: int = 4
@@ -40,6 +42,12 @@ class Slot:
 
 class Momentum(Slot):
     """A slot of either sign."""
+
+
+class SensitiveMomentum(Momentum):
+    """One whose update has much rounding error already, so it keeps the dither that has the least."""
+
+    takes_spread_rates = False
 
 
 class Square(Slot):

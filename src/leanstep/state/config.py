@@ -135,7 +135,8 @@ def _schema(
         SlotInfo(
             name,
             kind,
-            dither.Stream.of_slot(position, kind.signed, is_relative=bool(kind.relative_to)),
+            # Beside a second moment, that one's error outweighs the bias that spread rates would prevent.
+            dither.Stream.of_slot(position, kind.signed, kind.takes_spread_rates and not kind.relative_to),
             name in rule.optional,
             name not in used,
             row,
