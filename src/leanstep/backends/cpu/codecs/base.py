@@ -33,10 +33,13 @@ def flush(values: Value) -> Value:
 class Fold:
     """Folds a block's vectors into one register, and at last into a number."""
 
-    def __init__(self, combine: Callable[[Value, Value], Value], start: int = 0) -> None:
+    def __init__(
+        self, combine: Callable[[Value, Value], Value], start: int = 0, lasting: bool = False
+    ) -> None:
+        """A `lasting` one is carried from block to block, until it is reset."""
         self._combine = combine
         self._start = constant(start, I32).spread(LANES // 2)
-        self._lanes = Variable(self._start)
+        self._lanes = Variable.lasting(start, I32, LANES // 2) if lasting else Variable(self._start)
 
     def reset(self) -> None:
         self._lanes.value = self._start
@@ -46,6 +49,9 @@ class Fold:
 
     def result(self) -> Value:
         return self._lanes.value.reduce(self._combine)
+
+    def result_in_every_lane(self) -> Value:
+        return self._lanes.value.all_reduce(self._combine)
 
 
 class CodecEmitter:

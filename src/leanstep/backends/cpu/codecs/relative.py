@@ -1,6 +1,6 @@
 """`leanstep.codecs.relative` as vector code."""
 
-from leanstep.backends.cpu.codecs.base import CodecEmitter
+from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import INVERSE, INVERSE_ROOT, MIDDLE, MIDDLE_BITS, MIN_EXPONENT, PEAK_CARRY
 from leanstep.llvm import avx2
@@ -34,7 +34,7 @@ class Relative(CodecEmitter):
         self.core = (scale & 127).convert("trunc", self.order.integer)
         # Fresh state has the scale zero, whose exponent would wrap around.
         self.half_unit = maximum(scale & ~127, MIN_EXPONENT << 23) - (1 << 23)
-        self.peaks = Variable.lasting(0, I32, LANES // 2)
+        self.peak = Fold(larger_size, lasting=True)
         self.ratios = Pointer.on_stack(F32, BLOCK)
 
     def decode(self, i: Value, reference: Value) -> Value:
@@ -46,14 +46,14 @@ class Relative(CodecEmitter):
     def reference(self, i: Value, stored: Value) -> None:
         ratio = self.new_values.load(i, stored.lanes) * inverse_root(stored)
         self.ratios.store(i, ratio)
-        self.peaks.value = larger_size(self.peaks.value, ratio.view(I32).fold(larger_size, LANES // 2))
+        self.peak.add(ratio.view(I32))
 
     def forget_reference(self) -> None:
-        self.peaks.value &= 0
+        self.peak.reset()
 
     def plan(self) -> None:
-        peak = self.peaks.value.all_reduce(maximum)
-        self.forget_reference()
+        peak = self.peak.result_in_every_lane()
+        self.peak.reset()
         exponent = maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
         self.inverse_unit = Variable(((INVERSE - exponent) << 23).view(F32))
         halves = peak.view(F32) * ((INVERSE + 1 - exponent) << 23).view(F32)

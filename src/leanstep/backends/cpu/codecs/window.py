@@ -67,19 +67,18 @@ class Window(CodecEmitter):
     prefetches = True
 
     def begin(self) -> None:
-        self.old_scale = self.scale.load(0)
+        self.grid = Grid.of(self.scale.load(0))
         self.highest = Fold(maximum)
         self.lowest = Fold(minimum, 0x7FFFFFFF)
 
     def is_plain(self) -> Value:
-        return has_no_zero(self.codes) & (Grid.of(self.old_scale).start == 0)
+        return has_no_zero(self.codes) & (self.grid.start == 0)
 
     def decode_plain(self, i: Value, reference: Value) -> Value:
-        grid = Grid.of(self.old_scale)
-        return self.order.on_grid(self.codes.load(i, LANES), grid.fine, grid.base).view(F32)
+        return self.order.on_grid(self.codes.load(i, LANES), self.grid.fine, self.grid.base).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in Grid.of(self.old_scale))
+        fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in self.grid)
         codes = self.codes.load(i, LANES).convert("zext", self.order.integer)
         inside = minimum(maximum(codes - start, 0), CORE)
         words = ((codes - inside) << coarse) + (inside << fine) + base
