@@ -20,6 +20,8 @@ ROUNDED = {
     "minifloat, 0.9": (partial(SGD, momentum=0.9), torch.float32, {"state_bits": 8}),
     "bf16 momentum, 0.99": (partial(SGD, momentum=0.99), torch.float32, {"state_bits": 16}),
     "bf16 momentum, 0.9": (partial(SGD, momentum=0.9), torch.float32, {"state_bits": 16}),
+    "Lion": (partial(leanstep.Lion, lr=1e-3), torch.float32, {"state_bits": 8}),
+    "schedule-free": (partial(leanstep.AdamWScheduleFree, lr=1e-3), torch.float32, {"state_bits": 8}),
     "window": (partial(leanstep.RMSprop, lr=1e-2, alpha=0.999), torch.float32, {"state_bits": 8}),
     "Adam, 16 bits": (ADAM, torch.float32, {"state_bits": 16}),
     "Adam, 8 bits": (ADAM, torch.float32, {"state_bits": 8}),
@@ -70,7 +72,8 @@ def resonance(name, periods, width, steps):
             after = torch.stack(list(map(_weights, optimizers)))
             both = torch.stack([after - before, after], 1)
             squares += (both[:2] - both[2]).square().sum(3)
-    return (squares[0] / squares[1]).sqrt()
+    dithered, random = squares
+    return torch.where(dithered == random, 1, dithered / random).sqrt()  # Lion's signs may all be right
 
 
 GRADIENTS = {

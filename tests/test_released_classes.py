@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import DATA, assert_identical, flat, params_of, train
+from helpers import DATA, assert_identical, flat, give_grads, params_of, train
 
 import leanstep
 import leanstep.bnb as bnb
@@ -29,6 +29,17 @@ def from_checkpoint(name, sample):
     return optimizer
 
 
+def lion_ties(sample):
+    """Where the second step takes the sign of a sum that one code of the momentum can turn."""
+    params = [weights.clone() for weights in sample["weights"]]
+    give_grads(params, 3)
+    momentum = 0.99 * flat(x["exp_avg"] for x in sample["moments"]) + 0.01 * flat(x.grad for x in params)
+    give_grads(params, 4)
+    ties = (0.9 * momentum + 0.1 * flat(x.grad for x in params)).abs() < momentum.abs() / 64
+    assert ties.sum() <= 2
+    return ties
+
+
 @pytest.mark.parametrize("way", ["pickle", "checkpoint"])
 @pytest.mark.parametrize("release", RESAVED)
 @pytest.mark.parametrize("name", SAMPLES)
@@ -40,6 +51,8 @@ def test_it_opens_whole_and_takes_the_same_steps(name, release, way):
     if any(x.itemsize == 1 for x in optimizer.state[params[0]].values()):
         # The rounding noise is not that release's. It moves the state a little, and a weight by a gap or two.
         actual, expected, start = map(flat, (params, sample["next_weights"], sample["weights"]))
+        if "Lion" in name:
+            expected = torch.where(lion_ties(sample), actual, expected)
         gaps = 2 * torch.finfo(params[0].dtype).eps * expected.abs()
         assert ((actual - expected).abs() - gaps).clamp(min=0).norm() < 0.05 * (expected - start).norm()
     else:

@@ -20,9 +20,9 @@ def _encode(values: Tensor, noise: Tensor, width: Tensor) -> tuple[Tensor, Tenso
     exponent = ((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2
     scales = torch.maximum(exponent, width + 1) << 23
     size = values.abs() / scales.view(torch.float32)
-    lifted = torch.maximum(size + 1, 2 * size).view(torch.int32)
-    codes = (lifted - ONE + (noise >> (32 - shift)).int()) >> shift
-    return torch.where(values < 0, -codes, codes).to(torch.int8), scales | (width & 3)
+    lifted = torch.maximum(size + 1, 2 * size).view(torch.int32) - ONE
+    codes = (torch.where(values < 0, -lifted, lifted) + (noise >> (32 - shift)).int()) >> shift
+    return codes.to(torch.int8), scales | (width & 3)
 
 
 class Minifloat(Codec):

@@ -26,6 +26,9 @@ LEAST_SCALE = 65 << 7
 HALF_OFFSET = 32
 """Half of what the noise's least bit adds to a float32. With it, a quotient's error moves no exact value."""
 
+_TWO = 128 << 23
+"""The bits of 2.0. They add 256 to a code, so kernels, which keep only its lowest 4 bits, leave them in."""
+
 
 def _quarters(values: Tensor) -> Tensor:
     return values.reshape(-1, QUARTER)
@@ -72,9 +75,9 @@ def _window_scales(scales: Tensor) -> Tensor:
 def _round(ratio: Tensor, noise: Tensor, scales: Tensor) -> Tensor:
     """Signed codes. The product comes last, so that no back end can fuse it into a sum."""
     unit = (scales << 16).view(torch.float32)
-    lifted = (ratio.abs() + torch.maximum(ratio.abs(), unit)) * (2 / unit)
-    codes = ((lifted.view(torch.int32) + (_quarters(noise) >> 16 << 6).int() + HALF_OFFSET) >> 22) & 7
-    return torch.where(ratio < 0, -codes, codes)
+    lifted = ((ratio.abs() + torch.maximum(ratio.abs(), unit)) * (2 / unit)).view(torch.int32) - _TWO
+    offsets = (_quarters(noise) >> 16 << 6).int() + HALF_OFFSET
+    return (torch.where(ratio < 0, -lifted, lifted) + offsets) >> 22
 
 
 def _expand(codes: Tensor, scales: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
-"""Comparisons of floats by their size. AVX-512 has one instruction for each, which LLVM never picks."""
+"""Operations on the sizes and signs of floats. x86 has instructions for them that LLVM never picks."""
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from leanstep.llvm.jit import HAS_AVX512
-from leanstep.llvm.vectors import F32, I16, I32, Value, builder, concatenate, maximum, minimum
+from leanstep.llvm import avx2
+from leanstep.llvm.jit import HAS_AVX512, USES_AVX2
+from leanstep.llvm.vectors import F32, I16, I32, Value, builder, concatenate, maximum, minimum, where
 
 _SMALLER_WITH_FIRST_SIGN = 0b0010
-_LARGER_WITH_FIRST_SIGN = 0b0011
 _LARGER_WITHOUT_SIGN = 0b1011
 _USUAL_ROUNDING = 4
 
@@ -33,12 +33,11 @@ def clamp_size(values: Value, limit: Value) -> Value:
     return minimum(limit, maximum(-limit, values))
 
 
-def raise_size(values: Value, least: Value) -> Value:
-    """`values`, or `least` with their sign where that is larger."""
-    if _has_instruction(values):
-        return _vrangeps(values, least, _LARGER_WITH_FIRST_SIGN)
-    bits = values.view(I32)
-    return (maximum(bits & 0x7FFFFFFF, least.view(I32)) | (bits & 0x80000000)).view(F32)
+def with_sign(numbers: Value, floats: Value) -> Value:
+    """Integers, negated where `floats` are negative. Where those are zero, the result may be zero."""
+    if USES_AVX2:
+        return avx2.pairwise("psign.d", I32, numbers, floats.view(I32))
+    return where(floats < 0, -numbers, numbers)
 
 
 def larger_size(first: Value, second: Value) -> Value:

@@ -24,6 +24,12 @@ def real(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_sign(numbers: tl.tensor, floats: tl.tensor) -> tl.tensor:
+    """Integers, negated where `floats` have their sign set. A product joins the next sum, unlike a choice."""
+    return numbers * ((bits_of(floats) >> 31) | 1)
+
+
+@triton.jit
 def opaque(power_of_two: tl.tensor) -> tl.tensor:
     """Return `power_of_two` as a run-time value.
 

@@ -1,10 +1,10 @@
 """`leanstep.codecs.minifloat` as vector code."""
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true
-from leanstep.backends.cpu.order import word
 from leanstep.codecs import minifloat
 from leanstep.codecs.base import LIMIT_BITS
 from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.sizes import with_sign
 from leanstep.llvm.vectors import F32, I32, Value, call, constant, maximum, minimum
 
 
@@ -52,7 +52,7 @@ class Minifloat(CodecEmitter):
             values = self.new_values.load(i, WIDE)
             size = abs(values) * self.inverse_unit
             lifted = maximum((size + 1).view(I32), (size + size).view(I32))
-            rounded = lifted + self.noise.at(i, WIDE).unsigned_shift(32 - self.new_shift)
-            sizes = self.order.pack_shifted(rounded, self.new_shift) - word(minifloat.ONE >> self.new_shift)
-            sign = self.order.pack_signs(values.view(I32)) >> 15
-            self.codes.store(i, self.order.to_bytes((sizes ^ sign) - sign, signed=True))
+            offsets = self.noise.at(i, WIDE).unsigned_shift(32 - self.new_shift)
+            rounded = with_sign(lifted - minifloat.ONE, values) + offsets
+            codes = self.order.pack_shifted(rounded, self.new_shift)
+            self.codes.store(i, self.order.to_bytes(codes, signed=True))

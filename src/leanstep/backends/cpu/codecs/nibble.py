@@ -12,7 +12,7 @@ from leanstep.codecs import nibble
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.sizes import larger_size, raise_size
+from leanstep.llvm.sizes import larger_size, with_sign
 from leanstep.llvm.vectors import (
     F32,
     I8,
@@ -169,15 +169,15 @@ class NibbleRelative(Nibbles):
         peak = _reduce(self.ratios, larger_size).view(F32)
         scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self._store_scales(scales)
-        self.units = ByQuarter((scales << 16).view(F32))
+        self.units = ByQuarter(scales << 16)
         self.factors = ByQuarter(2 / (scales << 16).view(F32))
 
     def finish(self) -> None:
         codes = Pointer.on_stack(I8, BLOCK)
         with self.vectors() as i:
             ratio = self.ratios.load(i, WIDE)
-            lifted = (ratio + raise_size(ratio, self.units.at(i))) * self.factors.at(i)
-            rounded = lifted.view(I32) + self.noise.centered(i, WIDE).unsigned_shift(10)
-            packed = self.order.pack_shifted(rounded, 22)
-            codes.store(i, self.order.to_bytes(maximum(packed, -packed) & 15))
+            raised = maximum(abs(ratio).view(I32), self.units.at(i)).view(F32)
+            lifted = (abs(ratio) + raised) * self.factors.at(i)
+            rounded = with_sign(lifted.view(I32), ratio) + self.noise.centered(i, WIDE).unsigned_shift(10)
+            codes.store(i, self.order.to_bytes(self.order.pack_shifted(rounded, 22) & 15))
         self._pack(codes)

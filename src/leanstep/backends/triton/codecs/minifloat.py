@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from leanstep.backends.triton.dither import noise
-from leanstep.backends.triton.floats import SIGN, bits_of, real
+from leanstep.backends.triton.floats import SIGN, bits_of, real, with_sign
 from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import minifloat
 
@@ -43,6 +43,7 @@ def write(
     scales = tl.maximum(((peak + (1 << shift) - 1) >> 23) - (128 >> width) + 2, width + 1) << 23
     size = tl.abs(values) * real(-scales + 2 * ONE)
     offsets = bits_of(noise(span, stream, PATH) >> (32 - shift).to(tl.uint32))
-    codes = (bits_of(tl.maximum(size + 1, 2 * size)) - ONE + offsets) >> shift
-    store_codes(slot, span, tl.where(values < 0, -codes, codes).to(tl.int8), scales | (width & 3), PATH)
+    lifted = bits_of(tl.maximum(size + 1, 2 * size)) - ONE
+    codes = (with_sign(lifted, values) + offsets) >> shift
+    store_codes(slot, span, codes.to(tl.int8), scales | (width & 3), PATH)
     return values

@@ -6,7 +6,7 @@ import triton.language as tl
 from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.triton.codecs.window import TINY_BITS, find_range, fit_window, offsets
 from leanstep.backends.triton.dither import lower_halves, noise
-from leanstep.backends.triton.floats import bits_of, real
+from leanstep.backends.triton.floats import bits_of, real, with_sign
 from leanstep.backends.triton.ptx import clamp_size, multiply_add_unless_zero
 from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load_tile, store_tile
 from leanstep.codecs import nibble
@@ -132,8 +132,7 @@ def write_relative(
     scales = tl.maximum((bits_of(peak * (1 / 6)) + ((1 << 18) - 1)) >> 18 << 2, LEAST_SCALE)
     unit = real(scales << 16)
     factor = tl.div_rn(tl.full(scales.shape, 2, tl.float32), unit)
-    lifted = (tl.abs(ratio) + tl.maximum(tl.abs(ratio), unit)) * factor
-    codes = (bits_of(lifted) + HALF_OFFSET + bits_of(_quarters(noise(span, stream, PATH)) >> 16) * 64) >> 22
-    sign = bits_of(ratio) >> 31
-    _store(slot, span, (codes ^ sign) - sign, scales, PATH)
+    lifted = bits_of((tl.abs(ratio) + tl.maximum(tl.abs(ratio), unit)) * factor)
+    added = bits_of(_quarters(noise(span, stream, PATH)) >> 16) * 64 + HALF_OFFSET
+    _store(slot, span, (with_sign(lifted, ratio) + added) >> 22, scales, PATH)
     return values
