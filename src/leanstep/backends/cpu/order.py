@@ -13,10 +13,21 @@ def word(number: Value | int) -> Value:
     return number.convert("trunc", I16) if isinstance(number, Value) else constant(number, I16)
 
 
+def _interleave_halves(values: Value) -> Value:
+    return values.pick(lane // 2 + lane % 2 * (values.lanes // 2) for lane in range(values.lanes))
+
+
+def _nibbles_by_halves(packed: Value) -> Value:
+    """With AVX2, from four registers of words to one. No value leaves its half of a register."""
+    codes = avx2.pack("packuswb", I8, packed)
+    weights = constant(0x1001, I16).spread(codes.lanes // 2).view(I8)
+    return avx2.pack("packuswb", I8, avx2.pairwise("pmadd.ub.sw", I16, codes, weights))
+
+
 class Order:
     """The order of memory.
 
-    The `pack` methods give words in whichever order is quickest. `to_words` or `to_bytes` undoes that.
+    The `pack` methods give words in whichever order is quickest. The `to_` methods undo that.
     """
 
     integer = I32
@@ -74,6 +85,13 @@ class Order:
         low = -128 if signed else 0
         return maximum(minimum(packed, low + 255), low).convert("trunc", I8)
 
+    def to_nibbles(self, packed: Value) -> Value:
+        """Of 64 words below 16. A byte holds two neighbours, the first in its lower half."""
+        if USES_AVX2:
+            return _interleave_halves(_nibbles_by_halves(packed).view(I32)).view(I8)
+        pairs = self.to_bytes(packed).view(I16)
+        return (pairs | (pairs >> 4)).convert("trunc", I8)
+
 
 class ByHalves(Order):
     """The order of memory, for AVX2, which packs each half of a register on its own.
@@ -95,7 +113,10 @@ class ByHalves(Order):
 
     def to_bytes(self, packed: Value, signed: bool = False) -> Value:
         fours = avx2.pack("packsswb" if signed else "packuswb", I8, packed).view(I32)
-        return fours.pick([0, 4, 1, 5, 2, 6, 3, 7]).view(I8)
+        return _interleave_halves(fours).view(I8)
+
+    def to_nibbles(self, packed: Value) -> Value:
+        return _interleave_halves(_nibbles_by_halves(packed).view(I16)).view(I8)
 
 
 class Paired(Order):

@@ -128,11 +128,11 @@ class CodecEmitter:
         """Find the scale. That is a long chain of single instructions, so other work should follow it."""
 
     @contextmanager
-    def vectors(self) -> Iterator[Value]:
-        """Loop over WIDE vectors. Memory would idle if only the rule's loop asked for it."""
-        with loop(0, BLOCK, WIDE) as i:
+    def vectors(self, lanes: int = WIDE) -> Iterator[Value]:
+        """Loop over the block's vectors. Memory would idle if only the rule's loop asked for it."""
+        with loop(0, BLOCK, lanes) as i:
             for array in self.upcoming:
-                array.prefetch(i + AHEAD, WIDE)
+                array.prefetch(i + AHEAD, lanes)
             yield i
 
     def finish(self) -> None:

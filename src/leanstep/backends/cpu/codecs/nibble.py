@@ -25,6 +25,7 @@ from leanstep.llvm.vectors import (
     concatenate,
     constant,
     either,
+    loop,
     maximum,
     minimum,
     when,
@@ -35,6 +36,8 @@ _HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
 
 _HALVES = [0, 1, 2, 3, 4, 6, 8, 12, -16, -12, -8, -6, -4, -3, -2, -1]
 """Twice the level of each relative code."""
+
+Combine = Callable[[Value, Value], Value]
 
 
 class ByQuarter:
@@ -48,15 +51,28 @@ class ByQuarter:
         return self._table.load(i >> (QUARTER.bit_length() - 1))
 
 
-def _reduce(block: Pointer, combine: Callable[[Value, Value], Value], offset: int = 0) -> Value:
-    """Reduce the bits of each quarter of a block of floats, less `offset`."""
-    quarters = (block.load(i, QUARTER).view(I32) - offset for i in range(0, BLOCK, QUARTER))
-    values = concatenate([quarter.fold(combine, LANES // 2) for quarter in quarters])
-    while values.lanes > 4:
-        half = values.lanes // 8
-        lower = [k for k in range(values.lanes) if k // half % 2 == 0]
-        values = combine(values.pick(lower), values.pick(k + half for k in lower))
-    return values
+def _reduce(block: Pointer, *combines: Combine, offset: int = 0) -> list[Value]:
+    """Reduce the bits of each quarter of a block of floats, less `offset`, in each of these ways."""
+    folds = [Pointer.on_stack(I32, 2 * LANES) for _ in combines]
+    with loop(0, 4) as quarter:  # unrolled, it would not fit the registers
+        bits = block.load(quarter * QUARTER, QUARTER).view(I32) - offset
+        for fold, combine in zip(folds, combines, strict=True):
+            fold.store(quarter * (LANES // 2), bits.fold(combine, LANES // 2))
+    return [_to_four_lanes(x.load(0, 2 * LANES), combine) for x, combine in zip(folds, combines, strict=True)]
+
+
+def _merge(first: Value, second: Value, combine: Combine, run: int) -> Value:
+    """Halve each four lanes of two vectors, and interleave the results in runs of 1 or 2."""
+    other = first.lanes
+    lower = (0, other, 1, other + 1) if run == 1 else (0, 1, other, other + 1)
+    lanes = [start + lane for start in range(0, first.lanes, 4) for lane in lower]
+    return combine(first.pick(lanes, second), first.pick((lane + 2 for lane in lanes), second))
+
+
+def _to_four_lanes(values: Value, combine: Combine) -> Value:
+    """Reduce each quarter of the lanes. Only the last shuffles leave their 16 bytes, which is slow."""
+    a, b, c, d = (quarter.fold(combine, LANES // 2) for quarter in values.split(values.lanes // 4))
+    return _merge(_merge(a, b, combine, 1), _merge(c, d, combine, 1), combine, 2).fold(combine, 4)
 
 
 class Nibbles(CodecEmitter):
@@ -78,11 +94,11 @@ class Nibbles(CodecEmitter):
             unpacked.store(i, translate(((pairs | (pairs << 4)) & 0x0F0F).view(I8)))
         return unpacked
 
-    def _pack(self, unpacked: Pointer) -> None:
-        """Store the block's codes, from a byte for each."""
-        for i in range(0, BLOCK, 2 * WIDE):
-            pairs = unpacked.load(i, 2 * WIDE).view(I16)
-            self.codes.store(i // 2, (pairs | (pairs >> 4)).convert("trunc", I8))
+    def _store(self, encode: Callable[[Value], Value]) -> None:
+        """Store the block's codes. `encode` gives the packed words of the WIDE elements from an index."""
+        with self.vectors(QUARTER) as i:
+            packed = concatenate([encode(i | first) for first in range(0, QUARTER, WIDE)])
+            self.codes.store(i >> 1, self.order.to_nibbles(packed))
 
 
 class NibbleWindow(Nibbles):
@@ -110,8 +126,7 @@ class NibbleWindow(Nibbles):
         return where(is_zero, 0.0, self.decode_plain(i, reference))
 
     def finish_scan(self) -> Value:
-        self.tops.value = _reduce(self.new_values, maximum)
-        self.lows.value = _reduce(self.new_values, minimum)
+        self.tops.value, self.lows.value = _reduce(self.new_values, maximum, minimum)
         return ((self.tops.value > LIMIT_BITS) | (self.lows.value < 0)).any()  # NaN has either sign
 
     def plan(self) -> None:
@@ -120,7 +135,7 @@ class NibbleWindow(Nibbles):
         base, shift = map(Variable, fit_window(nibble.WINDOW, top, self.lows.value))
         with when(~is_usual):
             # Zero and denormals wrap around, out of the way.
-            low = _reduce(self.new_values, partial(call, "umin"), TINY_BITS) + TINY_BITS
+            low = _reduce(self.new_values, partial(call, "umin"), offset=TINY_BITS)[0] + TINY_BITS
             extremes = (where(top < TINY_BITS, 0, extreme) for extreme in (top, minimum(low, top)))
             base.value, shift.value = fit_window(nibble.WINDOW, *extremes)
         self._store_scales((base.value >> 16) + shift.value - nibble.WINDOW.finest)
@@ -133,23 +148,26 @@ class NibbleWindow(Nibbles):
     def _offsets(self, i: Value) -> Value:
         return maximum(self.noise.at(i, WIDE).unsigned_shift(self.noise_shifts.at(i)), self.least.at(i))
 
+    def _encode_fitting(self, i: Value) -> Value:
+        rounded = self.new_values.load(i, WIDE).view(I32) + self._offsets(i)
+        self.on_stored(i, rounded.view(F32))
+        return self.order.pack_shifted(rounded, self.shifts.at(i)) - word(self.bases.at(i))
+
+    def _encode(self, i: Value) -> Value:
+        base = self.bases.at(i)
+        shift = self.shifts.at(i)
+        bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
+        points = maximum((bits + self._offsets(i)) >> shift, base + 1)
+        is_positive = bits >= TINY_BITS
+        self.on_stored(i, where(is_positive, points << shift, 0).view(F32))
+        return self.order.pack(where(is_positive, points - base, 0))
+
     def finish(self) -> None:
-        codes = Pointer.on_stack(I8, BLOCK)
         with either(self.fits) as (usually, otherwise):
-            with usually, self.vectors() as i:
-                rounded = self.new_values.load(i, WIDE).view(I32) + self._offsets(i)
-                packed = self.order.pack_shifted(rounded, self.shifts.at(i)) - word(self.bases.at(i))
-                codes.store(i, self.order.to_bytes(packed))
-                self.on_stored(i, rounded.view(F32))
-            with otherwise, self.vectors() as i:
-                base = self.bases.at(i)
-                shift = self.shifts.at(i)
-                bits = minimum(self.new_values.load(i, WIDE).view(I32), _HIGHEST_BITS)
-                points = maximum((bits + self._offsets(i)) >> shift, base + 1)
-                is_positive = bits >= TINY_BITS
-                codes.store(i, self.order.to_bytes(self.order.pack(where(is_positive, points - base, 0))))
-                self.on_stored(i, where(is_positive, points << shift, 0).view(F32))
-        self._pack(codes)
+            with usually:
+                self._store(self._encode_fitting)
+            with otherwise:
+                self._store(self._encode)
 
 
 class NibbleRelative(Nibbles):
@@ -157,27 +175,31 @@ class NibbleRelative(Nibbles):
         self.halves = self._unpack(lambda codes: codes.look_up(_HALVES))
         self.half_units = ByQuarter((maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16)
         self.ratios = Pointer.on_stack(F32, BLOCK)
+        self.peaks = Pointer.on_stack(I32, BLOCK // 4)
+        """The largest sizes in each four registers of `ratios`."""
 
     def decode(self, i: Value, reference: Value) -> Value:
         halves = self.order.extend(self.halves.load(i, LANES), "sext")
         return halves.convert("sitofp", F32) * scaled_root(reference, self.half_units.at(i))
 
     def reference(self, i: Value, stored: Value) -> None:
-        self.ratios.store(i, self.new_values.load(i, stored.lanes) * inverse_root(stored))
+        ratio = self.new_values.load(i, WIDE) * inverse_root(stored)
+        self.ratios.store(i, ratio)
+        self.peaks.store(i >> 2, ratio.view(I32).fold(larger_size, WIDE // 4))
 
     def plan(self) -> None:
-        peak = _reduce(self.ratios, larger_size).view(F32)
+        peak = _to_four_lanes(self.peaks.load(0, BLOCK // 4), maximum).view(F32)
         scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self._store_scales(scales)
         self.units = ByQuarter(scales << 16)
         self.factors = ByQuarter(2 / (scales << 16).view(F32))
 
+    def _encode(self, i: Value) -> Value:
+        ratio = self.ratios.load(i, WIDE)
+        raised = maximum(abs(ratio).view(I32), self.units.at(i)).view(F32)
+        lifted = (abs(ratio) + raised) * self.factors.at(i)
+        rounded = with_sign(lifted.view(I32), ratio) + self.noise.centered(i, WIDE).unsigned_shift(10)
+        return self.order.pack_shifted(rounded, 22) & 15
+
     def finish(self) -> None:
-        codes = Pointer.on_stack(I8, BLOCK)
-        with self.vectors() as i:
-            ratio = self.ratios.load(i, WIDE)
-            raised = maximum(abs(ratio).view(I32), self.units.at(i)).view(F32)
-            lifted = (abs(ratio) + raised) * self.factors.at(i)
-            rounded = with_sign(lifted.view(I32), ratio) + self.noise.centered(i, WIDE).unsigned_shift(10)
-            codes.store(i, self.order.to_bytes(self.order.pack_shifted(rounded, 22) & 15))
-        self._pack(codes)
+        self._store(self._encode)
