@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from leanstep.llvm.vectors import BYTES, I16, I32, I64, Pointer, Value, loop, maximum, minimum, where
+from leanstep.llvm.vectors import BYTES, I16, I32, Pointer, Value, loop, maximum, minimum
 
 _TILE = 8
 """So many channels at so many places are transposed in registers."""
@@ -37,51 +37,46 @@ def _transpose(rows: list[Value]) -> list[Value]:
     return rows if within == _TILE else rows[::2] + rows[1::2]
 
 
-def _copy_tiles(
-    memory: Pointer, ordered: Pointer, shape: Pointer, low: Value, high: Value, back: bool
-) -> None:
-    """Of one filter, the channels from `low` to `high` at all places that fill a tile."""
-    channels, area = map(shape.load, range(2))
-    with loop(0, area & -_TILE, _TILE) as place, loop(low, high, _TILE) as channel:
-        here = [memory + ((place + k) * channels + channel) for k in range(_TILE)]
-        there = [ordered + ((channel + k) * area + place) for k in range(_TILE)]
-        sources, targets = (there, here) if back else (here, there)
-        for target, row in zip(targets, _transpose([x.load(0, _TILE) for x in sources]), strict=True):
-            target.store(0, row)
+def _copy_tile(memory: Pointer, ordered: Pointer, channels: Value, area: Value, back: bool) -> None:
+    here = [memory + k * channels for k in range(_TILE)]
+    there = [ordered + k * area for k in range(_TILE)]
+    sources, targets = (there, here) if back else (here, there)
+    for target, row in zip(targets, _transpose([x.load(0, _TILE) for x in sources]), strict=True):
+        target.store(0, row)
 
 
-def _copy_run(run: Pointer, spread: Pointer, area: Value, low: Value, high: Value, back: bool) -> None:
-    """Of one filter at one place, the channels from `low` to `high`."""
-    middle = low + ((high - low) & -_TILE)
-    for begin, end, count in ((low, middle, _TILE), (middle, high, 1)):
-        with loop(begin, end, count) as channel:
-            here = run + channel
-            there = spread + channel * area
-            for k in range(count):
-                if back:
-                    here.store(k, there.load(area * k))
-                else:
-                    there.store(area * k, here.load(k))
+def _copy_run(memory: Pointer, ordered: Pointer, area: Value, count: int, back: bool) -> None:
+    """So many channels at one place."""
+    for k in range(count):
+        if back:
+            memory.store(k, ordered.load(area * k))
+        else:
+            ordered.store(area * k, memory.load(k))
 
 
 def _copy(memory: Pointer, ordered: Pointer, shape: Pointer, start: Value, stop: Value, back: bool) -> None:
+    """Of each filter, copy whole channels in tiles, and those that are left at its ends one by one."""
     channels, area = map(shape.load, range(2))
     size = channels * area
+
+    def at(channel: Value, place: Value) -> tuple[Pointer, Pointer]:
+        return memory + (first + place * channels + channel), ordered + (first + channel * area + place)
+
     with loop(start / size * size, stop, size) as first:
         begin = maximum(start - first, 0)
         end = minimum(stop - first, size)
         tiles_begin = (begin + area - 1) / area
         tiles_end = tiles_begin + (maximum(end / area - tiles_begin, 0) & -_TILE)
-        _copy_tiles(memory + first, ordered + first, shape, tiles_begin, tiles_end, back)
-        tiled_places = where(tiles_begin < tiles_end, area & -_TILE, 0)
-        edges = [(x / area, x - x / area * area) for x in (begin, end)]
-        with loop(0, area) as place:
-            low, high = (channel + (place < rest).convert("zext", I64) for channel, rest in edges)
-            is_tiled = place < tiled_places
-            skipped = [where(is_tiled, x, high) for x in (tiles_begin, tiles_end)]
-            with loop(0, is_tiled.convert("zext", I64) + 1) as side:
-                span = where(side == 0, low, skipped[1]), where(side == 0, skipped[0], high)
-                _copy_run(memory + (first + place * channels), ordered + (first + place), area, *span, back)
+        with loop(0, area & -_TILE, _TILE) as place, loop(tiles_begin, tiles_end, _TILE) as channel:
+            _copy_tile(*at(channel, place), channels, area, back)
+        with loop(area & -_TILE, area) as place, loop(tiles_begin, tiles_end, _TILE) as channel:
+            _copy_run(*at(channel, place), area, _TILE, back)
+        for low, high in ((begin / area, tiles_begin), (tiles_end, (end + area - 1) / area)):
+            with (
+                loop(low, high) as channel,
+                loop(maximum(begin - channel * area, 0), minimum(end - channel * area, area)) as place,
+            ):
+                _copy_run(*at(channel, place), area, 1, back)
 
 
 @contextmanager
