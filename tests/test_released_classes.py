@@ -29,15 +29,22 @@ def from_checkpoint(name, sample):
     return optimizer
 
 
-def lion_ties(sample):
-    """Where the second step takes the sign of a sum that one code of the momentum can turn."""
+def with_exact_signs(sample):
+    """Lion's next weights. That release's rounding turned one sign, so take that weight from float64."""
     params = [weights.clone() for weights in sample["weights"]]
-    give_grads(params, 3)
-    momentum = 0.99 * flat(x["exp_avg"] for x in sample["moments"]) + 0.01 * flat(x.grad for x in params)
-    give_grads(params, 4)
-    ties = (0.9 * momentum + 0.1 * flat(x.grad for x in params)).abs() < momentum.abs() / 64
-    assert ties.sum() <= 2
-    return ties
+    group = sample["state_dict"]["param_groups"][0]
+    beta1, beta2 = group["betas"]
+    exact = flat(params).double()
+    momentum = flat(x["exp_avg"] for x in sample["moments"]).double()
+    for step in (3, 4):
+        give_grads(params, step)
+        grad = flat(x.grad for x in params).double()
+        exact -= group["lr"] * (grad.lerp(momentum, beta1).sign() + group["weight_decay"] * exact)
+        momentum = grad.lerp(momentum, beta2)
+    saved = flat(sample["next_weights"])
+    turned = (saved - exact).abs() > group["lr"] + 2 * torch.finfo(torch.bfloat16).eps * exact.abs()
+    assert turned.sum() == 1
+    return torch.where(turned, exact.to(saved.dtype), saved)
 
 
 @pytest.mark.parametrize("way", ["pickle", "checkpoint"])
@@ -52,7 +59,7 @@ def test_it_opens_whole_and_takes_the_same_steps(name, release, way):
         # The rounding noise is not that release's. It moves the state a little, and a weight by a gap or two.
         actual, expected, start = map(flat, (params, sample["next_weights"], sample["weights"]))
         if "Lion" in name:
-            expected = torch.where(lion_ties(sample), actual, expected)
+            expected = with_exact_signs(sample)
         gaps = 2 * torch.finfo(params[0].dtype).eps * expected.abs()
         assert ((actual - expected).abs() - gaps).clamp(min=0).norm() < 0.05 * (expected - start).norm()
     else:

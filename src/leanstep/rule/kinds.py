@@ -45,7 +45,7 @@ class Momentum(Slot):
 
 
 class SensitiveMomentum(Momentum):
-    """One whose update has much rounding error already, so it keeps the dither that has the least."""
+    """One that takes the dither with the least error. Unlike SGD's, its weights do not resonate with that."""
 
     takes_spread_rates = False
 
