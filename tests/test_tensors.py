@@ -1,6 +1,8 @@
 """Awkward tensors, and tensors that change between steps."""
 
 import gc
+import math
+import random
 import sys
 import weakref
 
@@ -79,6 +81,22 @@ def test_channels_last_weights_and_gradients_step_in_place_on_the_cpu(dtype, opt
             optimizer.step()
     assert_same_run(optimizer, expected)
     assert not params[0].is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pieces_may_cut_channels_last_filters_anywhere(dtype):
+    generator = random.Random(0)
+    filters = [[generator.randint(1, most) for most in (150, 9, 9)] for _ in range(60)]
+    plain = make_params([(50_000 // math.prod(shape) + 1, *shape) for shape in filters], dtype)
+    params = [torch.nn.Parameter(channels_last(x.detach().clone())) for x in plain]
+    expected, optimizer = (leanstep.AdamW(x, 0.1, backend="numba") for x in (plain, params))
+    for step in range(2):
+        give_grads(plain, step)
+        for param, twin in zip(params, plain, strict=True):
+            param.grad = channels_last(twin.grad)
+        expected.step()
+        optimizer.step()
+    assert_same_run(optimizer, expected)
 
 
 def test_empty_and_scalar_tensors_and_strides_on_an_axis_of_one(target):
