@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import sys
+import types
 import weakref
 
 import pytest
@@ -232,6 +233,21 @@ def test_a_digest_finds_the_gradients_and_counts_the_writes_to_state():
     digest = load_tensor_digest()(Tensors(grads, grads, states))
     assert list(digest.grad_addresses) == [grad.data_ptr() for grad in grads]
     assert digest.writes == 3 * len(grads)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the digest may be missing")
+def test_a_digest_keeps_states_of_any_length_apart_and_reads_no_other_object():
+    params = [torch.ones(3) for _ in range(40)]
+    states = [{key: torch.ones(2) for key in range(k % 7 * 5)} for k in range(40)]
+
+    def digest(states):
+        return load_tensor_digest()(Tensors(params[: len(states)], params[: len(states)], states))
+
+    alone = [load_tensor_digest()(Tensors([p], [p], [x])).facts for p, x in zip(params, states, strict=True)]
+    assert digest(states).facts == b"".join(alone)
+    for other in (None, 5, object(), [], types.MappingProxyType({})):
+        assert digest([*states[:-1], other]) is None
+        assert digest([*states[:-1], {"a": other}]) is None
 
 
 @pytest.mark.parametrize("keeps", [False, True])

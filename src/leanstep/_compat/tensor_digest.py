@@ -26,90 +26,141 @@ from leanstep.llvm.vectors import (
     call_address,
     constant,
     loop,
+    minimum,
     repeat_while,
     when,
     where,
 )
 
-# The job: three lists and their length, a count of oddities and one of writes. Then three Python types, a C++
-# class and two of Python's functions. Then a digest for each parameter, and the address of each gradient.
-_PARAMS, _GRADS, _STATES, _COUNT, _ODD, _WRITES = range(6)
-_TENSOR, _PARAMETER, _DICT, _DENSE, _GET_ITEM, _NEXT_ITEM, _RESULTS = range(6, 13)
+# The job: three lists and their length, the number of tensors in them, a count of oddities and one of writes.
+# Then two Python types, a C++ class and two of Python's functions. Then a digest for each parameter, the
+# address of each gradient, and room for a `_Queue`.
+_PARAMS, _GRADS, _STATES, _COUNT, _TOTAL, _ODD, _WRITES = range(7)
+_TENSOR, _PARAMETER, _DENSE, _GET_ITEM, _NEXT_ITEM, _RESULTS = range(7, 13)
 
 _KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bits8
 _ODD_FACTOR = 0x9E3779B97F4A7C15
 _ZERO = array("q", [0])
+_AHEAD = 6
+"""So many tensors lie between fetching a part of a tensor and reading it."""
+
+
+def _is_plain(job: Pointer, tensor: Pointer) -> Value:
+    kind = tensor.load(memory.TYPE)
+    return (kind == job.load(_TENSOR)) | (kind == job.load(_PARAMETER))
+
+
+class _Queue:
+    """Each parameter, its gradient and its state, end to end.
+
+    Forward and backward leave none of these objects in the cache. In a queue they can be prefetched.
+    """
+
+    def __init__(self, job: Pointer) -> None:
+        self.job = job
+        self.ends = job + _RESULTS + 2 * job.load(_COUNT)
+        """For each parameter, the place after its state."""
+        self.keys = self.ends + job.load(_COUNT)
+        self.tensors = self.keys + job.load(_TOTAL)
+        self.length = Variable(constant(0, I64))
+        with loop(0, job.load(_COUNT)) as k:
+            self._append(constant(0, I64), self._item(_PARAMS, k))
+            self._append(constant(0, I64), self._item(_GRADS, k))
+            self._append_state(self._item(_STATES, k))
+            self.ends.store(k, self.length.value)
+
+    def _item(self, role: int, k: Value) -> Value:
+        return call_address(self.job.load(_GET_ITEM), I64, self.job.load(role), k)
+
+    def _append(self, key: Value, tensor: Value) -> None:
+        with when(self.length.value < self.job.load(_TOTAL), True):  # another thread may have added state
+            self.keys.store(self.length.value, key)
+            self.tensors.store(self.length.value, tensor)
+        self.length.value += 1
+
+    def _append_state(self, state: Value) -> None:
+        cursor = Pointer.on_stack(I64, 3)  # the position, the key and the value
+        cursor.store(0, constant(0, I64))
+        places = [(cursor + k).address for k in range(3)]
+        with repeat_while(lambda: call_address(self.job.load(_NEXT_ITEM), I32, state, *places) != 0):
+            self._append(cursor.load(1), cursor.load(2))
+
+    def prefetch(self, place: Value, rank: int) -> None:
+        """A far tensor's object, a nearer one's TensorImpl, and the nearest one's storage and counter."""
+        places = (minimum(place + k * _AHEAD, self.length.value - 1) for k in (3, 2, 1))
+        far, nearer, nearest = (Pointer(self.tensors.load(k), I64) for k in places)
+        far.prefetch(constant(memory.TYPE, I64), 1)
+        with when(_is_plain(self.job, nearer), True):
+            impl = Pointer(nearer.load(memory.IMPL), I64)
+            for word in (*range(0, rank + memory.KEYS, 8), rank + memory.KEYS):  # every cache line
+                impl.prefetch(constant(word, I64), 1)
+        with when(_is_plain(self.job, nearest), True):
+            impl = Pointer(nearest.load(memory.IMPL), I64)
+            for word in (memory.DATA, memory.NBYTES):
+                Pointer(impl.load(memory.STORAGE), I64).prefetch(constant(word, I64), 1)
+            Pointer(impl.load(memory.COUNTER), I64).prefetch(constant(memory.WRITES, I64), 1)
+
+
+def _storage_facts(storage: Pointer, may_move: bool) -> list[Value]:
+    if may_move:
+        return [storage.load(memory.NBYTES), (storage.load(memory.DATA) == 0).convert("zext", I64)]
+    return list(map(storage.load, (memory.NBYTES, memory.DATA, memory.DELETER)))
+
+
+def _view_facts(facts: Pointer) -> list[Value]:
+    rank = facts.load(0)
+    is_inline = rank <= memory.INLINE_AXES
+    sizes = Pointer(where(is_inline, (facts + memory.SIZES).address, facts.load(memory.SIZES)), I64)
+    strides = sizes + where(is_inline, memory.INLINE_AXES, rank)
+    axes = Variable(rank)
+    with loop(0, rank) as axis:
+        axes.value = _folded(axes.value, sizes.load(axis), strides.load(axis))
+    kind = facts.load(memory.KIND) & memory.KIND_MASK
+    return [axes.value, kind, facts.load(memory.KEYS), facts.load(memory.OFFSET)]
+
+
+def _folded(digest: Value, *facts: Value) -> Value:
+    """Each part of this is one-to-one, so a change in a single fact always shows."""
+    weighted = (fact * pow(_ODD_FACTOR, k + 2, 1 << 64) for k, fact in enumerate(facts))
+    mixed = sum(weighted, digest * _ODD_FACTOR)
+    return mixed ^ mixed.unsigned_shift(32)
 
 
 class _Walk:
     """Emits the reads, and folds what they find into one number for each parameter."""
 
-    def __init__(self, job: Pointer, rank: int, anywhere: bool) -> None:
+    def __init__(self, job: Pointer, queue: _Queue, rank: int) -> None:
         self.job = job
+        self.queue = queue
         self.rank = rank
-        self.anywhere = anywhere
         self.digest = Variable(constant(0, I64))
         self.odd = Variable(constant(0, I64))
         self.writes = Variable(constant(0, I64))
-
-    def item(self, role: int, k: Value) -> Value:
-        return call_address(self.job.load(_GET_ITEM), I64, self.job.load(role), k)
-
-    def note(self, *facts: Value) -> None:
-        """Each part of this is one-to-one, so a change in a single fact always shows."""
-        weighted = (fact * pow(_ODD_FACTOR, k + 2, 1 << 64) for k, fact in enumerate(facts))
-        mixed = sum(weighted, self.digest.value * _ODD_FACTOR)
-        self.digest.value = mixed ^ mixed.unsigned_shift(32)
 
     def expect(self, condition: Value) -> Value:
         self.odd.value |= (~condition).convert("zext", I64)
         return condition
 
-    def tensor(self, tensor: Value, may_move: bool, then: Callable[[Pointer], None] | None = None) -> None:
-        """Describe a plain tensor, and pass its TensorImpl on."""
-        kind = Pointer(tensor, I64).load(memory.TYPE)
-        with when(self.expect((kind == self.job.load(_TENSOR)) | (kind == self.job.load(_PARAMETER))), True):
-            impl = Pointer(Pointer(tensor, I64).load(memory.IMPL), I64)
+    def tensor(
+        self, place: Value, may_move: bool, then: Callable[[Pointer], None] | None = None, *more: Value
+    ) -> None:
+        """Describe a plain tensor in the queue, with `more` facts, and pass its TensorImpl on."""
+        self.queue.prefetch(place, self.rank)
+        tensor = Pointer(self.queue.tensors.load(place), I64)
+        with when(self.expect(_is_plain(self.job, tensor)), True):
+            impl = Pointer(tensor.load(memory.IMPL), I64)
             is_dense = (impl.load(memory.CLASS) == self.job.load(_DENSE)) & (impl.load(memory.STORAGE) != 0)
             with when(self.expect(is_dense), True):
-                self.storage(Pointer(impl.load(memory.STORAGE), I64), may_move)
-                self.view(impl + self.rank)
+                storage = Pointer(impl.load(memory.STORAGE), I64)
+                facts = *_storage_facts(storage, may_move), *_view_facts(impl + self.rank), *more
+                self.digest.value = _folded(self.digest.value, *facts)
                 if then:
                     then(impl)
-
-    def storage(self, storage: Pointer, may_move: bool) -> None:
-        if may_move:
-            self.note(storage.load(memory.NBYTES), (storage.load(memory.DATA) == 0).convert("zext", I64))
-        else:
-            self.note(*map(storage.load, (memory.NBYTES, memory.DATA, memory.DELETER)))
-
-    def view(self, facts: Pointer) -> None:
-        rank = facts.load(0)
-        kind = facts.load(memory.KIND) & memory.KIND_MASK
-        self.note(rank, kind, facts.load(memory.KEYS), facts.load(memory.OFFSET))
-        is_inline = rank <= memory.INLINE_AXES
-        sizes = Pointer(where(is_inline, (facts + memory.SIZES).address, facts.load(memory.SIZES)), I64)
-        strides = sizes + where(is_inline, memory.INLINE_AXES, rank)
-        with loop(0, rank) as axis:
-            self.note(sizes.load(axis), strides.load(axis))
 
     def count_writes(self, impl: Pointer) -> None:
         with when(impl.load(memory.COUNTER) != 0, True):
             counter = Pointer(impl.load(memory.COUNTER) + 8 * memory.WRITES, I32)
             self.writes.value += counter.load(0).convert("zext", I64)
-
-    def state(self, state: Value) -> None:
-        cursor = Pointer.on_stack(I64, 3)  # the position, the key and the value
-        cursor.store(0, constant(0, I64))
-        places = [(cursor + k).address for k in range(3)]
-        with (
-            when(self.expect(Pointer(state, I64).load(memory.TYPE) == self.job.load(_DICT)), True),
-            repeat_while(lambda: call_address(self.job.load(_NEXT_ITEM), I32, state, *places) != 0),
-        ):
-            self.note(cursor.load(1))
-            if not self.anywhere:  # Python looks at any other object, which may be a view of the same memory
-                self.note(cursor.load(2))
-            self.tensor(cursor.load(2), self.anywhere, self.count_writes)
 
 
 def _store_address(rank: int, itemsizes: Sequence[tuple[int, int]], result: Pointer, impl: Pointer) -> None:
@@ -121,17 +172,22 @@ def _store_address(rank: int, itemsizes: Sequence[tuple[int, int]], result: Poin
 
 
 def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, job: Pointer) -> None:
-    walk = _Walk(job, rank, anywhere)
+    queue = _Queue(job)
+    walk = _Walk(job, queue, rank)
     digests = job + _RESULTS
     addresses = digests + job.load(_COUNT)
-    with loop(0, job.load(_COUNT)) as k:
+    first = Variable(constant(0, I64))
+    is_whole = walk.expect(queue.length.value == job.load(_TOTAL))
+    with when(is_whole, True), loop(0, job.load(_COUNT)) as k:
         walk.digest.value = constant(0, I64)
-        walk.tensor(walk.item(_PARAMS, k), anywhere)
-        walk.tensor(
-            walk.item(_GRADS, k), True, functools.partial(_store_address, rank, itemsizes, addresses + k)
-        )
-        walk.state(walk.item(_STATES, k))
+        walk.tensor(first.value, anywhere)
+        walk.tensor(first.value + 1, True, functools.partial(_store_address, rank, itemsizes, addresses + k))
+        with loop(first.value + 2, queue.ends.load(k)) as place:
+            # Python looks at any other object, which may be a view of the same memory.
+            identity = [] if anywhere else [queue.tensors.load(place)]
+            walk.tensor(place, anywhere, walk.count_writes, queue.keys.load(place), *identity)
         digests.store(k, walk.digest.value)
+        first.value = queue.ends.load(k)
     job.store(_ODD, walk.odd.value)
     job.store(_WRITES, walk.writes.value)
 
@@ -146,7 +202,7 @@ def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] 
     describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(compiled.address)  # this kind keeps the GIL
     functions = ctypes.pythonapi.PyList_GetItem, ctypes.pythonapi.PyDict_Next
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    types = map(id, (Tensor, torch.nn.Parameter, dict))
+    types = map(id, (Tensor, torch.nn.Parameter))
     return describe, _ZERO * _TENSOR + array("q", [*types, places.dense_class, *addresses])
 
 
@@ -165,13 +221,18 @@ def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> D
         return None
     describe, constants = loaded
     params, grads, states = map(list, tensors)
+    if set(map(type, states)) - {dict}:
+        return None
     count = len(params)
-    job = constants + _ZERO * (2 * count)
+    total = 2 * count + sum(map(len, states))
+    job = constants + _ZERO * (3 * count + 2 * total)
     job[_PARAMS] = id(params)
     job[_GRADS] = id(grads)
     job[_STATES] = id(states)
     job[_COUNT] = count
+    job[_TOTAL] = total
     describe(job.buffer_info()[0])
     if job[_ODD]:
         return None
-    return Digest(job[_RESULTS : _RESULTS + count].tobytes(), job[_WRITES], job[_RESULTS + count :])
+    addresses = _RESULTS + count
+    return Digest(job[_RESULTS:addresses].tobytes(), job[_WRITES], job[addresses : addresses + count])
