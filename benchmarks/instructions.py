@@ -91,11 +91,12 @@ def count(dtype: torch.dtype, bits: int) -> list[str]:
     return [f"{per_element(lines):.1f}", registers, spills, f"{executed[1] / executed[0]:.2f}"]
 
 
-def host_seconds(grouped: bool) -> float:
+def host_seconds(grouped: bool, is_cold: bool) -> float:
     """A step of 448 tensors with moved gradients and a new learning rate, whose launches run nothing."""
     params = [torch.nn.Parameter(torch.randn(4096)) for _ in range(448)]
     grads = [list(map(torch.randn_like, params)) for _ in range(2)]
     optimizer = leanstep.AdamW([{"params": [x]} for x in params] if grouped else params, backend="triton")
+    activations = torch.zeros(1 << 25 if is_cold else 0)  # writing them empties the caches
     times = []
     data_ptr = torch.Tensor.data_ptr
     addresses_of = Inputs.addresses_of
@@ -110,6 +111,7 @@ def host_seconds(grouped: bool) -> float:
                 param.grad = grad
             for group in optimizer.param_groups:
                 group["lr"] = 1 / (1000 + step)
+            activations.add_(1)
             start = time.perf_counter()
             optimizer.step()
             times.append(time.perf_counter() - start)
@@ -123,9 +125,9 @@ def main() -> None:
     print_header(f"AdamW on sm_90, Triton {triton.__version__}", "weights", "bits", *columns)
     for dtype, bits in [(torch.bfloat16, 8), (torch.float32, 8), (torch.bfloat16, 4)]:
         print_row([dtype, bits, *count(dtype, bits)])
-    print_header("Host time for 448 tensors", "groups", "ms")
+    print_header("Host time for 448 tensors", "groups", "ms", "ms, with empty caches")
     for groups in (1, 448):
-        print_row([groups, f"{host_seconds(groups > 1) * 1e3:.2f}"])
+        print_row([groups, *(f"{host_seconds(groups > 1, is_cold) * 1e3:.2f}" for is_cold in (False, True))])
 
 
 if __name__ == "__main__":
