@@ -1,6 +1,7 @@
 """The fast back ends against the torch reference, one step at a time."""
 
 import random
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -178,15 +179,42 @@ def test_gradients_may_have_another_dtype_than_the_weights(target):
     assert_same_run(optimizer, expected)
 
 
+@contextmanager
+def thread_count(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_on_threads(threads, cls, **options):
+    """With enough pieces for a thread to claim several at a time."""
+    with thread_count(threads):
+        return train(cls(make_params([(1500, 1001), (5,), (40000,)]), **options), 3)
+
+
 @pytest.mark.parametrize("pool", ["openmp", "python"])
 def test_the_number_of_threads_changes_nothing(pool, monkeypatch):
     if pool == "python":
         monkeypatch.setattr("leanstep.llvm.threads._openmp", None)
-    runs, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            runs.append(train(leanstep.AdamW(make_params([(300, 1001), (5,), (40000,)]), max_grad_norm=1), 3))
-    finally:
-        torch.set_num_threads(before)
-    assert_same_run(*runs)
+    assert_same_run(*(run_on_threads(n, leanstep.AdamW, max_grad_norm=1) for n in (1, 3)))
+
+
+@pytest.mark.parametrize("cls", [leanstep.Adafactor, leanstep.SM3])
+def test_the_number_of_threads_changes_no_row_or_column(cls):
+    assert_same_run(*(run_on_threads(n, cls) for n in (1, 3)))
+
+
+def test_threads_claim_each_piece_once():
+    """SGD's step shows a piece that was left out or stepped twice."""
+    sizes = [32768 * count + 7 * count for count in (1, 70, 2, 0, 3, 130, 1)]
+    params = [torch.nn.Parameter(torch.zeros(size)) for size in sizes]
+    optimizer = leanstep.SGD(params, lr=1, backend="numba")
+    for param in params:
+        param.grad = torch.ones_like(param)
+    for steps, threads in enumerate((1, 2, 3, 7, 64), 1):
+        with thread_count(threads):
+            optimizer.step()
+        assert all((param == -steps).all() for param in params)

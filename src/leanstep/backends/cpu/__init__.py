@@ -14,6 +14,7 @@ from leanstep.backends import factors, operands
 from leanstep.backends.base import FIRST, SIZE, Inputs, KernelSpec, Tensors, accumulation, build_table
 from leanstep.backends.cpu import channels_last, factored, gradient, job, kernels, lines, segments
 from leanstep.backends.cpu import entries as entries
+from leanstep.backends.cpu.pieces import piece_size
 from leanstep.llvm import threads
 from leanstep.llvm.jit import CONVERTS_FLOAT16, LANES, compile_function
 
@@ -59,8 +60,8 @@ def prepare_sparse(spec: KernelSpec, tensors: Tensors) -> "SegmentRunner":
 
 def accumulate(codes: Tensor, grad: Tensor, step: Tensor, writes: int) -> None:
     addresses = codes.data_ptr(), grad.data_ptr(), step.data_ptr()
-    own = np.array([*addresses, grad.numel(), writes, 0], np.int64)
     team = 1 if grad.numel() <= gradient.PIECE else torch.get_num_threads()
+    own = np.array([*addresses, grad.numel(), writes, 0, team], np.int64)
     threads.run(load(accumulation(grad.dtype), grad.device)["sweep"], own.ctypes.data, team)
 
 
@@ -76,7 +77,7 @@ class NumbaRunner:
     def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
         self.pass_ = spec.pass_
         self.kernels = load(spec, tensors.params[0].device)
-        piece = kernels.piece_size(spec)
+        piece = piece_size(spec)
         rows, pieces = build_table(spec.layout, tensors, groups, piece)
         self.is_small = sum(row[SIZE] for row in rows) <= piece
         self.job = array("q", [0] * self.fields)
@@ -138,6 +139,7 @@ class NumbaRunner:
     def _sweep(self, team: int) -> None:
         if len(self.arrays.get(job.SCRATCH, ())) < team:
             self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
+        self.job[job.TEAM] = team
         threads.run(self.kernels["sweep"], self.address, team)
 
 
@@ -173,7 +175,7 @@ class SegmentRunner(NumbaRunner):
         super().__init__(spec, tensors, [0])
         self.expand = _compile(segments.expand, spec).ctypes
         self.each = segments.scratch_per_segment(spec)
-        self.piece = kernels.piece_size(spec)
+        self.piece = piece_size(spec)
         self.room = 0
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
@@ -187,6 +189,7 @@ class SegmentRunner(NumbaRunner):
         struct.pack_into("5q", self.job, 8 * segments.NUMBERS, *given)
         self.expand(self.address)
         team = 1 if count * length <= self.piece else torch.get_num_threads()
+        self.job[segments.INNER + job.TEAM] = team
         threads.run(self.kernels["sweep"], self.address + 8 * segments.INNER, team)
         if missed := self.job[segments.INNER + job.SKIPPED] - absent:
             inputs.skipped.add_(missed)

@@ -11,6 +11,7 @@ from leanstep.backends.cpu.weights import ELEMENTS, Noise, whole_block, widen
 from leanstep.codecs import dither
 from leanstep.codecs.base import BLOCK, TINY
 from leanstep.codecs.gradient import COUNT_PER_WRITE, CUBE, LARGEST, NAN_CODE
+from leanstep.llvm import claims
 from leanstep.llvm.jit import LANES
 from leanstep.llvm.vectors import (
     F32,
@@ -26,12 +27,11 @@ from leanstep.llvm.vectors import (
     loop,
     maximum,
     minimum,
-    repeat_while,
     where,
 )
 
-# The fields of the job. CLAIMED counts the elements that threads have taken.
-CODES, GRAD, STEP, SIZE, WRITES, CLAIMED = range(6)
+# The fields of the job. CLAIMED counts the pieces that the threads have taken, and TEAM the threads.
+CODES, GRAD, STEP, SIZE, WRITES, CLAIMED, TEAM = range(7)
 
 PIECE = 128 * BLOCK
 
@@ -101,8 +101,9 @@ def _add_block(spec: KernelSpec, job: Pointer, first: Value, noise: Noise) -> No
 def accumulate(spec: KernelSpec, job: Pointer) -> None:
     count = Pointer(job.load(STEP), I64).load(0) + job.load(WRITES) * COUNT_PER_WRITE
     noise = Noise.at_step(count, dither.GRADIENTS, PLAIN)
-    start = Variable(job.atomic("add", CLAIMED, constant(PIECE, I64)))
-    with repeat_while(lambda: start.value < job.load(SIZE)):
-        with loop(start.value, minimum(start.value + PIECE, job.load(SIZE)), BLOCK) as first:
-            _add_block(spec, job, first, noise)
-        start.value = job.atomic("add", CLAIMED, constant(PIECE, I64))
+    pieces = (job.load(SIZE) + (PIECE - 1)) / PIECE
+    with (
+        claims.loop_over(job + CLAIMED, pieces, job.load(TEAM)) as (number, _),
+        loop(number * PIECE, minimum((number + 1) * PIECE, job.load(SIZE)), BLOCK) as first,
+    ):
+        _add_block(spec, job, first, noise)

@@ -22,4 +22,7 @@ HEIGHT, BANDS, PIECES_EACH = range(19, 22)
 # For channels-last tensors: the address of what `describe` says of each one's gradient and weights.
 CHANNELS = 22
 
-FIELDS = 23
+# How many threads run the kernel.
+TEAM = 23
+
+FIELDS = 24

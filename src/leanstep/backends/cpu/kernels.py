@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 import torch
 
 from leanstep.backends import operands
-from leanstep.backends.base import FIRST, GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
-from leanstep.backends.cpu import channels_last, factored, gradient, lines, update
+from leanstep.backends.base import GROUP, SIZE, STEP, WEIGHTS, KernelSpec, column_of
+from leanstep.backends.cpu import channels_last, factored, gradient, lines, pieces, update
 from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
@@ -16,6 +15,7 @@ from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.codecs.sampled import Sampled
 from leanstep.backends.cpu.late import LateSlots
 from leanstep.backends.cpu.order import PLAIN, order_for
+from leanstep.backends.cpu.pieces import Piece
 from leanstep.backends.cpu.weights import ELEMENTS, Noise, narrow, whole_block
 from leanstep.codecs import BLOCK, dither
 from leanstep.llvm.jit import LANES
@@ -31,33 +31,8 @@ from leanstep.llvm.vectors import (
     loop,
     maximum,
     minimum,
-    repeat_while,
     when,
 )
-
-
-class _Piece(NamedTuple):
-    number: Value
-    tensor: Value
-    row: Pointer
-    start: Value
-    stop: Value
-    scratch: Pointer | None = None
-    """This thread's own memory, if the kernel needs any."""
-    lead: Value | int = 0
-    """The elements from here to this thread's next piece, if that is in the same tensor."""
-
-
-def piece_size(spec: KernelSpec) -> int:
-    """Elements that a thread claims at a time."""
-    if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
-        # Whole 3×3 filters of 2ⁿ channels. The cache must also hold their copies, and the next piece.
-        return 72 * BLOCK
-    return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
-
-
-def _row(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
-    return Pointer(job.load(fields.TABLE), I64) + tensor * column_of(len(spec.layout))
 
 
 def _operands(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
@@ -74,7 +49,7 @@ def advance(spec: KernelSpec, job: Pointer) -> None:
     """Write each tensor's coefficients, and in the last pass count the step. One thread."""
     pass_ = spec.pass_
     with loop(0, job.load(fields.TENSORS)) as tensor:
-        row = _row(spec, job, tensor)
+        row = pieces.row_of(spec, job, tensor)
         counter = Pointer(row.load(STEP), I64)
         step = counter.load(0) + 1
         if pass_.writes:
@@ -89,36 +64,8 @@ def advance(spec: KernelSpec, job: Pointer) -> None:
 
 
 @contextmanager
-def _claimed_pieces(spec: KernelSpec, job: Pointer) -> Iterator[_Piece]:
-    """Loop over the pieces that this thread wins."""
-    scratch = None
-    if spec.channels_last or spec.pass_.accumulator:
-        thread = job.atomic("add", fields.THREADS, constant(1, I64))
-        scratch = Pointer(job.load(fields.SCRATCH), I32) + thread * job.load(fields.SCRATCH_LENGTH)
-    tensor = Variable(constant(0, I64))
-    piece = Variable(job.atomic("add", fields.CLAIMED, constant(1, I64)))
-
-    def start() -> Value:
-        return (piece.value - _row(spec, job, tensor.value).load(FIRST)) * piece_size(spec)
-
-    with repeat_while(lambda: piece.value < job.load(fields.PIECES)):
-        with repeat_while(lambda: start() >= _row(spec, job, tensor.value).load(SIZE)):
-            tensor.value += 1
-        row = _row(spec, job, tensor.value)
-        stop = minimum(start() + piece_size(spec), row.load(SIZE))
-        if spec.channels_last:
-            following = job.atomic("add", fields.CLAIMED, constant(1, I64))
-            lead = (following - piece.value) * piece_size(spec)
-            yield _Piece(piece.value, tensor.value, row, start(), stop, scratch, lead)
-            piece.value = following
-        else:
-            yield _Piece(piece.value, tensor.value, row, start(), stop, scratch)
-            piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
-
-
-@contextmanager
 def _in_order(
-    spec: KernelSpec, job: Pointer, piece: _Piece, arrays: list[tuple[Pointer, int]]
+    spec: KernelSpec, job: Pointer, piece: Piece, arrays: list[tuple[Pointer, int]]
 ) -> Iterator[list[tuple[Pointer, int]]]:
     """`arrays` start with the gradient, and end with the weights if the pass reads them."""
     if not spec.channels_last:
@@ -132,14 +79,14 @@ def _in_order(
         grads = channels_last.in_order(arrays[0][0], shapes, *span, piece.scratch, writes=False)
         ordered[0] = stack.enter_context(grads), BLOCK
         if spec.pass_.reads_weights:
-            scratch = piece.scratch + piece_size(spec)
+            scratch = piece.scratch + pieces.piece_size(spec)
             weights = channels_last.in_order(arrays[-1][0], shapes + 2, *span, scratch, spec.pass_.writes)
             ordered[-1] = stack.enter_context(weights), BLOCK
         yield ordered
 
 
 @contextmanager
-def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Value, Block, Noise]]:
+def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Value, Block, Noise]]:
     """Loop over a piece's blocks: each one's first index, the block, and the dither of its weights."""
     _, tensor, row, start, stop, *_ = piece
     order = order_for(spec)
@@ -189,7 +136,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: _Piece) -> Iterator[tuple[Val
 
 def sums(spec: KernelSpec, job: Pointer) -> None:
     """Find the sums of each piece. Adding those in order makes the totals independent of the threads."""
-    with _claimed_pieces(spec, job) as piece:
+    with pieces.claimed(spec, job) as piece:
         totals = [Variable(constant(0, F64).spread(LANES)) for _ in spec.pass_.reductions]
         with _blocks(spec, job, piece) as (first, block, _):
             block.add_to(totals, piece.stop - first)
@@ -201,30 +148,28 @@ def sums(spec: KernelSpec, job: Pointer) -> None:
 def line_sums(spec: KernelSpec, job: Pointer) -> None:
     """Find the sums of rows, and of each band's columns. A block on the edge of two bands is read twice."""
     height, bands, each = map(job.load, (fields.HEIGHT, fields.BANDS, fields.PIECES_EACH))
-    piece = Variable(job.atomic("add", fields.CLAIMED, constant(1, I64)))
-    with repeat_while(lambda: piece.value < job.load(fields.PIECES)):
-        tensor = piece.value / each
-        number = piece.value - tensor * each
+    with pieces.claimed_numbers(job) as (piece, _):
+        tensor = piece / each
+        number = piece - tensor * each
         band = number - number / bands * bands
-        row = _row(spec, job, tensor)
+        row = pieces.row_of(spec, job, tensor)
         own = _operands(spec, job, tensor)
         # The rows of one matrix, or of as many as fit in a piece.
         stretch = maximum(own.load(operands.ROWS), height) * own.load(operands.COLUMNS)
         start = number / bands * stretch + band * height * own.load(operands.COLUMNS)
         stop = minimum(start + height * own.load(operands.COLUMNS), (number / bands + 1) * stretch)
         stop = minimum(stop, row.load(SIZE))
-        with _blocks(spec, job, _Piece(piece.value, tensor, row, start & -BLOCK, stop)) as (first, block, _):
+        with _blocks(spec, job, Piece(piece, tensor, row, start & -BLOCK, stop)) as (first, block, _):
             skipped = maximum(start - first, 0)
             terms = [buffer + skipped for buffer in block.terms()]
             length = minimum(stop - first, BLOCK) - skipped
             lines.add_up(spec.pass_, own, terms, first + skipped, length, band, bands)
-        piece.value = job.atomic("add", fields.CLAIMED, constant(1, I64))
 
 
 def copy(spec: KernelSpec, job: Pointer) -> None:
     """Write the argument of `on_matrix`."""
     dtype = spec.pass_.reductions[0].detail[1]
-    with _claimed_pieces(spec, job) as piece, _blocks(spec, job, piece) as (first, block, _):
+    with pieces.claimed(spec, job) as piece, _blocks(spec, job, piece) as (first, block, _):
         (terms,) = block.terms()
         stored = Pointer.on_stack(ELEMENTS[dtype], BLOCK)
         with loop(0, BLOCK, LANES) as i:
@@ -235,7 +180,7 @@ def copy(spec: KernelSpec, job: Pointer) -> None:
 
 def step(spec: KernelSpec, job: Pointer) -> None:
     """Update weights and state, a block at a time."""
-    with _claimed_pieces(spec, job) as piece:
+    with pieces.claimed(spec, job) as piece:
         edges = None
         if spec.pass_.accumulator:
             assert piece.scratch

@@ -2,7 +2,8 @@
 
 from leanstep.backends.base import FIRST, SIZE, STEP, KernelSpec, column_of, segment_pitches
 from leanstep.backends.cpu import job as fields
-from leanstep.backends.cpu.kernels import advance, piece_size
+from leanstep.backends.cpu.kernels import advance
+from leanstep.backends.cpu.pieces import piece_size
 from leanstep.codecs import BLOCK
 from leanstep.llvm.vectors import F32, I8, I64, Pointer, constant, loop, minimum
 from leanstep.state.segments import dither_count

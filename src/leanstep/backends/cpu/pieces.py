@@ -1,0 +1,63 @@
+"""A batch is cut into pieces. Results do not depend on which of the CPU's threads takes which."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from leanstep.backends.base import FIRST, SIZE, KernelSpec, column_of
+from leanstep.backends.cpu import factored
+from leanstep.backends.cpu import job as fields
+from leanstep.codecs import BLOCK
+from leanstep.llvm import claims
+from leanstep.llvm.vectors import I32, I64, Pointer, Value, Variable, constant, minimum, repeat_while, where
+
+
+class Piece(NamedTuple):
+    """Consecutive elements of one tensor."""
+
+    number: Value
+    tensor: Value
+    row: Pointer
+    start: Value
+    stop: Value
+    scratch: Pointer | None = None
+    """This thread's own memory, if the kernel needs any."""
+    lead: Value | int = 0
+    """The elements from here to the next piece, or 0 if another thread may step that."""
+
+
+def piece_size(spec: KernelSpec) -> int:
+    if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
+        # Whole 3×3 filters of 2ⁿ channels. The cache must also hold their copies, and the next piece.
+        return 72 * BLOCK
+    return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
+
+
+def row_of(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
+    return Pointer(job.load(fields.TABLE), I64) + tensor * column_of(len(spec.layout))
+
+
+def claimed_numbers(job: Pointer) -> AbstractContextManager[tuple[Value, Value]]:
+    return claims.loop_over(job + fields.CLAIMED, job.load(fields.PIECES), job.load(fields.TEAM))
+
+
+@contextmanager
+def claimed(spec: KernelSpec, job: Pointer) -> Iterator[Piece]:
+    """Loop over the pieces that this thread wins."""
+    scratch = None
+    if spec.channels_last or spec.pass_.accumulator:
+        thread = job.atomic("add", fields.THREADS, constant(1, I64))
+        scratch = Pointer(job.load(fields.SCRATCH), I32) + thread * job.load(fields.SCRATCH_LENGTH)
+    size = piece_size(spec)
+    tensor = Variable(constant(0, I64))
+    with claimed_numbers(job) as (number, end):
+
+        def start() -> Value:
+            return (number - row_of(spec, job, tensor.value).load(FIRST)) * size
+
+        with repeat_while(lambda: start() >= row_of(spec, job, tensor.value).load(SIZE)):
+            tensor.value += 1
+        row = row_of(spec, job, tensor.value)
+        stop = minimum(start() + size, row.load(SIZE))
+        lead = where(number + 1 < end, constant(size, I64), 0)
+        yield Piece(number, tensor.value, row, start(), stop, scratch, lead)
