@@ -31,6 +31,44 @@ def test_groups_share_a_batch_and_each_keeps_its_own_hyperparameters(target):
     torch.testing.assert_close(params, copies)
 
 
+def swap(groups, k, key=None):
+    if key:
+        groups[k][key], groups[0][key] = groups[0][key], groups[k][key]
+    else:
+        groups[k], groups[0] = groups[0], groups[k]
+
+
+GROUP_EDITS = [
+    lambda groups, k, x: groups[k].update(lr=x),
+    lambda groups, k, x: groups[k].update(lr=torch.tensor(x, dtype=torch.float64)),
+    lambda groups, k, x: groups[k].update(eps=x),
+    lambda groups, k, x: groups[k].update(weight_decay=x if x > 0.05 else 0.0),
+    lambda groups, k, x: groups[k].update(betas=(x, 0.9)),
+    lambda groups, k, x: setattr(groups[k]["params"][0], "grad", None),
+    lambda groups, k, x: swap(groups, k, "params"),
+    lambda groups, k, x: swap(groups, k),
+]
+
+
+def test_groups_that_are_scheduled_and_edited_at_random_step_as_torchs(target):
+    params = make_params([(70,)] * 4, device=target.device)
+    copies = clone(params)
+    ours = leanstep.AdamW([{"params": [p]} for p in params], backend=target.backend)
+    theirs = torch.optim.AdamW([{"params": [p]} for p in copies], foreach=False)
+    choose = random.Random(0)
+    for step in range(4 * len(GROUP_EDITS)):
+        lrs = [choose.uniform(0, 0.1) for _ in params]
+        place = choose.randrange(1, len(params))
+        for optimizer, own in ((ours, params), (theirs, copies)):
+            give_grads(own, step)
+            for group, lr in zip(optimizer.param_groups, lrs, strict=True):
+                group["lr"] = lr
+            if step % 4 == 3:  # the steps between reuse the reading
+                GROUP_EDITS[step // 4](optimizer.param_groups, place, lrs[0])
+            optimizer.step()
+        torch.testing.assert_close(params, copies)
+
+
 def test_options_are_parsed_again_only_when_they_change():
     optimizer = train(leanstep.AdamW([{"params": [p]} for p in make_params()]), 1)
     with mock.patch.object(HyperparamSpec, "parse", autospec=True, side_effect=HyperparamSpec.parse) as parse:

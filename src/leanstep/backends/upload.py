@@ -53,7 +53,7 @@ class Upload:
 
     def of_mixed(self, values: Sequence[float | Tensor]) -> Tensor:
         """Also take tensors with one element. Those on an accelerator are not read on the host."""
-        if set(map(type, values)) == {float}:
+        if isinstance(values, array) or set(map(type, values)) == {float}:
             return self.of(values)  # type: ignore[arg-type]
         remote = {k: x for k, x in enumerate(values) if isinstance(x, Tensor) and not x.is_cpu}
         # Infinity, which no hyperparameter can be, holds their places.

@@ -186,15 +186,8 @@ class Batch:
             return tensors
         return Tensors(*map(self._share, tensors))
 
-    def hyperparams(self, groups: Groups) -> list[float | Tensor]:
-        """Those of this batch's groups, end to end."""
-        values: list[float | Tensor] = []
-        for k in self.groups:
-            values += groups.hyperparams[k]
-        return values
-
     def inputs(self, groups: Groups, tensors: Tensors, skipped: Tensor, digest: Digest | None) -> Inputs:
-        hyperparams = self.hyperparams(groups)
+        hyperparams = groups.hyperparams(self.groups)
         if digest and self._is_direct:
             addresses = digest.grad_addresses
             if len(self.positions) < len(addresses):
