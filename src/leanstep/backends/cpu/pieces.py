@@ -28,8 +28,8 @@ class Piece(NamedTuple):
 
 def piece_size(spec: KernelSpec) -> int:
     if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
-        # Whole 3×3 filters of 2ⁿ channels. The cache must also hold their copies, and the next piece.
-        return 72 * BLOCK
+        # Whole 3×3 filters of up to 1,024 channels. The cache must also hold their copies and the next piece.
+        return 36 * BLOCK
     return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
 
 
