@@ -8,7 +8,8 @@ checks the tensors in Python.
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -141,10 +142,12 @@ class _Walk:
         self.odd.value |= (~condition).convert("zext", I64)
         return condition
 
-    def tensor(
-        self, place: Value, may_move: bool, then: Callable[[Pointer], None] | None = None, *more: Value
-    ) -> None:
-        """Describe a plain tensor in the queue, with `more` facts, and pass its TensorImpl on."""
+    def add(self, *facts: Value) -> None:
+        self.digest.value = _folded(self.digest.value, *facts)
+
+    @contextmanager
+    def tensor(self, place: Value, may_move: bool) -> Iterator[Pointer]:
+        """Describe a tensor in the queue. The body gets its TensorImpl, and runs only if it is plain."""
         self.queue.prefetch(place, self.rank)
         tensor = Pointer(self.queue.tensors.load(place), I64)
         with when(self.expect(_is_plain(self.job, tensor)), True):
@@ -152,10 +155,8 @@ class _Walk:
             is_dense = (impl.load(memory.CLASS) == self.job.load(_DENSE)) & (impl.load(memory.STORAGE) != 0)
             with when(self.expect(is_dense), True):
                 storage = Pointer(impl.load(memory.STORAGE), I64)
-                facts = *_storage_facts(storage, may_move), *_view_facts(impl + self.rank), *more
-                self.digest.value = _folded(self.digest.value, *facts)
-                if then:
-                    then(impl)
+                self.add(*_storage_facts(storage, may_move), *_view_facts(impl + self.rank))
+                yield impl
 
     def count_writes(self, impl: Pointer) -> None:
         with when(impl.load(memory.COUNTER) != 0, True):
@@ -180,12 +181,15 @@ def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, j
     is_whole = walk.expect(queue.length.value == job.load(_TOTAL))
     with when(is_whole, True), loop(0, job.load(_COUNT)) as k:
         walk.digest.value = constant(0, I64)
-        walk.tensor(first.value, anywhere)
-        walk.tensor(first.value + 1, True, functools.partial(_store_address, rank, itemsizes, addresses + k))
-        with loop(first.value + 2, queue.ends.load(k)) as place:
+        with walk.tensor(first.value, anywhere):
+            pass  # of a parameter, the description is all that is needed
+        with walk.tensor(first.value + 1, may_move=True) as grad:
+            _store_address(rank, itemsizes, addresses + k, grad)
+        with loop(first.value + 2, queue.ends.load(k)) as place, walk.tensor(place, anywhere) as stored:
             # Python looks at any other object, which may be a view of the same memory.
             identity = [] if anywhere else [queue.tensors.load(place)]
-            walk.tensor(place, anywhere, walk.count_writes, queue.keys.load(place), *identity)
+            walk.add(queue.keys.load(place), *identity)
+            walk.count_writes(stored)
         digests.store(k, walk.digest.value)
         first.value = queue.ends.load(k)
     job.store(_ODD, walk.odd.value)

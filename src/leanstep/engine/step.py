@@ -170,11 +170,12 @@ class Stepper:
         # Kernels write behind autograd's back, and it must still refuse a graph built on old weights.
         # This comes first, since the kernels push these objects out of the cache.
         torch.autograd.graph.increment_version(work.params)
+        if work.is_sharded:
+            torch.autograd.graph.increment_version(work.tensors.params)
         for batch, own in ready:
             batch.step(work.tensors, own if overflow is None else own._replace(overflow=overflow))
             del own  # it may hold a stack of matrices
         if work.is_sharded:
-            torch.autograd.graph.increment_version(work.tensors.params)
             reduce.share_accumulators(work)
 
 

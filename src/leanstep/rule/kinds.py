@@ -45,7 +45,11 @@ class Momentum(Slot):
 
 
 class SensitiveMomentum(Momentum):
-    """One that takes the dither with the least error. Unlike SGD's, its weights do not resonate with that."""
+    """A momentum that is rounded with the dither's `RATES`, and not its `SPREAD_RATES`.
+
+    Those leave less error in each step. But if the weights add up the momentum itself, as SGD's do, they
+    drift under gradients that repeat. `benchmarks/rounding.py` shows that. In doubt, use `Momentum`.
+    """
 
     takes_spread_rates = False
 

@@ -13,7 +13,7 @@ ROTATION = tl.constexpr(dither.ROTATION)
 
 def constants(stream: dither.Stream) -> tuple[int, int, int, int]:
     """What `open_stream` takes."""
-    return stream.first_rate(0), stream.rotation_bits, stream.first_count, stream.table_offset
+    return stream.first_rate(0) % BLOCK.value, stream.rotation_bits, stream.first_count, stream.table_offset
 
 
 GRADIENT_STREAM = tl.constexpr(constants(dither.GRADIENTS))
@@ -25,8 +25,7 @@ def open_stream(rates: tl.tensor, count: tl.tensor, STREAM: tl.constexpr) -> tup
     first = STREAM[0]
     if STREAM[1]:
         first = tl.multiple_of(((count.to(tl.int32) >> STREAM[1]) * ROTATION + first) & (BLOCK - 1), 4)
-        rates += STREAM[3]
-    return rates + first, count.to(tl.uint32) + STREAM[2]
+    return rates + STREAM[3] + first, count.to(tl.uint32) + STREAM[2]
 
 
 @triton.jit
