@@ -207,6 +207,17 @@ def test_the_number_of_threads_changes_no_row_or_column(cls):
     assert_same_run(*(run_on_threads(n, cls) for n in (1, 3)))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_threads_add_each_piece_of_an_8_bit_gradient_once(threads):
+    param = torch.nn.Parameter(torch.zeros(32768 * 70 + 7))
+    optimizer = leanstep.SGD([param], lr=1, grad_bits=8, backend="numba")
+    with thread_count(threads):
+        for _ in range(2):
+            param.sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(param, torch.full_like(param, -2), rtol=0.03, atol=0)
+
+
 def test_threads_claim_each_piece_once():
     """SGD's step shows a piece that was left out or stepped twice."""
     sizes = [32768 * count + 7 * count for count in (1, 70, 2, 0, 3, 130, 1)]
