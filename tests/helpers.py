@@ -71,6 +71,16 @@ def travel_error(actual, expected, start):
 
 
 @contextmanager
+def thread_count(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def unchanged(optimizer, only_on=None):
     """Nothing changes in this context, or with `only_on`, nothing if it raises that."""
 

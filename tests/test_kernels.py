@@ -1,11 +1,20 @@
 """The fast back ends against the torch reference, one step at a time."""
 
 import random
-from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import DTYPES, assert_identical, assert_same_run, clone, give_grads, guarded, make_params, train
+from helpers import (
+    DTYPES,
+    assert_identical,
+    assert_same_run,
+    clone,
+    give_grads,
+    guarded,
+    make_params,
+    thread_count,
+    train,
+)
 from test_codes import random_moments
 
 import leanstep
@@ -177,16 +186,6 @@ def test_gradients_may_have_another_dtype_than_the_weights(target):
     optimizer = leanstep.AdamW(params, backend=target.backend)
     optimizer.step()
     assert_same_run(optimizer, expected)
-
-
-@contextmanager
-def thread_count(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def run_on_threads(threads, cls, **options):

@@ -14,6 +14,7 @@ from helpers import (
     give_grads,
     make_params,
     params_of,
+    thread_count,
     through_file,
     train,
     travel_error,
@@ -154,11 +155,10 @@ def test_the_kernels_equal_the_torch_back_end_on_odd_shapes(kernel, name, dtype)
 
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_the_result_does_not_depend_on_the_threads(name):
-    before = torch.get_num_threads()
     runs = []
-    for threads in (1, 3, before):
-        torch.set_num_threads(threads)
-        runs.append(train(ENTRIES[name].build(make_params([(40_000, 9), (300, 600)])), 2))
+    for threads in (1, 3):
+        with thread_count(threads):
+            runs.append(train(ENTRIES[name].build(make_params([(40_000, 9), (300, 600)])), 2))
     assert_same_run(runs[0], runs[1])
 
 

@@ -6,7 +6,17 @@ import math
 import pytest
 import torch
 from catalog import ENTRIES
-from helpers import DTYPES, assert_identical, clone, flat, make_params, plant, run_python, through_file
+from helpers import (
+    DTYPES,
+    assert_identical,
+    clone,
+    flat,
+    make_params,
+    plant,
+    run_python,
+    thread_count,
+    through_file,
+)
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import leanstep
@@ -178,11 +188,10 @@ except RuntimeError as error:
 
 def test_the_result_does_not_depend_on_the_threads():
     grads = torch.randn(2, 300_000)
-    before = torch.get_num_threads()
     results = []
-    for threads in (1, 3, before):
-        torch.set_num_threads(threads)
-        results.append(packed(*grads)[0].grad.clone())
+    for threads in (1, 3):
+        with thread_count(threads):
+            results.append(packed(*grads)[0].grad.clone())
     assert_identical(results[0], results[1])
 
 

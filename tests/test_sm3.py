@@ -18,6 +18,7 @@ from helpers import (
     params_of,
     replay,
     start_of,
+    thread_count,
     through_file,
     train,
     travel_error,
@@ -150,13 +151,10 @@ def test_error_does_not_build_up_over_2000_steps(compiled, bits, limit):
 
 
 def test_threads_change_nothing():
-    runs, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 4):
-            torch.set_num_threads(threads)
+    runs = []
+    for threads in (1, 4):
+        with thread_count(threads):
             runs.append(train(leanstep.SM3(make_params(LARGE_SHAPES), max_grad_norm=1), 3))
-    finally:
-        torch.set_num_threads(before)
     assert_same_run(*runs)
 
 

@@ -11,6 +11,7 @@ from helpers import (
     guarded,
     make_params,
     params_of,
+    thread_count,
     through_file,
     travel_error,
     unchanged,
@@ -251,13 +252,11 @@ def test_where_and_when_it_steps_changes_nothing(name, way, tmp_path):
         optimizer = build(name, table.parameters(), grad_bits=8, **place)
         if way == "in backward":
             optimizer.step_in_backward()
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1 + (way == "on two threads"))
-        for count in (10, 2000, 100):
-            optimizer.zero_grad()
-            table(torch.randint(3000, (2, count))).square().sum().backward()
-            optimizer.step()
-        torch.set_num_threads(threads)
+        with thread_count(1 + (way == "on two threads")):
+            for count in (10, 2000, 100):
+                optimizer.zero_grad()
+                table(torch.randint(3000, (2, count))).square().sum().backward()
+                optimizer.step()
         return optimizer
 
     assert_same_run(run(way), run("plainly"))
