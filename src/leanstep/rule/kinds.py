@@ -47,8 +47,8 @@ class Momentum(Slot):
 class SensitiveMomentum(Momentum):
     """A momentum that is rounded with the dither's `RATES`, and not its `SPREAD_RATES`.
 
-    Those leave less error in each step. But if the weights add up the momentum itself, as SGD's do, they
-    drift under gradients that repeat. `benchmarks/rounding.py` shows that. In doubt, use `Momentum`.
+    `RATES` leave less error in each step. But weights that add up the momentum itself, as SGD's do, then
+    drift under gradients that repeat. `benchmarks/rounding.py` measures drift. In doubt, use `Momentum`.
     """
 
     takes_spread_rates = False

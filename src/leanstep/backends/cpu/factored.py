@@ -30,7 +30,7 @@ from leanstep.llvm.vectors import (
 )
 
 PIECE = 1024 * BLOCK
-"""Elements that a thread claims at a time. It merges its column maxima, under a lock, once for each piece."""
+"""Elements in a piece. A thread merges its column maxima, under a lock, once for each piece."""
 
 
 @contextmanager
