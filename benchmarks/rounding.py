@@ -10,7 +10,7 @@ import torch
 from common import print_header, print_machine, print_row
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from rounding_studies import GRADIENTS, ROUNDED, bias, resonance
+from rounding_studies import GRADIENTS, ROUNDED, bias, resonance, weak_elements
 
 PERIODS = list(range(1, 1001))
 
@@ -37,12 +37,19 @@ def print_bias() -> None:
             for beta2 in (0.999, 0.9999):
                 tenths, error = bias(name, beta2, spread, size=8192)
                 worst = tenths[tenths.abs().argmax()]
-                print_row([name, spread, beta2, f"{tenths.mean():+.2%}", f"{worst:+.2%}", f"{error:.1%}"])
+                print_row([name, spread, beta2, f"{tenths.mean():+.2%}", f"{worst:+.2%}", f"{error:.2%}"])
+
+
+def print_weak_elements() -> None:
+    print_header("Weak elements beside steady ones, at 8 bits", "β₁", "bias of their travel")
+    for beta1 in (0.9, 0.95, 0.98, 0.99):
+        print_row([beta1, f"{weak_elements(beta1, size=8192):+.2%}"])
 
 
 def main() -> None:
     print_machine(torch.device("cpu"))
     print_bias()
+    print_weak_elements()
     print_resonance()
 
 

@@ -268,7 +268,7 @@ def what_cannot_work_is_refused_on_every_rank():
     with pytest.raises(ValueError, match='checkpoint_form="decoded"'):
         optimizer.load_state_dict(packed.state_dict())
     save(plain, packed, "packed")
-    with pytest.raises(ValueError, match="its group says core_relative8, packed"):
+    with pytest.raises(ValueError, match="its group says smooth_relative8, packed"):
         load(model, optimizer, "packed")
     saved = optimizer.state_dict()
     saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].redistribute(placements=[Shard(1)])

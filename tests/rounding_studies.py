@@ -115,3 +115,23 @@ def bias(name, beta2, spread, size, steps=10_000, **options):
             terms = u.dot(wanted), wanted.dot(wanted), (u - wanted).square().sum()
             sums[:, 10 * step // steps] += torch.stack(terms)
     return sums[0] / sums[1] - 1, math.sqrt(sums[2, 5:].sum() / sums[1, 5:].sum())
+
+
+def weak_elements(beta1, size, steps=3000):
+    """How much too far noisy elements travel, beside steady ones whose steps are 30 times as long.
+
+    Their momentum has the smallest codes.
+    """
+    generator = torch.Generator().manual_seed(0)
+    sizes = (0.5 * torch.randn(size, generator=generator)).exp()
+    is_weak = torch.arange(size) % 4 == 0
+    ours, exact = (torch.nn.Parameter(torch.zeros(size)) for _ in range(2))
+    settings = dict(lr=1, betas=(beta1, 0.999))
+    optimizers = leanstep.Adam([ours], **settings), torch.optim.Adam([exact], **settings, fused=True)
+    for _ in range(steps):
+        noise = torch.randn(size, generator=generator)
+        ours.grad = exact.grad = torch.where(is_weak, noise + 1 / 30, 0.1 * noise + 1) * sizes
+        for optimizer in optimizers:
+            optimizer.step()
+    moved, wanted = ours.data[is_weak], exact.data[is_weak]
+    return float(moved.dot(wanted) / wanted.dot(wanted) - 1)

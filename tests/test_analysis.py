@@ -203,7 +203,7 @@ def test_a_limit_or_a_budget_gives_groups(shrinking):
     folder, model = shrinking
     for goal, expected in [
         ({}, [8, 8, 8]),
-        ({"max_error": "2.5%"}, [16, 8, 8]),
+        ({"max_error": "3.3%"}, [16, 8, 8]),
         ({"max_error": 0.001}, [32, 32, 8]),
         ({"max_bytes": "3.4e4"}, [16, 8, 8]),
     ]:
@@ -219,7 +219,7 @@ def test_a_limit_or_a_budget_gives_groups(shrinking):
 
 
 def test_the_page_opens_with_the_verdict_and_names_stay_text(shrinking, tmp_path, capsys):
-    main(["report", str(shrinking[0]), "--max-error", "2.5%", "--html", str(tmp_path / "page.html")])
+    main(["report", str(shrinking[0]), "--max-error", "3.3%", "--html", str(tmp_path / "page.html")])
     output, parser, tags, texts = capsys.readouterr().out, HTMLParser(), [], []
     assert (
         output.startswith("By step 2,500, 1 of 3 large tensors need more than 8 bits")

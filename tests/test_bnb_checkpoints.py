@@ -24,7 +24,9 @@ from test_bnb_optim import CASES, widths
 
 import leanstep
 import leanstep.bnb as bnb
-from leanstep.codecs.relative import root
+from leanstep.codecs.core_window import CORE_WINDOW
+from leanstep.codecs.relative import RELATIVE
+from leanstep.state.layout import to_blocks
 
 WRAPPER = "__bnb_optimizer_quant_state__"
 
@@ -42,12 +44,15 @@ def decode(state, k, block=256):
 
 def assert_within_one_code(optimizer, param, m, v):
     state, moments = optimizer.state[param], optimizer.moments(param)
-    block = (torch.arange(param.numel()) // 256).view(param.shape)
-    gap = moments["exp_avg_sq"].view(torch.int32) - v.view(torch.int32)
-    assert (gap.abs() < 1 << (state["exp_avg_sq_scale"][block] & 31)).all()
-    assert (
-        (moments["exp_avg"] - m).abs() <= state["exp_avg_scale"][block] * root(moments["exp_avg_sq"])
-    ).all()
+    reference = to_blocks(moments["exp_avg_sq"].flatten())
+    for name, codec, wanted in (("exp_avg", RELATIVE, m), ("exp_avg_sq", CORE_WINDOW, v)):
+        codes = to_blocks(state[name].flatten()).int()
+        below, above = (
+            codec.decode(codes + k, state[f"{name}_scale"][:, None], reference).flatten()[: param.numel()]
+            for k in (-1, 1)
+        )
+        assert ((below < wanted.flatten()) | (wanted.flatten() == 0)).all()
+        assert (wanted.flatten() < above).all()
 
 
 @pytest.mark.parametrize("name", CASES)

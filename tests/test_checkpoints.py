@@ -97,7 +97,8 @@ def test_the_other_saved_samples_of_format_1_open_whole(name):
     torch.testing.assert_close(params, sample["next_weights"])
 
 
-SAMPLES = {(f"format_{n}", name): x for n in (2, 3, 4) for name, x in oracle(f"format_{n}").items()}
+FILES = "format_2", "format_3", "format_4", "format_4_cores"
+SAMPLES = {(file, name): x for file in FILES for name, x in oracle(file).items()}
 
 
 @pytest.mark.parametrize(("file", "name"), SAMPLES)
@@ -130,7 +131,7 @@ def test_a_checkpoint_that_names_other_codecs_is_refused(form, message):
     saved = optimizer.state_dict()
     assert (
         saved["param_groups"][0]["leanstep_form"]
-        == "packed adam exp_avg=core_relative8 exp_avg_sq=core_window8"
+        == "packed adam exp_avg=smooth_relative8 exp_avg_sq=core_window8"
     )
     saved["param_groups"][0]["leanstep_form"] = form
     with unchanged(optimizer), pytest.raises(ValueError, match=message):
@@ -222,7 +223,7 @@ DAMAGE = {
     "lacks 'exp_avg_sq_scale'": lambda saved: saved["state"][1].pop("exp_avg_sq_scale"),
     "lacks 'exp_avg'": lambda saved: saved["state"].update({1: {"momentum_buffer": torch.ones(67, 131)}}),
     "lacks 'max_exp_avg_sq'": edit_group(amsgrad=True),
-    "its group says core_relative8": cast_by_a_template,
+    "its group says smooth_relative8": cast_by_a_template,
     "its group says bfloat16": edit_group(state_bits=16),
     "saved decoded": edit_group(leanstep_form="decoded"),
     "unknown form": edit_group(leanstep_form="zipped"),

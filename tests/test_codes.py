@@ -8,7 +8,9 @@ from leanstep.codecs import dither
 from leanstep.codecs.core_window import CORE_WINDOW as WINDOW
 from leanstep.codecs.floats import BFLOAT16
 from leanstep.codecs.minifloat import MINIFLOAT
-from leanstep.codecs.relative import RELATIVE, root
+from leanstep.codecs.ratios import root
+from leanstep.codecs.relative import RELATIVE
+from leanstep.codecs.window import Window
 
 
 def noise(like, step=1, slot=0):
@@ -75,7 +77,8 @@ def test_a_logarithmic_sweep_comes_back_within_one_code():
     codes, scales = RELATIVE.encode(m, noise(m), stored_v)
     stored_m = RELATIVE.decode(codes, scales, stored_v)
     assert ((stored_v / v - 1).abs() < 0.25).all()  # 40 binades need four codes to a binade
-    assert ((stored_m - m).abs() < scales * root(stored_v)).all()
+    below, above = (RELATIVE.decode(codes.int() + k, scales, stored_v) for k in (-1, 1))
+    assert ((below < m) & (m < above)).all() and ((stored_m / m - 1).abs() < 0.02).all()
     assert torch.equal(stored_m.sign(), m.sign())
 
 
@@ -84,25 +87,25 @@ def test_the_stored_format_is_pinned():
     v[0, :4] = torch.tensor([1.0, 1.5, 0.25, 4.0])
     m[0, :4] = torch.tensor([1.0, -0.5, 0.25, 0.0])
     codes, scales = WINDOW.encode(v, noise(v), None)
-    # Four binades need 32 codes to a binade, and 4.0 is code 255.
-    assert codes[0, :5].tolist() == [191, 207, 127, 255, 0]
-    assert scales.tolist() == [[0x40800000 - (255 << 18) + 18]]
+    # Four binades fill half of the codes at 32 to a binade, so all but the two outermost gaps are halved.
+    assert codes[0, :5].tolist() == [128, 160, 1, 255, 0]
+    assert scales.tolist() == [[0x3E800000 - (1 << 18) + (2 << 8) + (1 << 5) + 17]]
     codes, scales = RELATIVE.encode(m, noise(m), v)
-    # The peak is 64 units of 2⁻⁶, which leaves a core of 126 codes at half a unit.
+    # In patterns, the unit is 1 over 127, and over the root of 1, which counts as 1.5.
     assert (codes[0, :5].tolist(), scales.view(torch.int32).item()) == (
-        [127, -64, 64, 0, 0],
-        (121 << 23) + 126,
+        [127, -55, 63, 0, 0],
+        0x3F800000 - (0x42FE0000 - 0x3F800000) - 0x400000 + 128,
     )
     assert noise(v, step=3)[0, 2] == dither.RATES[34] * (3 + 0x354CDA56) % 2**32
 
 
-def test_the_format_of_a_core_is_pinned():
+def test_the_format_of_a_deep_core_is_pinned():
     v = torch.ones(1, 256)
-    v[0, :3] = torch.tensor([2.0**-12, 1.5, 1 + 1 / 128])
+    v[0, :3] = torch.tensor([2.0**-12, 1.5, 1 + 1 / 64])
     codes, scales = WINDOW.encode(v, noise(v), None)
-    # The coarse gap is a quarter of a binade. The core has 128 codes to a binade, and ends at 1.5.
-    assert codes[0, :4].tolist() == [19, 255, 192, 191]
-    assert scales.item() == (0x3FC0 - 192 - 63 * 32 << 16) + (63 << 8) + (5 << 5) + 16
+    # The coarse gap is a quarter of a binade. The core has 64 codes to a binade, and ends at 1.5.
+    assert codes[0, :4].tolist() == [25, 255, 224, 223]
+    assert scales.item() == (0x3FC0 - 192 * 2 - 63 * 32 << 16) + (63 << 8) + (4 << 5) + 17
     assert_identical(WINDOW.decode(codes, scales, None), v)
 
 
@@ -112,6 +115,39 @@ def test_blocks_from_before_the_cores_decode_as_they_did():
     assert v.view(torch.int32).tolist() == [[0, *(0x30000000 + (code << 21) for code in range(1, 256))]]
     m = RELATIVE.decode((codes - 128).to(torch.int8), torch.tensor([[0.25]]), torch.ones(1, 256))
     assert torch.equal(m, (codes - 128) / 4)
+
+
+def test_blocks_from_before_the_cores_are_restored_exactly():
+    m, v = random_moments()
+    stored_v = round_trip(Window(bits=8, finest=16, coarsest=23), v)
+    ratio = m / root(stored_v)
+    unit = (ratio.abs().amax(1, keepdim=True) / 127).log2().ceil().clamp(min=-30).exp2()
+    stored_m = (ratio / unit).round() * unit * root(stored_v) + 0.0
+    for code, stored in ((WINDOW, stored_v), (RELATIVE, stored_m)):
+        codes, scales = code.restore(stored, noise(v, 5), stored_v)
+        assert_identical(code.decode(codes, scales, stored_v), stored)
+        assert code.are_possible(codes, scales).all()
+
+
+@pytest.mark.parametrize("binades", [0.5, 3.9, 4.1, 6, 7.8, 13, 100, 250])
+def test_a_window_leaves_no_code_over_unless_its_gaps_are_the_finest(binades):
+    v = torch.linspace(-binades / 2, binades / 2, 256).exp2()[None]
+    codes, scales = WINDOW.encode(v, noise(v), None)
+    points = WINDOW.decode(torch.arange(1, 256).int()[None], scales, None).view(torch.int32)[0]
+    gaps = points.diff()
+    assert points[-2] < v.view(torch.int32).max() <= points[-1]
+    assert gaps.min() >= 1 << 17 and gaps.max() <= 2 * gaps.min() and torch.equal(gaps, gaps.flip(0))
+    assert gaps.max() == 1 << 17 or points[0] <= v.view(torch.int32).min() < points[1]
+    assert WINDOW.are_possible(codes, scales).all()
+
+
+def test_a_step_keeps_the_ratio_of_the_moments_however_coarse_the_second_is():
+    v = torch.logspace(-30, 30, 256)[None]
+    m = v.sqrt() * torch.linspace(0.5, 1, 256)
+    stored_v = round_trip(WINDOW, v)
+    stored_m = RELATIVE.decode(*RELATIVE.encode_ratio(m, noise(m), v), stored_v)
+    assert (stored_v / v).log2().abs().max() > 0.7
+    assert (stored_m / stored_v.sqrt() / (m / v.sqrt())).log2().abs().max() < 0.15
 
 
 def test_huge_values_stay_finite():

@@ -19,7 +19,7 @@ from test_codes import noise, random_moments, round_trip
 import leanstep
 from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
 from leanstep.codecs.quad import QUAD_RELATIVE, QUAD_WINDOW
-from leanstep.codecs.relative import root
+from leanstep.codecs.ratios import root
 
 pytestmark = pytest.mark.filterwarnings("ignore:leanstep has no kernel for the old format")
 each_code = pytest.mark.parametrize("code", ["nibble4", "quad4"])

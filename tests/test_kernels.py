@@ -71,6 +71,23 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
     assert_same_run(*runs)
 
 
+@pytest.mark.parametrize("options", [{}, {"wide": 1}], ids=str)
+def test_a_momentum_far_past_its_root_keeps_its_sign_and_stays_finite(kernel, options):
+    m = torch.randn(3, 2048)
+    v = torch.rand(3, 2048) + 1
+    m[:, 5] = torch.tensor([3.0, -1e30, 1e37])
+    v[:, 5] = torch.tensor([0, 1e-30, 1])
+    runs = []
+    for backend, device in (kernel, ("torch", "cpu")):
+        param = torch.nn.Parameter(m.to(device, copy=True))
+        param.grad = v.to(device)
+        runs.append(Toy([{"params": [param], **options}], backend=backend))
+        runs[-1].step()
+    assert_same_run(*runs)
+    stored = runs[-1].moments(param)["m"]
+    assert stored.isfinite().all() and torch.equal(stored[:, 5].sign(), m[:, 5].sign())
+
+
 @built_in_rule(
     state=dict(
         a=Momentum(relative_to="v", min_bits=4),
@@ -93,6 +110,39 @@ def three_relative(p, g, state, hp):
 
 class ThreeRelative(Optimizer, rule=three_relative):
     pass
+
+
+@built_in_rule(
+    state=dict(
+        wide=Momentum(relative_to="short", min_bits=8),
+        short=Square(min_bits=4),
+        narrow=Momentum(relative_to="long", min_bits=4),
+        long=Square(min_bits=8),
+    ),
+    min_bits=4,
+)
+def mixed_widths(p, g, state, hp):
+    state.short += abs(g)
+    state.long += abs(g)
+    state.wide += g
+    state.narrow += g
+    return p - g
+
+
+class MixedWidths(Optimizer, rule=mixed_widths):
+    pass
+
+
+def test_a_momentum_may_be_wider_or_narrower_than_its_reference(kernel):
+    grads = torch.randn(2, 2100).sign() * (torch.rand(2, 2100) + 0.1)
+    runs = []
+    for backend, device in (kernel, ("torch", "cpu")):
+        param = torch.nn.Parameter(torch.zeros(2100, device=device))
+        runs.append(MixedWidths([param], 1, state_bits=4, min_quantized_numel=2, backend=backend))
+        for grad in grads:
+            param.grad = grad.to(device)
+            runs[-1].step()
+    assert_same_run(*runs)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

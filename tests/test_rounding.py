@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rounding_studies import GRADIENTS, ROUNDED, bias, resonance
+from rounding_studies import GRADIENTS, ROUNDED, bias, resonance, weak_elements
 
 import leanstep
 from leanstep.codecs import BLOCK, dither
@@ -55,6 +55,15 @@ def test_no_period_resonates_and_most_gain(name):
 def test_the_mean_update_is_within_a_hundredth_of_fp32s(name, beta2):
     tenths, _ = bias(name, beta2, spread=0.5, size=4096)
     assert tenths.abs().max() < 0.01
+
+
+def test_the_update_error_on_steady_noise():
+    assert bias("steady noise", 0.999, spread=0.35, size=8192, steps=6000)[1] < 0.036
+
+
+@pytest.mark.parametrize(("beta1", "limit"), [(0.9, 0.005), (0.95, 0.01), (0.99, 0.12)])
+def test_the_smallest_codes_of_a_momentum_are_biased_only_under_a_long_memory(beta1, limit):
+    assert abs(weak_elements(beta1, size=4096)) < limit
 
 
 def test_the_noise_is_even_in_time_for_every_element_and_differs_between_streams():

@@ -57,11 +57,11 @@ def test_a_wrong_kernel_is_refused_by_name_with_nothing_changed(name, spoil):
             train(optimizer, 1)
 
 
-def test_the_check_takes_a_block_with_a_core_through_the_kernel(spoil):
-    starts = []
-    spoil(lambda x, _: starts.append(Grid.of(x.states[0]["exp_avg_sq_scale"]).start.nonzero().tolist()))
+def test_the_check_takes_a_block_with_a_deep_core_through_the_kernel(spoil):
+    grids = []
+    spoil(lambda x, _: grids.append(Grid.of(x.states[0]["exp_avg_sq_scale"])))
     train(leanstep.AdamW(make_params([(4100,)]), backend="triton"), 1)
-    assert [self_check.OUTLIER // 256] in starts[0]
+    assert (grids[0].coarse - grids[0].fine)[self_check.OUTLIER // 256] > 1
 
 
 @pytest.mark.parametrize("build", [lambda p, **x: leanstep.AdamW(p, max_grad_norm=1, **x), leanstep.LAMB])

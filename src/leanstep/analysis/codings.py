@@ -10,7 +10,7 @@ from leanstep.codecs.core_window import CORE_WINDOW
 from leanstep.codecs.floats import BFLOAT16, FLOAT32
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
-from leanstep.codecs.relative import RELATIVE
+from leanstep.codecs.relative import RELATIVE, keeps_ratio
 
 
 class Code(Protocol):
@@ -55,14 +55,15 @@ class Coding(NamedTuple):
 
     def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
         """Store blocks of both moments, whose elements have these indices, and read them back."""
-        stored = []
-        reference = v
-        for slot, code, values in ((1, self.second, v), (0, self.first, m)):
-            noise = dither.noise_at(index, step, dither.Stream.of_slot(slot, signed=values is m))
-            codes, scales = code.encode(values, noise, reference)
-            reference = code.decode(codes, scales, reference)
-            stored.append(Stored(codes, reference))
-        return stored[1], stored[0]
+        noise = dither.noise_at(index, step, dither.Stream.of_slot(1, signed=False))
+        codes, scales = self.second.encode(v, noise, v)
+        second = Stored(codes, self.second.decode(codes, scales, v))
+        noise = dither.noise_at(index, step, dither.Stream.of_slot(0, signed=True))
+        if keeps_ratio(self.first, self.second):
+            codes, scales = RELATIVE.encode_ratio(m, noise, v)
+        else:
+            codes, scales = self.first.encode(m, noise, second.values)
+        return Stored(codes, self.first.decode(codes, scales, second.values)), second
 
 
 class _PackedGradients(Coding):

@@ -26,7 +26,7 @@ SHAPES = (25, 256), (9, 3, 77), (45,)
 others end in a part of a block."""
 
 OUTLIER = 5 + 45 * 97
-"""An element with tiny state and no gradient, which gives its block a core."""
+"""An element with tiny state and no gradient, which gives its block a deep core."""
 
 MATRICES = 2, 35, 80
 """The shape of all three, for a pass that uses shapes."""

@@ -1,9 +1,13 @@
-"""The 8-bit window code. A block with outliers keeps most of its codes for a finer *core*.
+"""The 8-bit window code. It has fine gaps in a *core*, and coarse ones on either side.
 
-In a plain block, all gaps are 2^fine in the float32 bit pattern. A block with a core has the gap 2^coarse up
-to the code `start`, then CORE gaps of 2^fine, and then coarse ones again. A scale holds, from its lowest bit
-up: `fine` in 5 bits, `coarse - fine` in 3, `start` in 8, and the upper half of the pattern that code 0 would
-have. The arithmetic is on such upper halves, the *words*: a stored value is a bfloat16, with no other bits.
+In the float32 bit pattern, the gap is 2^coarse up to the code `start`, then 2^fine in the core, and then
+2^coarse again. In a *usual* block, the codes that its range leaves over halve the gaps in the middle. A block
+with outliers has a *deep* core instead: CORE much finer gaps around its mean. In a *plain* block, which older
+releases wrote, all gaps are alike.
+
+A scale holds, from its lowest bit up: `fine` in 5 bits, `coarse - fine` in 3, `start` in 8, and the upper
+half of the pattern that code 0 would have. The arithmetic is on such upper halves, the *words*: a stored
+value is a bfloat16, with no other bits.
 """
 
 from typing import Any, NamedTuple
@@ -14,13 +18,19 @@ from torch import Tensor
 from leanstep.codecs.base import LIMIT_BITS, flush
 from leanstep.codecs.window import Window, least_offset
 
+FINEST = 1
+"""A step leaves the lowest bit of a word zero, so that the relative code can halve it."""
+
+HALF = 127
+"""Half of the gaps between the codes 1 and 255. A usual core ends so many coarse gaps from either extreme."""
+
 CORE = 192
 TAILS = 255 - CORE
 DEEPEST = 6
 """The largest `coarse - fine`. The core must be a whole number of coarse gaps."""
 
 FEWEST_CELLS = TAILS - 1 + (CORE >> DEEPEST)
-"""How many coarse gaps every window spans, from code 1 up."""
+"""How many coarse gaps every window with a deep core spans, from code 1 up."""
 
 HIGHEST_BITS = 252 << 23
 """The largest value where a gap is over a binade. LIMIT itself is not on those grids."""
@@ -52,7 +62,7 @@ class _Range(NamedTuple):
     plain: Tensor
     """The finest shift at which a plain block spans them."""
     coarse: Tensor
-    """The finest at which any block with a core does."""
+    """The finest at which any block with a deep core does."""
 
 
 def _trials(like: Tensor) -> Tensor:
@@ -63,20 +73,41 @@ def _count(conditions: Tensor) -> Tensor:
     return conditions.sum(1, keepdim=True, dtype=torch.int32)
 
 
-def _fit(values: _Range, has_core: Tensor, fine: Tensor, first: Tensor) -> Grid:
-    """A core begins at the coarse point below the word `first`, or as near to that as it can."""
-    coarse = torch.where(has_core, values.coarse, values.plain)
-    fine = torch.where(has_core, fine.clamp(min=coarse - DEEPEST), coarse)
-    base = (-(-values.top >> coarse) - (CORE >> (coarse - fine)) - TAILS).clamp(min=0)
-    start = ((first >> coarse) - base).clamp(1, TAILS) * has_core
-    return Grid(fine, coarse, start, base << coarse)
+def _choose(condition: Tensor, first: Grid, second: Grid) -> Grid:
+    return Grid(*(torch.where(condition, a, b) for a, b in zip(first, second, strict=True)))
+
+
+def _core_length(grid: Grid) -> Tensor:
+    """In codes. A usual core lies in the middle of them."""
+    return torch.where(grid.coarse - grid.fine == 1, 256 - 2 * grid.start, CORE)
+
+
+def _fit_usual(found: _Range) -> Grid:
+    """At the finest shift, the core is empty."""
+    coarse = found.plain.clamp(min=FINEST)
+    highest = -(-found.top >> coarse)
+    start = torch.where(coarse > FINEST, highest - (found.low >> coarse) - (HALF - 1), HALF + 1)
+    return Grid(coarse - 1, coarse, start, (highest - HALF - start).clamp(min=0) << coarse)
+
+
+def _fit_plain(found: _Range) -> Grid:
+    base = (-(-found.top >> found.plain) - 255).clamp(min=0) << found.plain
+    return Grid(found.plain, found.plain, torch.zeros_like(base), base)
+
+
+def _fit_deep(found: _Range, fine: Tensor, first: Tensor) -> Grid:
+    """The core begins at the coarse point below the word `first`, or as near to that as it can."""
+    coarse = found.coarse
+    fine = fine.clamp(coarse - DEEPEST, coarse)
+    base = (-(-found.top >> coarse) - (CORE >> (coarse - fine)) - TAILS).clamp(min=0)
+    return Grid(fine, coarse, ((first >> coarse) - base).clamp(1, TAILS), base << coarse)
 
 
 def _round(bits: Tensor, is_positive: Tensor, noise: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """It overwrites `bits`, and works in place where it can: this is where a step needs the most memory."""
     fine, coarse, start, base = grid
     first = base + (start << coarse)
-    length = CORE << fine
+    length = _core_length(grid) << fine
     bits.clamp_(max=torch.where(coarse > 7, HIGHEST_BITS, LIMIT_BITS).int())
     is_inside = (bits >> 16).sub_(first).bitwise_and_(0xFFFF) < length
     shift = torch.where(is_inside, fine, coarse)
@@ -93,18 +124,19 @@ def _round(bits: Tensor, is_positive: Tensor, noise: Tensor, grid: Grid) -> tupl
 def _fit_mean(bits: Tensor, is_positive: Tensor, found: _Range) -> Grid:
     mean = _count(bits >> 16) // _count(is_positive).clamp(min=1)
     fine = _count(CORE // 2 << _trials(bits) < torch.minimum(found.top - mean, mean - found.low))
+    fine.clamp_(min=FINEST)
     first = mean - (CORE // 2 << fine.clamp(min=found.coarse - DEEPEST)) + (1 << found.coarse >> 1)
-    return _fit(found, fine + 2 <= found.plain, fine, first)
+    return _choose(fine + 2 <= found.plain, _fit_deep(found, fine, first), _fit_usual(found))
 
 
 def _fit_exactly(bits: Tensor, is_positive: Tensor, found: _Range) -> Grid:
-    """The grid that the values lie on, if they were decoded."""
+    """The grid that the values lie on, if they were decoded from a plain block or one with a deep core."""
     words = bits >> 16
     lowest_bit = torch.where(is_positive, words & -words, 1 << 16).amin(1, keepdim=True)
     fine = _count(2 << _trials(bits) <= lowest_bit)
     is_inside = words & ((1 << found.coarse) - 1) > 0
     first = torch.where(is_inside, words, found.top).amin(1, keepdim=True)
-    return _fit(found, fine < found.plain, fine, first)
+    return _choose(fine < found.plain, _fit_deep(found, fine, first), _fit_plain(found))
 
 
 def _survey(values: Tensor) -> tuple[Tensor, Tensor, _Range]:
@@ -120,7 +152,7 @@ def _survey(values: Tensor) -> tuple[Tensor, Tensor, _Range]:
 
 
 class CoreWindow(Window):
-    """A block gets a core if one of a quarter of the plain gap reaches from its mean to the nearer extreme.
+    """A core is deep if, with a quarter of the plain gap, it reaches from the mean to the nearer extreme.
 
     So a few tiny or huge values do not coarsen their neighbours. Every positive value is in the window.
     """
@@ -134,28 +166,30 @@ class CoreWindow(Window):
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """As `encode`, but exact for values that were decoded. Rounding may have moved their mean."""
         bits, is_positive, found = _survey(values)
-        trial = _round(bits.clone(), is_positive, noise, _fit_exactly(bits, is_positive, found))
-        codes, scales = _round(bits, is_positive, noise, _fit_mean(bits, is_positive, found))
-        is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
-        return torch.where(is_exact, trial[0], codes), torch.where(is_exact, trial[1], scales)
+        codes, scales = _round(bits.clone(), is_positive, noise, _fit_mean(bits, is_positive, found))
+        for grid in (_fit_exactly(bits, is_positive, found), _fit_usual(found)):
+            trial = _round(bits.clone(), is_positive, noise, grid)
+            is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
+            codes = torch.where(is_exact, trial[0], codes)
+            scales = torch.where(is_exact, trial[1], scales)
+        return codes, scales
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
-        fine, coarse, start, base = Grid.of(scales)
-        inside = (codes - start).clamp_(0, CORE)
-        words = ((codes - inside) << coarse).add_(inside << fine).add_(base)
+        grid = Grid.of(scales)
+        inside = (codes - grid.start).clamp_(min=0).clamp_(max=_core_length(grid))
+        words = ((codes - inside) << grid.coarse).add_(inside << grid.fine).add_(grid.base)
         return (words << 16).mul_(codes > 0).view(torch.float32)
 
     def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
         fine, coarse, start, base = Grid.of(scales)
-        has_core = (
-            (scales > 0)
-            & (scales & 16 > 0)
-            & (coarse > fine)
-            & (coarse <= (fine + DEEPEST).clamp(max=9))
-            & (start == start.clamp(1, TAILS))
-            & (base >> coarse << coarse == base)
-        )
-        return has_core | super().are_possible(codes, scales)
+        is_usual = (coarse == fine + 1) & (coarse <= 7) & (start == start.clamp(2, HALF + 1))
+        least, most = codes.aminmax(dim=1, keepdim=True)
+        is_usual &= torch.where(coarse > FINEST, least <= 2, start == HALF + 1)
+        is_usual &= (most >= 254) | (least == 0) | (base == 0)  # the window ends at the extremes
+        is_deep = (coarse > fine + 1) & (coarse <= (fine + DEEPEST).clamp(max=9))
+        is_deep &= start == start.clamp(1, TAILS)
+        is_scale = (scales > 0) & (scales & 16 > 0) & (base >> coarse << coarse == base)
+        return (is_scale & (is_usual | is_deep)) | super().are_possible(codes, scales)
 
 
 CORE_WINDOW = CoreWindow(bits=8, finest=16, coarsest=23)

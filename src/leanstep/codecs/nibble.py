@@ -9,7 +9,8 @@ from torch import Tensor
 
 from leanstep.codecs.base import BLOCK, LIMIT, Codec
 from leanstep.codecs.minifloat import ONE
-from leanstep.codecs.relative import MAX_RATIO, ratios, root
+from leanstep.codecs.ratios import ratios, root
+from leanstep.codecs.relative import MAX_RATIO
 from leanstep.codecs.window import Window
 
 QUARTER = BLOCK // 4

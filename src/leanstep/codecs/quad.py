@@ -7,18 +7,27 @@ import torch
 from torch import Tensor
 
 from leanstep.codecs.base import BLOCK, LIMIT, TINY, Codec
-from leanstep.codecs.relative import MIN_EXPONENT, Relative, exponents, ratios
+from leanstep.codecs.ratios import ratios
+from leanstep.codecs.relative import Relative
 from leanstep.codecs.window import Window
 
 QUADS = BLOCK // 4
 
 WINDOW = Window(bits=8, finest=16, coarsest=21)
 
+MIN_EXPONENT = 64
+"""Biased exponent of the smallest scale, 2⁻⁶³. Times the smallest root, that is still a normal float."""
+
 
 def _merge(values: Tensor) -> Tensor:
     """The mean of each pair. A zero, such as the padding, does not count."""
     a, b = values[:, ::2], values[:, 1::2]
     return torch.where(torch.minimum(a, b) < TINY, a + b, (a + b) / 2)
+
+
+def _exponents(peak: Tensor) -> Tensor:
+    """Biased, of the least power of two under which the peak's code is at most 124."""
+    return ((peak.view(torch.int32) + ((1 << 19) - 1)) >> 23) - 6
 
 
 class QuadWindow(Codec):
@@ -45,7 +54,7 @@ class QuadWindow(Codec):
 
 
 class QuadRelative(Relative):
-    """The relative code without a core, and without its two lowest bits.
+    """The relative code with powers of two for its units and roots, and without its two lowest bits.
 
     A block has three planes with a byte for each quad. Plane k holds the quad's k-th code, and in the spare
     bits the k-th pair of bits, from the top, of its last code.
@@ -60,7 +69,7 @@ class QuadRelative(Relative):
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         ratio = ratios(values, reference)
-        scales = exponents(ratio.abs().amax(1, keepdim=True), spare=2).clamp(min=MIN_EXPONENT) << 23
+        scales = _exponents(ratio.abs().amax(1, keepdim=True)).clamp(min=MIN_EXPONENT) << 23
         fixed_point = (ratio / scales.view(torch.float32) * 65536).int()
         codes = (((fixed_point + (noise >> 14).int()) >> 16) & -4).to(torch.int8)
         *first, last = codes.view(torch.uint8).view(-1, QUADS, 4).unbind(2)

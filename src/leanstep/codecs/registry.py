@@ -18,7 +18,7 @@ FOUR_BIT = {"nibble4": (NIBBLE_RELATIVE, NIBBLE_WINDOW), "quad4": (QUAD_RELATIVE
 DEFAULT_FOUR_BIT = "nibble4"
 
 EXTENDED_BY = {"window8": CORE_WINDOW.name, "relative8": RELATIVE.name}
-"""Older codecs, whose blocks are those of a newer one that have no core."""
+"""Older codecs, whose blocks a newer one reads as they are."""
 
 
 def quantized(signed: bool, relative: bool, four_bit: str | None) -> Codec:

@@ -1,101 +1,136 @@
-"""The relative code: 8 bits for a first moment, measured against its second moment."""
+"""The relative code: 8 bits for a first moment, measured against its second moment.
+
+The bit pattern of a float is nearly its logarithm. So half a pattern stands for a square root here, and a sum
+of patterns for a product. That is up to an eighth off, but a subtraction undoes it exactly, and a sum of
+bfloat16 patterns is a bfloat16 again.
+"""
 
 import torch
 from torch import Tensor
 
 from leanstep.codecs.base import LIMIT, Codec
+from leanstep.codecs.core_window import CORE_WINDOW
 
-MIN_EXPONENT = 64
-"""Biased exponent of the smallest scale, 2⁻⁶³. Times the smallest root, that is still a normal float."""
+BIAS = 190 << 23
+"""A value's pattern is that of its code, plus that of the unit, plus half that of the square, less this."""
 
-PEAK_CARRY = 1 << 17
-"""Added to a peak's bits, less one, it carries into the exponent if the mantissa is past 127/64."""
+SMOOTH = 128
+"""Set in every scale that is written now. Without it, the root is *stepped*: a power of two."""
 
-INVERSE_ROOT = 2 * 127 - MIN_EXPONENT
-"""The biased exponent of 1 / root(square) is this, less half that of the square."""
+SMOOTH_MASK = 0x7FFE0000
+STEPPED_MASK = 0x7F000000
+"""The bits of a stored square that count, with and without SMOOTH."""
 
-INVERSE = 2 * 127
-"""The biased exponents of a power of two and of its inverse add up to this."""
+PEAK_BITS = 0x42FE0000
+"""The pattern of 127, which is the code of a block's largest ratio."""
+
+LEAST_UNIT = (127 - 40) << 23
+"""The pattern of 2⁻⁴⁰. Zero has a pattern too, and under a much smaller unit it would get a code."""
+
+MAX_RATIO = 2.0**60
+MAX_RATIO_BITS = (127 + 60) << 23
+"""Keeps decoded values finite if the moments contradict each other. No step of Adam comes near it."""
+
+MAX_SPAN = MAX_RATIO_BITS + (127 << 23) - BIAS
+"""The most by which a value's pattern may exceed half that of its square."""
+
+LIFT = 128 << 23
+"""Added to such a difference, it gives the pattern of a float even for a value of zero."""
+
+FRACTION = (1 << 23) - 1
+INVERSE = (127 << 23) + BIAS - LIFT
+"""Less a unit's exponent, it is the power of two that turns a lifted difference into a code."""
 
 MIDDLE = 128
 MIDDLE_BITS = (127 + 7) << 23
 """Codes are rounded around 128, where the lower half of a float32 is its fraction. The noise goes there."""
 
-MAX_RATIO = 2.0**60
-"""Keeps decoded values finite if imported moments contradict each other. No step comes near it."""
+
+def _spans(values: Tensor, square_bits: Tensor) -> Tensor:
+    """Each size's pattern, less half that of its square. That is nearly the logarithm of their ratio."""
+    sizes = values.abs().clamp_(max=LIMIT).float().view(torch.int32)
+    return sizes.sub_(square_bits >> 1).clamp_(max=MAX_SPAN)
 
 
-def root(square: Tensor) -> Tensor:
-    """A power of two within a factor of two of √square, and 2⁻⁶³ for zero."""
-    return (((square.view(torch.int32) >> 24) + 64) << 23).view(torch.float32)
+def _fit(spans: Tensor, peak_bits: int = PEAK_BITS) -> Tensor:
+    """The least bfloat16 unit under which no code is past the peak's."""
+    return ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + 0xFFFF)) & -65536).clamp_(min=LEAST_UNIT)
 
 
-def ratios(values: Tensor, reference: Tensor) -> Tensor:
-    return (values.clamp(-LIMIT, LIMIT).float() / root(reference)).clamp(-MAX_RATIO, MAX_RATIO)
+def _round(values: Tensor, spans: Tensor, noise: Tensor, unit: Tensor) -> Tensor:
+    exact = (spans + (LIFT - (unit & FRACTION))).view(torch.float32).copysign_(values)
+    exact *= (INVERSE - (unit & ~FRACTION)).view(torch.float32)
+    exact += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
+    return exact.floor_().sub_(MIDDLE).to(torch.int8)
 
 
-def exponents(peak: Tensor, spare: int = 0) -> Tensor:
-    """Biased, of the least power of two under which the peak has a code with `spare` low bits of zero."""
-    return ((peak.view(torch.int32) + ((PEAK_CARRY << spare) - 1)) >> 23) - 6
+def _encode(values: Tensor, noise: Tensor, square_bits: Tensor, peak_bits: int) -> tuple[Tensor, Tensor]:
+    spans = _spans(values, square_bits)
+    unit = _fit(spans, peak_bits)
+    return _round(values, spans, noise, unit), (unit + SMOOTH).view(torch.float32)
 
 
-def _round(ratio: Tensor, noise: Tensor, exponent: Tensor, core: Tensor) -> tuple[Tensor, Tensor]:
-    reach = core * ((exponent - 1) << 23).view(torch.float32)
-    inverse_unit = ((INVERSE - exponent) << 23).view(torch.float32)
-    lifted = ratio.clamp(-reach, reach).add_(ratio).mul_(inverse_unit)
-    lifted += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
-    return lifted.floor_().sub_(MIDDLE).to(torch.int8), ((exponent << 23) + core).view(torch.float32)
-
-
-def _fit(ratio: Tensor) -> tuple[Tensor, Tensor]:
-    """The exponent of each block's unit, and the largest core with which code 127 reaches its peak."""
-    peak = ratio.abs().amax(1, keepdim=True)
-    exponent = exponents(peak).clamp(min=MIN_EXPONENT + 1)
-    halves = peak * ((INVERSE + 1 - exponent) << 23).view(torch.float32)
-    return exponent, (254 - halves.ceil().int()).clamp(max=127)
+def _encode_stepped(values: Tensor, square_bits: Tensor) -> tuple[Tensor, Tensor]:
+    """Without SMOOTH, and toward zero. The unit is a power of two, so the sums are true products."""
+    spans = _spans(values, square_bits & STEPPED_MASK)
+    unit = (_fit(spans) + FRACTION) & ~FRACTION
+    return _round(values, spans, torch.zeros_like(unit), unit), unit.view(torch.float32)
 
 
 class Relative(Codec):
-    """A multiple of `root(reference)`, so that the error is even in Adam's update m / √v.
+    """A multiple of the reference's root, so that the error is even in Adam's update m / √v.
 
-    Codes are a unit apart, which is a power of two, and half a unit apart in the *core*, from -core to core.
-    A scale is the unit as a float32, with `core` in its lowest bits. Most values lie far below their peak, so
-    the codes that the peak leaves over are best spent there.
+    A scale is the unit as a float32, with SMOOTH in its lower half.
     """
 
-    name = "core_relative8"
+    name = "smooth_relative8"
     dtype = torch.int8
     scale_dtype = torch.float32
     is_relative = True
 
     def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        ratio = ratios(values, reference)
-        return _round(ratio, noise, *_fit(ratio))
+        return _encode(values, noise, reference.float().view(torch.int32) & SMOOTH_MASK, PEAK_BITS)
+
+    def encode_ratio(self, values: Tensor, noise: Tensor, unrounded: Tensor) -> tuple[Tensor, Tensor]:
+        """Against a reference that is yet to be rounded. The values then move with its root."""
+        square_bits = unrounded.clamp(max=LIMIT).float().view(torch.int32).clamp_(min=0)
+        return _encode(values, noise, square_bits, PEAK_BITS)
 
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        """As `encode`, but exact for values that were decoded. Their peak may have been rounded down."""
-        ratio = ratios(values, reference)
-        exponent, core = _fit(ratio)
-        trial = _round(ratio, noise, exponent, (core - 2).clamp(min=0))
-        is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
-        codes, scales = _round(ratio, noise, exponent, core)
-        return torch.where(is_exact, trial[0], codes), torch.where(is_exact, trial[1], scales)
+        """As `encode`, but exact for values that were decoded. Their peak may be at code 126."""
+        square_bits = reference.float().view(torch.int32)
+        codes, scales = self.encode(values, noise, reference)
+        lower = _encode(values, noise, square_bits & SMOOTH_MASK, PEAK_BITS - (2 << 16))
+        for trial in (lower, _encode_stepped(values, square_bits)):
+            is_off = (self.decode(codes, scales, reference) != values).any(1, keepdim=True)
+            is_better = is_off & (self.decode(*trial, reference) == values).all(1, keepdim=True)
+            codes = torch.where(is_better, trial[0], codes)
+            scales = torch.where(is_better, trial[1], scales)
+        return codes, scales
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None
-        core = scales.view(torch.int32) & 127
-        unit = (scales.view(torch.int32) - core).view(torch.float32)
-        return torch.add(codes, codes.clamp(-core, core).float(), alpha=-0.5).mul_(unit).mul_(root(reference))
+        scale_bits = scales.view(torch.int32)
+        mask = torch.where(scale_bits & SMOOTH > 0, SMOOTH_MASK, STEPPED_MASK).int()
+        bits = (reference.float().view(torch.int32) & mask).bitwise_right_shift_(1)
+        bits.add_((scale_bits & -65536) - BIAS).mul_(codes != 0)
+        return bits.add_(codes.float().view(torch.int32)).view(torch.float32)
 
     def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
         """For each block, whether its scale is one that encoding can give."""
         bits = scales.view(torch.int32)
-        is_scale = (
-            (bits >= MIN_EXPONENT << 23)
-            & (bits & 0x7FFF80 == 0)
-            & (bits.view(torch.float32) < MAX_RATIO / 16)
-        )
+        is_smooth = (bits & 0xFFFF == SMOOTH) & (bits >= LEAST_UNIT)
+        is_stepped = (bits & FRACTION == 0) & (bits >= (127 - 63) << 23)
+        is_scale = (is_smooth | is_stepped) & (bits.view(torch.float32) < MAX_RATIO / 16)
         return torch.where(bits == 0, (codes == 0).all(1, keepdim=True), is_scale)
 
 
 RELATIVE = Relative()
+
+
+def keeps_ratio(codec: object, reference: object) -> bool:
+    """Whether a step uses `encode_ratio` for these codecs. A kernel then need not decode the new reference.
+
+    It takes a reference whose grid has no bit outside SMOOTH_MASK, or the values would shrink at every step.
+    """
+    return codec is RELATIVE and reference is CORE_WINDOW

@@ -5,7 +5,18 @@ from numba.core import cgutils
 
 from leanstep.llvm import avx2
 from leanstep.llvm.jit import HAS_AVX512, USES_AVX2
-from leanstep.llvm.vectors import F32, I16, I32, Value, builder, concatenate, maximum, minimum, where
+from leanstep.llvm.vectors import (
+    F32,
+    I16,
+    I32,
+    Value,
+    builder,
+    concatenate,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
 
 _SMALLER_WITH_FIRST_SIGN = 0b0010
 _LARGER_WITHOUT_SIGN = 0b1011
@@ -38,6 +49,21 @@ def with_sign(numbers: Value, floats: Value) -> Value:
     if USES_AVX2:
         return avx2.pairwise("psign.d", I32, numbers, floats.view(I32))
     return where(floats < 0, -numbers, numbers)
+
+
+def unless_zero(numbers: Value, tests: Value) -> Value:
+    """32-bit integers, or zero where `tests` are."""
+    if USES_AVX2:  # LLVM would compare the bytes that `tests` came from, and then shuffle the results
+        return avx2.pairwise("psign.d", I32, avx2.pairwise("psign.d", I32, numbers, tests), tests)
+    return where(tests == 0, 0, numbers)
+
+
+def mean(first: Value, second: Value | int) -> Value:
+    """Of unsigned 32-bit integers, but with AVX2 of each half on its own, rounded up."""
+    second = (second if isinstance(second, Value) else constant(second, I32)).spread(first.lanes)
+    if USES_AVX2:
+        return avx2.pairwise("pavg.w", I16, first.view(I16), second.view(I16)).view(I32)
+    return first.unsigned_shift(1) + second.unsigned_shift(1)
 
 
 def larger_size(first: Value, second: Value) -> Value:

@@ -12,6 +12,7 @@ from torch import Tensor
 from leanstep.codecs import dither
 from leanstep.codecs.base import BLOCK, Codec, flush
 from leanstep.codecs.books import Book
+from leanstep.codecs.relative import RELATIVE, keeps_ratio
 from leanstep.state.segments import Places, block_start, count_blocks, covering
 
 Chunks = Iterable[tuple[slice, Mapping[str, Tensor]]]
@@ -138,6 +139,10 @@ class Layout(tuple[StoredSlot, ...]):
     def references_first(self) -> list[StoredSlot]:
         return sorted(reversed(self), key=lambda slot: slot.reference is not None)
 
+    def keeps_ratio(self, slot: StoredSlot) -> bool:
+        """Whether a step measures this slot against its reference's unrounded values."""
+        return keeps_ratio(slot.codec, self.codecs.get(slot.reference or ""))
+
     def tensors(self, shape: Sequence[int]) -> Descriptions:
         """The codes and scales for weights of this shape."""
         tensors = {}
@@ -183,15 +188,19 @@ class Layout(tuple[StoredSlot, ...]):
     ) -> Iterator[tuple[StoredSlot, Tensor, Tensor | None]]:
         """Each slot, with its codes and the scales of its blocks. `noise` takes a stream."""
         rounded: dict[str | None, Tensor] = {}
+        needed = {slot.reference for slot in self if loading or not self.keeps_ratio(slot)}
         for slot in self.references_first():
             name, codec, reference_name, stream, *_ = slot
             if isinstance(codec, Book) and codec.per_tensor:
                 yield slot, codec.encode_under(values[name], peaks[name]), None
                 continue
+            if not loading and self.keeps_ratio(slot):
+                yield slot, *RELATIVE.encode_ratio(values[name], noise(stream), values[str(reference_name)])
+                continue
             reference = rounded.get(reference_name, values[name])
             encode = codec.restore if loading else codec.encode
             codes, scales = encode(values[name], noise(stream), reference)
-            if any(other.reference == name for other in self):
+            if name in needed:
                 rounded[name] = codec.decode(codes, scales, reference)
             yield slot, codes, scales
 

@@ -83,19 +83,25 @@ class Block(NamedTuple):
         """The inputs of the pass that follow the state."""
         return [*self.coefficients, *(widen(x.load(i, LANES), self.order) for x in self.arrays)]
 
-    def read(self, i: Value, is_plain: bool = False) -> tuple[list[Value], list[Value]]:
+    def read(self, i: Value, is_usual: bool = False) -> tuple[list[Value], list[Value]]:
         """A vector's weights as stored, and its weights, gradients and state as float32."""
         stored, p, g = self.read_floats(i)
         state: dict[str | None, Value] = {None: g}
         for name, reference in self._references():
             emitter = self.emitters[name]
-            state[name] = (emitter.decode_plain if is_plain else emitter.decode)(i, state[reference])
+            state[name] = (emitter.decode_usual if is_usual else emitter.decode)(i, state[reference])
         return stored, [p, g, *map(state.__getitem__, self.emitters)]
 
     def _references(self) -> Iterable[tuple[str, str | None]]:
         """Each emitter's name, after that of its reference."""
         slots = {slot.name: slot.reference for slot in self.spec.slots.references_first()}
         return (slots | {name: None for name in self.emitters if name not in slots}).items()
+
+    def with_references(self, state: Sequence[Value]) -> Iterator[tuple[CodecEmitter, Value, Value]]:
+        """Each emitter, with its vector in `state`, and that of its reference or else its own again."""
+        named = dict(zip(self.emitters, state, strict=True))
+        references = dict(self._references())
+        return ((x, named[name], named[references[name] or name]) for name, x in self.emitters.items())
 
     def results(self, buffers: Sequence[Pointer] = (), meanwhile: Callable[[], None] = lambda: None) -> Loop:
         """Evaluate the pass.
@@ -129,15 +135,15 @@ class Block(NamedTuple):
             yield i, g, graph.evaluate(given, operations(F32, LANES))
 
     def _from_state(self, graph: Graph) -> Loop:
-        """It yields twice if blocks of plain state have shorter code of their own."""
-        tests = [test for emitter in self.emitters.values() if (test := emitter.is_plain()) is not None]
+        """It yields twice if usual blocks have shorter code of their own."""
+        tests = [test for emitter in self.emitters.values() if (test := emitter.is_usual()) is not None]
         if not tests:
             yield from self._loop(graph, False)
             return
         with either(reduce(Value.__and__, tests)) as branches:
-            for branch, is_plain in zip(branches, (True, False), strict=True):
+            for branch, is_usual in zip(branches, (True, False), strict=True):
                 with branch:
-                    yield from self._loop(graph, is_plain)
+                    yield from self._loop(graph, is_usual)
 
     def prefetching(self) -> list[CodecEmitter]:
         return [x for x in self.emitters.values() if x.prefetches and self.spec.pass_.writes]
@@ -149,13 +155,13 @@ class Block(NamedTuple):
         codes = [emitter.codes for emitter in self.emitters.values() if emitter not in self.prefetching()]
         return [self.grads, *codes, *([] if self.prefetching() else self.weights)]
 
-    def _loop(self, graph: Graph, is_plain: bool) -> Loop:
+    def _loop(self, graph: Graph, is_usual: bool) -> Loop:
         with loop(0, BLOCK, LANES) as i:
             for array in self._upcoming():
                 array.prefetch(i + AHEAD, LANES)
             for array in self.later:
                 array.prefetch(i, LANES)
-            _, old = self.read(i, is_plain)
+            _, old = self.read(i, is_usual)
             results = graph.evaluate([*old, *self.operands(i)], operations(F32, LANES))
             yield i, old[1], results
 

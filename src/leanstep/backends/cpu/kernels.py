@@ -12,6 +12,7 @@ from leanstep.backends.cpu import job as fields
 from leanstep.backends.cpu.block import Block, operations
 from leanstep.backends.cpu.codecs import EMITTERS
 from leanstep.backends.cpu.codecs.base import CodecEmitter
+from leanstep.backends.cpu.codecs.relative import Ratio
 from leanstep.backends.cpu.codecs.sampled import Sampled
 from leanstep.backends.cpu.late import LateSlots
 from leanstep.backends.cpu.order import PLAIN, order_for
@@ -120,12 +121,11 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
                 if slot.every > 1:
                     emitters[slot.name] = Sampled(codes[k], slot.every, first, stop, noise)
                 else:
-                    emitters[slot.name] = EMITTERS[slot.codec.name](
-                        rest.pop(0), scales + number, noise, order
-                    )
+                    kind = Ratio if spec.slots.keeps_ratio(slot) else EMITTERS[slot.codec.name]
+                    emitters[slot.name] = kind(rest.pop(0), scales + number, noise, order)
             late = LateSlots(has_previous=first > start, is_last=first + BLOCK >= stop)
             for k, slot in enumerate(spec.slots):
-                if slot.reference:
+                if slot.reference and not spec.slots.keeps_ratio(slot):
                     emitters[slot.reference].dependents.append(emitters[slot.name])
                     late.add(emitters[slot.name], codes[k] + (number - 1) * slot.codec.codes_per_block)
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None

@@ -1,4 +1,4 @@
-"""Relative slots are stored one block late.
+"""Slots that are relative to rounded values are stored one block late.
 
 Such a slot's scale waits for its reference's codes, which wait for their own scale. The CPU would idle during
 those two chains of single instructions, were the work of two blocks not interleaved.

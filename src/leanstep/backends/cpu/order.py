@@ -73,6 +73,10 @@ class Order:
         """`bits >> shift`, for a shift of 16 or more."""
         return self.upper(bits) >> word(shift - 16)
 
+    def pack_unsigned(self, bits: Value, shift: Value) -> Value:
+        """As `pack_shifted`, for bits without a sign and a shift of 17 or more."""
+        return self.upper(bits).unsigned_shift(word(shift - 16))
+
     def pack_signs(self, bits: Value) -> Value:
         """Words with the same highest bit."""
         return self.upper(bits)
@@ -104,6 +108,9 @@ class ByHalves(Order):
 
     def pack_shifted(self, bits: Value, shift: Value | int) -> Value:
         return self.pack(bits >> shift)
+
+    def pack_unsigned(self, bits: Value, shift: Value) -> Value:
+        return self.pack(bits.unsigned_shift(shift))
 
     def pack_signs(self, bits: Value) -> Value:
         return self.pack(bits)

@@ -26,8 +26,8 @@ def _apply_rule(block: Block, moved: Pointer) -> Value:
         moved.store(i, p)
         probes = [p * FLOAT16_PROBE_SCALE if block.spec.weights == torch.float16 else p]
         probes += [] if block.spec.pass_.spreads_nan else [g]
-        for emitter, values in zip(block.emitters.values(), new, strict=True):
-            emitter.scan(values)
+        for emitter, values, reference in block.with_references(new):
+            emitter.scan(i, values, reference)
             probes += [] if emitter.scans_range else [values]
         for total, probe in zip(itertools.cycle(squares), probes):
             total.value += probe * probe
@@ -59,10 +59,10 @@ def _store_valid(block: Block, moved: Pointer, noise: Noise, skipped: Variable) 
         skipped.value += (~is_valid).convert("zext", I32).reduce(Value.__add__).convert("zext", I64)
         for array, after, before in zip(block.weights, _round(block, p, i, noise), stored, strict=True):
             array.store(i, where(block.order.restore(is_valid), after, before))
-        for emitter, after, before in zip(block.emitters.values(), new, old, strict=True):
-            kept = where(is_valid, after, before)
-            emitter.new_values.store(i, kept)
-            emitter.scan(kept)
+        kept = [where(is_valid, after, before) for after, before in zip(new, old, strict=True)]
+        for emitter, values, reference in block.with_references(kept):
+            emitter.new_values.store(i, values)
+            emitter.rescan(i, values, reference)
     for emitter in _scanning(block):
         emitter.finish_scan()
 

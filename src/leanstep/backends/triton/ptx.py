@@ -55,6 +55,28 @@ def multiply_add_unless_zero(values: tl.tensor, factor: tl.tensor, term: tl.tens
 
 
 @triton.jit
+def add_unless_zero(values: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """Of int32. A zero stays zero."""
+    if IS_COMPILED and is_cuda():
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p add.s32 $0, $1, $2; }"
+        result = tl.inline_asm_elementwise(code, "=r,0,r", [values, term], tl.int32, True, pack=1)
+    else:
+        result = tl.where(values == 0, 0, values + term)
+    return result
+
+
+@triton.jit
+def clamp_sum(values: tl.tensor, term: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """The sum of int32, clamped from zero to `limit`."""
+    if IS_COMPILED and is_cuda():
+        code: tl.constexpr = "{ .reg .s32 t; add.s32 t, $1, $2; min.s32 t, t, $3; max.s32 $0, t, 0; }"
+        held = tl.inline_asm_elementwise(code, "=r,r,r,r", [values, term, limit], tl.int32, True, pack=1)
+    else:
+        held = tl.maximum(tl.minimum(values + term, limit), 0)
+    return held
+
+
+@triton.jit
 def bytes_as_floats(codes: tl.tensor) -> tl.tensor:
     """int8 as float32."""
     if IS_COMPILED and is_cuda():

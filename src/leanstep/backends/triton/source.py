@@ -141,14 +141,25 @@ def elements(spec: KernelSpec) -> Any:
     return _function("row, span, p, g, bound, coefficients, own, PATH: tl.constexpr", *lines)
 
 
+def ratios(spec: KernelSpec) -> tuple[int, ...]:
+    """For each result of a step, the place of the one that it keeps its ratio to, or else 0."""
+    places = {slot.name: k for k, slot in enumerate(spec.slots, 1)}
+    found = {places[x.name]: places[str(x.reference)] for x in spec.slots if spec.slots.keeps_ratio(x)}
+    return tuple(found.get(k, 0) for k in range(len(spec.slots) + 2))  # an accumulator may follow the slots
+
+
 def write_slots(spec: KernelSpec) -> Any:
     """A function that encodes and stores a tile's slots. `new` has the weights, and then the slots."""
     names = {slot.name: f"stored{k}" for k, slot in enumerate(spec.slots)}
     lines = []
-    for slot in spec.slots.references_first():
+    # A ratio need not wait for its reference, whose encoding can use the registers that it frees.
+    for slot in sorted(spec.slots.references_first(), key=spec.slots.keeps_ratio, reverse=True):
         k = spec.slots.index(slot)
         stream = f"open_stream(rates, count, {dither.constants(slot.stream)})"
         codec, last = _codec_call(slot, names.get(slot.reference or "", "new[0]"))
+        if reference := ratios(spec)[k + 1]:
+            codec = "ratio"
+            last = f"new[{reference}]"
         arguments = f"row + {column_of(k)}, span, new[{k + 1}], {stream}, {last}"
         lines.append(f"{names[slot.name]} = write_{codec}({arguments}, PATH)")
     return _function("row, span, new, rates, count, PATH: tl.constexpr", *lines, "return")

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from leanstep import codecs
 from leanstep.backends.triton import rows
+from leanstep.backends.triton.codecs.relative import is_too_large
 from leanstep.backends.triton.dither import WEIGHT_STREAM, noise, open_stream
 from leanstep.backends.triton.floats import bits_of, join, narrow, real, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
@@ -91,12 +92,14 @@ def step_span(
         if not KERNEL.spreads_nan:
             sizes += tl.abs(g)
         for k in tl.static_range(1, KERNEL.results):
-            if not KERNEL.windows >> k & 1:
+            if not (KERNEL.windows >> k & 1 or KERNEL.ratios[k]):
                 sizes += tl.abs(new[k])
         totals = tl.sum(sizes, 1, keep_dims=True)
         for k in tl.static_range(1, KERNEL.results):
             if KERNEL.windows >> k & 1:  # encoding needs the maximum anyway. A minus sign gives NaN
                 totals += real(bits_of(tl.minimum(rows.maximum(new[k]), 0x7FFFFFFF)))
+            if KERNEL.ratios[k]:
+                totals += tl.where(is_too_large(new[k], new[KERNEL.ratios[k]]), INFINITY, 0.0)
         done = tl.sum(totals) <= LIMIT
         kept = new
     else:

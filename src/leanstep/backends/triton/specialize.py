@@ -73,6 +73,7 @@ def specialize(spec: KernelSpec) -> Constants:
         **_paths(chosen),
         results=len(pass_.elements.outputs),
         windows=sum(2 << k for k, slot in enumerate(spec.slots) if slot.codec is CORE_WINDOW),
+        ratios=source.ratios(spec),
         squared=sum(1 << k for k, x in enumerate(pass_.reductions) if x.op == "sum_squares"),
         by_column=sum(1 << k for k, x in enumerate(pass_.reductions) if x.extent == Extent.COLUMN),
         copies_to=ELEMENTS[pass_.reductions[0].detail[1] if pass_.sweep == "copy" else torch.float32],

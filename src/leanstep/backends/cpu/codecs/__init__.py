@@ -6,7 +6,7 @@ EMITTERS: dict[str, type[base.CodecEmitter]] = {
     "float32": base.Float32,
     "bfloat16": base.BFloat16,
     "core_window8": window.Window,
-    "core_relative8": relative.Relative,
+    "smooth_relative8": relative.Relative,
     "minifloat8": minifloat.Minifloat,
     "window4": nibble.NibbleWindow,
     "relative4": nibble.NibbleRelative,

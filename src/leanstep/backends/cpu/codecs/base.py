@@ -50,6 +50,10 @@ class Fold:
     def result(self) -> Value:
         return self._lanes.value.reduce(self._combine)
 
+    def exceeds(self, limit: int) -> Value:
+        """Whether a running maximum does."""
+        return (self._lanes.value > limit).any()
+
     def result_in_every_lane(self) -> Value:
         return self._lanes.value.all_reduce(self._combine)
 
@@ -58,7 +62,7 @@ class CodecEmitter:
     """Emits the decoding and encoding of one slot in one block.
 
     The rule's loop calls `decode`, and leaves the new values in `new_values`.
-    `scan` looks them over, and `plan` and `finish` store them. A relative slot may be stored as late as
+    `scan` looks them over, and `plan` and `finish` store them. A slot in `dependents` may be stored as late as
     the next block's `reference`, so its `plan` and `finish` must use nothing that `begin` or `decode` writes.
     """
 
@@ -73,7 +77,7 @@ class CodecEmitter:
         self.order = order
         self.new_values = Pointer.on_stack(F32, BLOCK)
         self.dependents: list[CodecEmitter] = []
-        """The slots that are relative to this one."""
+        """The slots that are relative to this one's rounded values."""
         self.upcoming = [codes]
         """The arrays that `vectors` prefetches."""
         self.begin()
@@ -97,28 +101,29 @@ class CodecEmitter:
         """The old values of LANES elements."""
         return widen(self.codes.load(i, LANES), self.order)
 
-    def is_plain(self) -> Value | None:
-        """Whether `decode_plain` serves this block, if that is quicker."""
+    def is_usual(self) -> Value | None:
+        """Whether `decode_usual` serves this block, if that is quicker."""
         return None
 
-    def decode_plain(self, i: Value, reference: Value) -> Value:
+    def decode_usual(self, i: Value, reference: Value) -> Value:
         return self.decode(i, reference)
 
-    def scan(self, values: Value) -> None:
-        """Take the next vector of new values."""
+    def scan(self, i: Value, values: Value, reference: Value) -> None:
+        """Take a vector of new values, and the reference's. They need not be finite."""
 
     def restart_scan(self) -> None:
         """Some new values are about to be replaced, and all will be scanned again."""
+
+    def rescan(self, i: Value, values: Value, reference: Value) -> None:
+        """As `scan`, after `restart_scan`. The values are within the limit."""
+        self.scan(i, values, reference)
 
     def finish_scan(self) -> Value:
         """With `scans_range`, gather what `plan` needs, and say if a value may be past the limit."""
         raise NotImplementedError
 
     def reference(self, i: Value, stored: Value) -> None:
-        """Take the rounded values of the reference. Only their exponents are sure to be as stored."""
-
-    def forget_reference(self) -> None:
-        """The reference is about to be encoded again."""
+        """Take the rounded values of the reference."""
 
     def on_stored(self, i: Value, stored: Value) -> None:
         for dependent in self.dependents:

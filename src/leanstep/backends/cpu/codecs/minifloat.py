@@ -22,7 +22,7 @@ class Minifloat(CodecEmitter):
         lifted = ((maximum(codes, -codes) << self.shift) + minifloat.ONE).view(F32)
         return call("copysign", minimum(lifted - 1, lifted * 0.5) * self.unit, codes.view(F32))
 
-    def scan(self, values: Value) -> None:
+    def scan(self, i: Value, values: Value, reference: Value) -> None:
         bits = abs(values).view(I32)
         self.peak.add(bits)
         # One sum has the count of values that are not zero, above the sum of their logarithms.

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter
-from leanstep.backends.cpu.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.cpu.codecs.window import fit_window, has_no_zero, least_offset
 from leanstep.backends.cpu.order import word
 from leanstep.codecs import nibble
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
+from leanstep.codecs.ratios import INVERSE_ROOT
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.sizes import larger_size, with_sign
+from leanstep.llvm.sizes import larger_size, mean, with_sign
 from leanstep.llvm.vectors import (
     F32,
     I8,
@@ -38,6 +38,15 @@ _HALVES = [0, 1, 2, 3, 4, 6, 8, 12, -16, -12, -8, -6, -4, -3, -2, -1]
 """Twice the level of each relative code."""
 
 Combine = Callable[[Value, Value], Value]
+
+
+def scaled_root(square: Value, scale: Value) -> Value:
+    """`root(square)` times a scale from 2⁻⁶⁴ up, which is given as its bits."""
+    return mean(square.view(I32) & 0x7F000000, (scale - (63 << 23)) << 1).view(F32)
+
+
+def inverse_root(square: Value) -> Value:
+    return mean(~square.view(I32) & 0x7F000000, (INVERSE_ROOT - 127) << 24).view(F32)
 
 
 class ByQuarter:
@@ -114,16 +123,16 @@ class NibbleWindow(Nibbles):
         self.tops = Variable(constant(0, I32).spread(4))
         self.lows = Variable(constant(0, I32).spread(4))
 
-    def is_plain(self) -> Value:
+    def is_usual(self) -> Value:
         return has_no_zero(self.old_codes)
 
-    def decode_plain(self, i: Value, reference: Value) -> Value:
+    def decode_usual(self, i: Value, reference: Value) -> Value:
         codes = self.old_codes.load(i, LANES)
         return self.order.on_grid(codes, self.old_shifts.at(i), self.old_bases.at(i)).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
         is_zero = self.order.extend(self.old_codes.load(i, LANES), "zext") == 0
-        return where(is_zero, 0.0, self.decode_plain(i, reference))
+        return where(is_zero, 0.0, self.decode_usual(i, reference))
 
     def finish_scan(self) -> Value:
         self.tops.value, self.lows.value = _reduce(self.new_values, maximum, minimum)
@@ -150,7 +159,8 @@ class NibbleWindow(Nibbles):
 
     def _encode_fitting(self, i: Value) -> Value:
         rounded = self.new_values.load(i, WIDE).view(I32) + self._offsets(i)
-        self.on_stored(i, rounded.view(F32))
+        # With the highest byte plain to see, the mask costs nothing where only the exponent is used.
+        self.on_stored(i, (rounded & ((-1 << self.shifts.at(i)) | 0xFF000000)).view(F32))
         return self.order.pack_shifted(rounded, self.shifts.at(i)) - word(self.bases.at(i))
 
     def _encode(self, i: Value) -> Value:

@@ -2,69 +2,93 @@
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold
 from leanstep.codecs.base import BLOCK
-from leanstep.codecs.relative import INVERSE, INVERSE_ROOT, MIDDLE, MIDDLE_BITS, MIN_EXPONENT, PEAK_CARRY
-from leanstep.llvm import avx2
-from leanstep.llvm.jit import LANES, USES_AVX2, WIDE
-from leanstep.llvm.sizes import clamp_size, larger_size
-from leanstep.llvm.vectors import F32, I16, I32, Pointer, Value, Variable, call, constant, maximum, minimum
+from leanstep.codecs.relative import (
+    BIAS,
+    FRACTION,
+    INVERSE,
+    LEAST_UNIT,
+    LIFT,
+    MAX_SPAN,
+    MIDDLE,
+    MIDDLE_BITS,
+    PEAK_BITS,
+    SMOOTH,
+    SMOOTH_MASK,
+    STEPPED_MASK,
+)
+from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm.sizes import mean, unless_zero
+from leanstep.llvm.vectors import F32, I32, Pointer, Value, Variable, constant, maximum, minimum, where
 
-
-def _mean(first: Value, second: Value | int) -> Value:
-    """Of two numbers whose lowest 24 bits are zero."""
-    second = (second if isinstance(second, Value) else constant(second, I32)).spread(first.lanes)
-    if USES_AVX2:
-        return avx2.pairwise("pavg.w", I16, first.view(I16), second.view(I16)).view(I32)
-    return first.unsigned_shift(1) + second.unsigned_shift(1)
-
-
-def scaled_root(square: Value, scale: Value) -> Value:
-    """`root(square)` times a scale from 2⁻⁶⁴ up, which is given as its bits."""
-    return _mean(square.view(I32) & 0x7F000000, (scale - (63 << 23)) << 1).view(F32)
-
-
-def inverse_root(square: Value) -> Value:
-    return _mean(~square.view(I32) & 0x7F000000, (INVERSE_ROOT - 127) << 24).view(F32)
+_SIZE = 0x7FFFFFFF
 
 
 class Relative(CodecEmitter):
+    """Against a reference as it is stored."""
+
     prefetches = True
 
     def begin(self) -> None:
-        scale = self.scale.load(0)
-        self.core = (scale & 127).convert("trunc", self.order.integer)
-        # Fresh state has the scale zero, whose exponent would wrap around.
-        self.half_unit = maximum(scale & ~127, MIN_EXPONENT << 23) - (1 << 23)
-        self.peak = Fold(larger_size, lasting=True)
-        self.ratios = Pointer.on_stack(F32, BLOCK)
+        self.old_scale = self.scale.load(0)
+        self.peak = Fold(maximum, -LIFT, lasting=not self.scans_range)
+        self.differences = Pointer.on_stack(I32, BLOCK)
+        """The pattern of each value, with its sign, less half that of its square."""
+
+    def _decode(self, i: Value, square_bits: Value) -> Value:
+        codes = self.order.extend(self.codes.load(i, LANES), "sext")
+        # A unit is below BIAS, so twice their difference wraps around, and the mean has the sign flipped.
+        negated = mean(square_bits, ((self.old_scale & -65536) - BIAS) << 1)
+        return -(codes.convert("sitofp", F32).view(I32) + unless_zero(negated, codes)).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        codes = self.codes.load(i, LANES).convert("sext", self.order.integer)
-        inside = minimum(maximum(codes, -self.core), self.core)
-        halves = self.order.extend((codes << 1) - inside, "sext")
-        return halves.convert("sitofp", F32) * scaled_root(reference, self.half_unit)
+        mask = where(self.old_scale & SMOOTH != 0, constant(SMOOTH_MASK, I32), STEPPED_MASK)
+        return self._decode(i, reference.view(I32) & mask)
+
+    def _measure(self, i: Value, values: Value, square_bits: Value) -> None:
+        spans = minimum((values.view(I32) & _SIZE) - (square_bits >> 1), MAX_SPAN)
+        self.differences.store(i, spans + (values.view(I32) & ~_SIZE))
+        self.peak.add(spans)
 
     def reference(self, i: Value, stored: Value) -> None:
-        ratio = self.new_values.load(i, stored.lanes) * inverse_root(stored)
-        self.ratios.store(i, ratio)
-        self.peak.add(ratio.view(I32))
-
-    def forget_reference(self) -> None:
-        self.peak.reset()
+        self._measure(i, self.new_values.load(i, stored.lanes), stored.view(I32) & SMOOTH_MASK)
 
     def plan(self) -> None:
         peak = self.peak.result_in_every_lane()
         self.peak.reset()
-        exponent = maximum(((peak + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
-        self.inverse_unit = Variable(((INVERSE - exponent) << 23).view(F32))
-        halves = peak.view(F32) * ((INVERSE + 1 - exponent) << 23).view(F32)
-        core = minimum(254 - call("ceil", halves), 127)
-        self.scale.store(0, ((exponent << 23) + core.convert("fptosi", I32)).lane(0))
-        self.reach = Variable(core * ((exponent - 1) << 23).view(F32))
+        self.unit = Variable(maximum((peak + (BIAS - PEAK_BITS + 0xFFFF)) & -65536, LEAST_UNIT))
+        self.scale.store(0, self.unit.value.lane(0) + SMOOTH)
 
     def finish(self) -> None:
+        lift = LIFT - (self.unit.value.lane(0) & FRACTION)  # as a scalar, LLVM does not move it into the loop
+        inverse = (INVERSE - (self.unit.value & ~FRACTION)).view(F32)
         with self.vectors() as i:
-            ratio = self.ratios.load(i, WIDE)
-            stretched = ratio + clamp_size(ratio, self.reach.value)
-            lifted = stretched * self.inverse_unit.value + self.noise.upper(i, WIDE, MIDDLE_BITS).view(F32)
-            codes = self.order.to_bytes(self.order.pack(lifted.convert("fptosi", I32)))
+            lifted = (self.differences.load(i, WIDE) + lift).view(F32)
+            rounded = lifted * inverse + self.noise.upper(i, WIDE, MIDDLE_BITS).view(F32)
+            codes = self.order.to_bytes(self.order.pack(rounded.convert("fptosi", I32)))
             self.codes.store(i, codes ^ MIDDLE)
+
+
+class Ratio(Relative):
+    """Against the unrounded values of a window. Its peak also shows a value that is past the limit."""
+
+    scans_range = True
+
+    def is_usual(self) -> Value:
+        return self.old_scale & SMOOTH != 0
+
+    def decode_usual(self, i: Value, reference: Value) -> Value:
+        return self._decode(i, reference.view(I32))
+
+    def scan(self, i: Value, values: Value, reference: Value) -> None:
+        half = reference.view(I32) >> 1
+        self.differences.store(i, values.view(I32) - half)
+        self.peak.add((values.view(I32) & _SIZE) - half)
+
+    def finish_scan(self) -> Value:
+        return self.peak.exceeds(MAX_SPAN)
+
+    def restart_scan(self) -> None:
+        self.peak.reset()
+
+    def rescan(self, i: Value, values: Value, reference: Value) -> None:
+        self._measure(i, values, maximum(reference.view(I32), 0))

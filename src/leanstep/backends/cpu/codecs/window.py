@@ -6,7 +6,18 @@ from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true
 from leanstep.backends.cpu.order import word
 from leanstep.codecs import window
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
-from leanstep.codecs.core_window import CORE, CORE_WINDOW, DEEPEST, FEWEST_CELLS, HIGHEST_BITS, TAILS, Grid
+from leanstep.codecs.core_window import (
+    CORE,
+    CORE_WINDOW,
+    DEEPEST,
+    FEWEST_CELLS,
+    FINEST,
+    HALF,
+    HIGHEST_BITS,
+    TAILS,
+    Grid,
+)
+from leanstep.llvm import sizes
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import (
     F32,
@@ -47,21 +58,37 @@ def has_no_zero(codes: Pointer) -> Value:
     return ~(least == 0).any()
 
 
+def _fit_usual(top: Value, low: Value) -> Grid:
+    coarse = maximum(fit_window(CORE_WINDOW, top, low)[1], FINEST + 16)
+    highest = -(-top >> coarse)
+    start = where(coarse > FINEST + 16, highest - (low >> coarse) - (HALF - 1), HALF + 1)
+    return Grid(coarse - 17, coarse - 16, start, maximum(highest - HALF - start, 0) << (coarse - 16))
+
+
+def _nearer(top: Value, low: Value, mean: Value) -> Value:
+    return minimum(-(-top >> 16) - mean, mean - (low >> 16))
+
+
 def _fit_grid(top: Value, low: Value, mean: Value) -> Grid:
-    plain = fit_window(CORE_WINDOW, top, low)[1] - 16
-    nearer = minimum(-(-top >> 16) - mean, mean - (low >> 16))
-    fine = count_true(nearer > CORE // 2 << k for k in range(6))
-    has_core = fine + 2 <= plain
+    usual = _fit_usual(top, low)
+    plain = usual.coarse
+    fine = FINEST + count_true(_nearer(top, low, mean) > CORE // 2 << k for k in range(FINEST, 6))
+    is_deep = fine + 2 <= plain
     cells = (-(-top >> (plain + k)) - (low >> (plain + k)) for k in (16, 17))
-    coarse = where(has_core, plain + count_true(count > FEWEST_CELLS for count in cells), plain)
-    fine = where(has_core, maximum(fine, coarse - DEEPEST), plain)
+    coarse = plain + count_true(count > FEWEST_CELLS for count in cells)
+    fine = maximum(fine, coarse - DEEPEST)
     base = maximum(-(-top >> (coarse + 16)) - ((CORE << fine) >> coarse) - TAILS, 0)
     start = ((mean - (CORE // 2 << fine) + (1 << coarse >> 1)) >> coarse) - base
-    return Grid(fine, coarse, where(has_core, minimum(maximum(start, 1), TAILS), 0), base << coarse)
+    deep = Grid(fine, coarse, minimum(maximum(start, 1), TAILS), base << coarse)
+    return Grid(*(where(is_deep, a, b) for a, b in zip(deep, usual, strict=True)))
+
+
+def _core_length(grid: Grid) -> Value:
+    return where(grid.coarse - grid.fine == 1, 256 - 2 * grid.start, CORE)
 
 
 class Window(CodecEmitter):
-    """Plain blocks without zeros, which most are, have shorter code of their own."""
+    """Usual blocks without zeros, which most are, have shorter code of their own."""
 
     scans_range = True
     prefetches = True
@@ -71,20 +98,28 @@ class Window(CodecEmitter):
         self.highest = Fold(maximum)
         self.lowest = Fold(minimum, 0x7FFFFFFF)
 
-    def is_plain(self) -> Value:
-        return has_no_zero(self.codes) & (self.grid.start == 0)
+    def is_usual(self) -> Value:
+        return has_no_zero(self.codes) & (self.grid.coarse - self.grid.fine == 1)
 
-    def decode_plain(self, i: Value, reference: Value) -> Value:
-        return self.order.on_grid(self.codes.load(i, LANES), self.grid.fine, self.grid.base).view(F32)
+    def decode_usual(self, i: Value, reference: Value) -> Value:
+        """The words rise by one fine gap with each code, and outside the core by another."""
+        fine, _, start, base = self.grid
+        place = 0 if self.order.integer == I16 else 16
+        numbers = fine + place, start << fine << place, 256 - 2 * start << fine << place, base << place
+        shift, first, length, origin = (x.convert("trunc", self.order.integer) for x in numbers)
+        line = self.codes.load(i, LANES).convert("zext", self.order.integer) << shift
+        words = line + origin + maximum(minimum(line, first), line - length)
+        return (words if place else self.order.lift(words)).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
         fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in self.grid)
         codes = self.codes.load(i, LANES).convert("zext", self.order.integer)
-        inside = minimum(maximum(codes - start, 0), CORE)
+        length = _core_length(self.grid).convert("trunc", self.order.integer)
+        inside = minimum(maximum(codes - start, 0), length)
         words = ((codes - inside) << coarse) + (inside << fine) + base
         return self.order.lift(where(codes == 0, 0, words)).view(F32)
 
-    def scan(self, values: Value) -> None:
+    def scan(self, i: Value, values: Value, reference: Value) -> None:
         self.highest.add(values.view(I32))
         self.lowest.add(values.view(I32))
 
@@ -98,37 +133,39 @@ class Window(CodecEmitter):
     def plan(self) -> None:
         self.top = self.highest.result()
         self.low = self.lowest.result()
-        self.base, self.shift = fit_window(CORE_WINDOW, self.top, self.low)
+        self.usual = _fit_usual(self.top, self.low)
 
     def finish(self) -> None:
-        is_done = Variable(self.low >= TINY_BITS)
+        """Only the longer code works out the rounded values, which dependents need."""
+        is_done = Variable((self.low >= TINY_BITS) & (not self.dependents))
         with when(is_done.value, likely=True):
-            # A sum of codes is quicker than one of values, and gives their mean to within a code.
-            mean = self._encode_plain()
-            highest, lowest = ((x - self.base) >> self.shift for x in (self.top, self.low))
-            nearer = minimum(highest - mean, mean - lowest)
-            is_done.value = (self.shift < 18) | (nearer > CORE // 8 + 3)
+            nearer = _nearer(self.top, self.low, self._encode_usual())
+            is_done.value = (self.usual.coarse < FINEST + 2) | (nearer - 2 > CORE // 8 << self.usual.coarse)
         with when(~is_done.value):
-            for dependent in self.dependents:
-                dependent.forget_reference()
             self._encode(self._fit(where(self.top < TINY_BITS, 0, self.top)))
 
-    def _encode_plain(self) -> Value:
-        """Return the mean code."""
-        self.scale.store(0, self.base | self.shift)
-        total = Variable(constant(0, I16).spread(LANES))
-        with either(~window.stalls(self.noise.at(0, 1), self.shift)) as branches:
+    def _encode_usual(self) -> Value:
+        """The core counts twice, which halves its gaps. Return the mean word, to within 2."""
+        self.scale.store(0, self.usual.scale)
+        _, coarse, start, base = self.usual
+        shift = coarse + 16
+        cell = base >> coarse
+        first = (cell + start) << shift
+        last = (cell + HALF + 1) << shift
+        total = Fold(Value.__add__)
+        least_inside = least_offset(self.noise.at(0, 1), shift - 1) << 1
+        with either(~window.stalls(self.noise.at(0, 1), shift)) as branches:
             for branch, stalls in zip(branches, (False, True), strict=True):
                 with branch, self.vectors() as i:
-                    offsets = self.noise.at(i, WIDE).unsigned_shift(32 - self.shift)
+                    bits = self.new_values.load(i, WIDE).view(I32)
+                    held = minimum(maximum(bits, first), last)
+                    offsets = self.noise.at(i, WIDE).unsigned_shift(32 - shift)
                     if stalls:
-                        offsets = maximum(offsets, 1 << (self.shift - 1))
-                    rounded = self.new_values.load(i, WIDE).view(I32) + offsets
-                    codes = self.order.pack_shifted(rounded, self.shift) - word(self.base >> self.shift)
-                    total.value += codes.fold(Value.__add__, LANES)
+                        offsets = maximum(offsets, where(held == bits, least_inside, 1 << (shift - 1)))
+                    codes = self.order.pack_unsigned(bits + held + offsets, shift) - word(2 * cell + start)
                     self.codes.store(i, self.order.to_bytes(codes))
-                    self.on_stored(i, rounded.view(F32))
-        return total.value.reduce(Value.__add__).convert("zext", I32) >> 8
+                    total.add(bits.fold(sizes.mean, WIDE // 4) >> 16)
+        return total.result() >> 6  # of 64 terms
 
     def _fit(self, top: Value) -> Grid:
         """The grid for the values that are neither zero nor denormal."""
@@ -146,16 +183,17 @@ class Window(CodecEmitter):
         self.scale.store(0, grid.scale)
         fine, coarse, start, base = grid
         first = base + (start << coarse)
+        length = _core_length(grid) << fine
         highest = where(coarse > 7, constant(HIGHEST_BITS, I32), LIMIT_BITS)
         least = [least_offset(self.noise.at(0, 1), shift + 16) for shift in (fine, coarse)]
         with self.vectors() as i:
             bits = minimum(self.new_values.load(i, WIDE).view(I32), highest)
-            is_inside = ((bits >> 16) >= first) & ((bits >> 16) < first + (CORE << fine))
+            is_inside = ((bits >> 16) >= first) & ((bits >> 16) < first + length)
             shift = where(is_inside, fine, coarse) + 16
             offsets = maximum(self.noise.at(i, WIDE).unsigned_shift(32 - shift), where(is_inside, *least))
             is_positive = bits >= TINY_BITS
             rounded = where(is_positive, (bits + offsets) >> shift << shift, 0)
-            inside = minimum(maximum((rounded >> 16) - first, 0), CORE << fine)
+            inside = minimum(maximum((rounded >> 16) - first, 0), length)
             codes = (((rounded >> 16) - inside - base) >> coarse) + (inside >> fine)
             self.codes.store(i, self.order.to_bytes(self.order.pack(where(is_positive, codes, 0))))
             self.on_stored(i, rounded.view(F32))

@@ -3,13 +3,12 @@
 import triton
 import triton.language as tl
 
-from leanstep.backends.triton.codecs.relative import inverse_root, scaled_root
 from leanstep.backends.triton.codecs.window import TINY_BITS, find_range, fit_window, offsets
 from leanstep.backends.triton.dither import lower_halves, noise
-from leanstep.backends.triton.floats import bits_of, real, with_sign
+from leanstep.backends.triton.floats import bits_of, opaque, real, with_sign
 from leanstep.backends.triton.ptx import clamp_size, multiply_add_unless_zero
 from leanstep.backends.triton.tiles import BLOCK, block_numbers, by_block, load_tile, store_tile
-from leanstep.codecs import nibble
+from leanstep.codecs import nibble, ratios
 
 PAIRS = tl.constexpr(BLOCK // 2)
 QUARTER = tl.constexpr(nibble.QUARTER)
@@ -18,6 +17,24 @@ COARSEST = tl.constexpr(nibble.WINDOW.coarsest)
 HIGHEST = tl.constexpr(nibble.HIGHEST)
 HALF_OFFSET = tl.constexpr(nibble.HALF_OFFSET)
 LEAST_SCALE = tl.constexpr(nibble.LEAST_SCALE)
+INVERSE_ROOT = tl.constexpr(ratios.INVERSE_ROOT)
+
+
+@triton.jit
+def _half_exponent(square: tl.tensor) -> tl.tensor:
+    """The exponent of `root(square)`, less that of 2⁻⁶³."""
+    return bits_of(square) >> 24
+
+
+@triton.jit
+def scaled_root(square: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """`root(square)` times scales from 2⁻⁶⁴ up."""
+    return real(_half_exponent(square) * opaque(1 << 23) + (scales - (63 << 23)))
+
+
+@triton.jit
+def inverse_root(square: tl.tensor) -> tl.tensor:
+    return real(_half_exponent(square) * opaque(-(1 << 23)) + (INVERSE_ROOT << 23))
 
 
 @triton.jit
@@ -96,7 +113,7 @@ def write_window(
     base, shift = fit_window(top, low, 4, FINEST, COARSEST)
     fits = (low >= tl.maximum(base + (1 << shift), TINY_BITS)) & (real(top) <= HIGHEST)
     if PATH.is_fast and tl.min(fits.to(tl.int32)) > 0:
-        rounded = bits + offsets(uniform, lower, shift)  # as a reference, only its exponent matters
+        rounded = bits + offsets(uniform, lower, shift)
         codes = (rounded - base) >> shift
     else:
         bits = bits_of(tl.minimum(_quarters(values), HIGHEST))
@@ -106,7 +123,8 @@ def write_window(
         rounded = tl.where(bits < TINY_BITS, 0, rounded)
         codes = tl.maximum(rounded - base, 0) >> shift
     _store(slot, span, codes, (base >> 16) + shift - FINEST, PATH)
-    return real(rounded).reshape(values.shape[0], BLOCK)
+    # With the highest byte plain to see, the mask costs nothing where only the exponent is used.
+    return real(rounded & (-(1 << shift) | -(1 << 24))).reshape(values.shape[0], BLOCK)
 
 
 @triton.jit

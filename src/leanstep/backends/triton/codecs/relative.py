@@ -3,45 +3,80 @@
 import triton
 import triton.language as tl
 
+from leanstep.backends.triton import rows
 from leanstep.backends.triton.dither import noise
-from leanstep.backends.triton.floats import bits_of, opaque, real
-from leanstep.backends.triton.ptx import bytes_as_floats, clamp_size, floor_as_byte
+from leanstep.backends.triton.floats import SIGN, bits_of, opaque, real
+from leanstep.backends.triton.ptx import add_unless_zero, bytes_as_floats, floor_as_byte
 from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import relative
 
-MIN_EXPONENT = tl.constexpr(relative.MIN_EXPONENT)
-PEAK_CARRY = tl.constexpr(relative.PEAK_CARRY)
-INVERSE_ROOT = tl.constexpr(relative.INVERSE_ROOT)
+BIAS = tl.constexpr(relative.BIAS)
+FRACTION = tl.constexpr(relative.FRACTION)
 INVERSE = tl.constexpr(relative.INVERSE)
+LEAST_UNIT = tl.constexpr(relative.LEAST_UNIT)
+LIFT = tl.constexpr(relative.LIFT)
+MAX_SPAN = tl.constexpr(relative.MAX_SPAN)
 MIDDLE = tl.constexpr(relative.MIDDLE)
 MIDDLE_BITS = tl.constexpr(relative.MIDDLE_BITS)
+PEAK_BITS = tl.constexpr(relative.PEAK_BITS)
+SMOOTH = tl.constexpr(relative.SMOOTH)
+SMOOTH_MASK = tl.constexpr(relative.SMOOTH_MASK)
+STEPPED_MASK = tl.constexpr(relative.STEPPED_MASK)
 
 
 @triton.jit
-def _half_exponent(square: tl.tensor) -> tl.tensor:
-    """The exponent of `root(square)`, less that of 2⁻⁶³."""
-    return bits_of(square) >> 24
-
-
-@triton.jit
-def scaled_root(square: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """`root(square)` times scales from 2⁻⁶⁴ up."""
-    return real(_half_exponent(square) * opaque(1 << 23) + (scales - (63 << 23)))
-
-
-@triton.jit
-def inverse_root(square: tl.tensor) -> tl.tensor:
-    return real(_half_exponent(square) * opaque(-(1 << 23)) + (INVERSE_ROOT << 23))
+def _half(square_bits: tl.tensor) -> tl.tensor:
+    return bits_of(square_bits.to(tl.uint32, bitcast=True) >> 1)
 
 
 @triton.jit
 def read(slot: tl.tensor, span: tl.tuple, reference: tl.tensor, PATH: tl.constexpr) -> tl.tensor:
     codes, scales = load_codes(slot, span, tl.int8, PATH)
-    # Fresh state has the scale zero, whose exponent would wrap around.
-    half_units = tl.maximum(scales & -128, MIN_EXPONENT << 23) - (1 << 23)
-    core = (scales & 127).to(tl.float32)
-    wide = bytes_as_floats(codes)
-    return tl.fma(wide, 2.0, clamp_size(wide, core * -1.0)) * scaled_root(reference, half_units)
+    mask = tl.where(scales & SMOOTH != 0, SMOOTH_MASK, STEPPED_MASK)
+    factors = _half(bits_of(reference) & mask) + opaque((scales & -65536) - BIAS)
+    return real(add_unless_zero(bits_of(bytes_as_floats(codes)), factors))
+
+
+@triton.jit
+def _peak(values: tl.tensor, square_bits: tl.tensor) -> tl.tensor:
+    """The largest span. With the sizes inverted, the shift joins a sum, and takes no register."""
+    return -bits_of(rows.minimum((~bits_of(values) & ~SIGN) + _half(square_bits))) + ~SIGN
+
+
+@triton.jit
+def is_too_large(values: tl.tensor, unrounded: tl.tensor) -> tl.tensor:
+    """For each row, whether the fast path of `write_ratio` cannot take it. That includes NaN and infinity."""
+    return _peak(values, bits_of(unrounded)) > MAX_SPAN
+
+
+@triton.jit
+def _store(
+    slot: tl.tensor,
+    span: tl.tuple,
+    differences: tl.tensor,
+    peak: tl.tensor,
+    stream: tl.tuple,
+    PATH: tl.constexpr,
+) -> None:
+    """`differences` are the spans, with the signs of their values added."""
+    unit = tl.maximum((peak + (BIAS - PEAK_BITS + 0xFFFF)) & -65536, LEAST_UNIT)
+    lifted = real(differences + opaque(-(unit & FRACTION) + LIFT))
+    dither = real(bits_of(noise(span, stream, PATH) >> 16) + MIDDLE_BITS)
+    codes = floor_as_byte(tl.fma(lifted, real(-(unit & ~FRACTION) + INVERSE), dither), -MIDDLE)
+    store_codes(slot, span, codes, unit + SMOOTH, PATH)
+
+
+@triton.jit
+def _store_clamped(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    square_bits: tl.tensor,
+    stream: tl.tuple,
+    PATH: tl.constexpr,
+) -> None:
+    spans = tl.minimum((bits_of(values) & ~SIGN) - _half(square_bits), MAX_SPAN)
+    _store(slot, span, spans + (bits_of(values) & SIGN), tl.max(spans, 1, keep_dims=True), stream, PATH)
 
 
 @triton.jit
@@ -53,13 +88,23 @@ def write(
     reference: tl.tensor,
     PATH: tl.constexpr,
 ) -> tl.tensor:
-    ratio = values * inverse_root(reference)
-    peak = tl.max(tl.abs(ratio), 1, keep_dims=True)
-    exponent = tl.maximum(((bits_of(peak) + (PEAK_CARRY - 1)) >> 23) - 6, MIN_EXPONENT + 1)
-    inverse_unit = real((-exponent + INVERSE) << 23)
-    core = tl.minimum(254 - tl.ceil(peak * (inverse_unit * 2.0)).to(tl.int32), 127)
-    reach = core.to(tl.float32) * real((exponent - 1) << 23)
-    dither = real(bits_of(noise(span, stream, PATH) >> 16) + MIDDLE_BITS)
-    codes = floor_as_byte(tl.fma(ratio + clamp_size(ratio, reach), inverse_unit, dither), -MIDDLE)
-    store_codes(slot, span, codes, (exponent << 23) + core, PATH)
+    _store_clamped(slot, span, values, bits_of(reference) & SMOOTH_MASK, stream, PATH)
+    return values
+
+
+@triton.jit
+def write_ratio(
+    slot: tl.tensor,
+    span: tl.tuple,
+    values: tl.tensor,
+    stream: tl.tuple,
+    unrounded: tl.tensor,
+    PATH: tl.constexpr,
+) -> tl.tensor:
+    """The fast path has given up already if a ratio is too large, or if a square has a minus sign."""
+    square_bits = bits_of(unrounded)
+    if PATH.is_fast:
+        _store(slot, span, bits_of(values) - (square_bits >> 1), _peak(values, square_bits), stream, PATH)
+    else:
+        _store_clamped(slot, span, values, tl.maximum(square_bits, 0), stream, PATH)
     return values
