@@ -71,6 +71,36 @@ def test_encoders_agree_bit_for_bit(kernel, bits, options, dtype):
     assert_same_run(*runs)
 
 
+@built_in_rule(state=dict(m=Momentum(relative_to="v"), v=Square()))
+def doubling(p, g, state, hp):
+    """It reads its state into the weights, by exact operations."""
+    old = state.m
+    state.m = 2 * old + g
+    state.v = 4 * state.v + abs(p)
+    return ops.where(g == 0, old, p)
+
+
+class Doubling(Optimizer, rule=doubling):
+    pass
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_decoders_agree_at_every_size_of_the_moments(kernel, dtype):
+    sizes = torch.linspace(-58, 58, 16 if kernel.emulated else 400).exp2()[:, None]
+    grad = (torch.randn(len(sizes), 256) * sizes * (torch.arange(256) % 3 > 0)).to(dtype)
+    squares = ((torch.rand(grad.shape) + 0.1) * sizes**2).to(dtype)
+    runs = []
+    for backend, device in (kernel, ("torch", "cpu")):
+        param = torch.nn.Parameter(squares.to(device, copy=True))
+        runs.append(Doubling([param], 1, backend=backend))
+        for factor in (1, 0):
+            param.data.copy_(squares)
+            param.grad = grad.to(device) * factor
+            runs[-1].step()
+    assert_same_run(*runs)
+    assert not param[grad == 0].any() and ((param - grad).abs() < sizes / 4).all()
+
+
 @pytest.mark.parametrize("options", [{}, {"wide": 1}], ids=str)
 def test_a_momentum_far_past_its_root_keeps_its_sign_and_stays_finite(kernel, options):
     m = torch.randn(3, 2048)

@@ -51,13 +51,6 @@ def with_sign(numbers: Value, floats: Value) -> Value:
     return where(floats < 0, -numbers, numbers)
 
 
-def unless_zero(numbers: Value, tests: Value) -> Value:
-    """32-bit integers, or zero where `tests` are."""
-    if USES_AVX2:  # LLVM would compare the bytes that `tests` came from, and then shuffle the results
-        return avx2.pairwise("psign.d", I32, avx2.pairwise("psign.d", I32, numbers, tests), tests)
-    return where(tests == 0, 0, numbers)
-
-
 def mean(first: Value, second: Value | int) -> Value:
     """Of unsigned 32-bit integers, but with AVX2 of each half on its own, rounded up."""
     second = (second if isinstance(second, Value) else constant(second, I32)).spread(first.lanes)

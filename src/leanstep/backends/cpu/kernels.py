@@ -125,8 +125,9 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
                     emitters[slot.name] = kind(rest.pop(0), scales + number, noise, order)
             late = LateSlots(has_previous=first > start, is_last=first + BLOCK >= stop)
             for k, slot in enumerate(spec.slots):
+                if slot.reference:
+                    emitters[slot.name].follow(emitters[slot.reference])
                 if slot.reference and not spec.slots.keeps_ratio(slot):
-                    emitters[slot.reference].dependents.append(emitters[slot.name])
                     late.add(emitters[slot.name], codes[k] + (number - 1) * slot.codec.codes_per_block)
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
             later = [array + (first + piece.lead) for array in copied]

@@ -62,8 +62,8 @@ class CodecEmitter:
     """Emits the decoding and encoding of one slot in one block.
 
     The rule's loop calls `decode`, and leaves the new values in `new_values`.
-    `scan` looks them over, and `plan` and `finish` store them. A slot in `dependents` may be stored as late as
-    the next block's `reference`, so its `plan` and `finish` must use nothing that `begin` or `decode` writes.
+    `scan` looks them over, and `plan` and `finish` store them. A slot in `dependents` may be stored as late
+    as the next block's `reference`, so those two must use nothing that `begin` or `decode` writes.
     """
 
     scans_range = False
@@ -93,6 +93,10 @@ class CodecEmitter:
         other.noise = self.noise._replace(start=self.noise.start - PER_BLOCK)
         other.upcoming = [codes]
         return other
+
+    def follow(self, reference: "CodecEmitter") -> None:
+        """Make this slot relative to another."""
+        reference.dependents.append(self)
 
     def begin(self) -> None:
         """Read the scale."""

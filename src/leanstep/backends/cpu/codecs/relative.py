@@ -1,6 +1,7 @@
 """`leanstep.codecs.relative` as vector code."""
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold
+from leanstep.backends.cpu.codecs.window import Window
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import (
     BIAS,
@@ -17,8 +18,19 @@ from leanstep.codecs.relative import (
     STEPPED_MASK,
 )
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.sizes import mean, unless_zero
-from leanstep.llvm.vectors import F32, I32, Pointer, Value, Variable, constant, maximum, minimum, where
+from leanstep.llvm.vectors import (
+    F32,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
 
 _SIZE = 0x7FFFFFFF
 
@@ -29,20 +41,21 @@ class Relative(CodecEmitter):
     prefetches = True
 
     def begin(self) -> None:
-        self.old_scale = self.scale.load(0)
+        scale = self.scale.load(0)
+        self.is_smooth = scale & SMOOTH != 0
+        self.excess = BIAS - (scale & -65536)
+        """What a value's pattern is less than the sum of its code's and half its square's."""
         self.peak = Fold(maximum, -LIFT, lasting=not self.scans_range)
         self.differences = Pointer.on_stack(I32, BLOCK)
         """The pattern of each value, with its sign, less half that of its square."""
 
-    def _decode(self, i: Value, square_bits: Value) -> Value:
-        codes = self.order.extend(self.codes.load(i, LANES), "sext")
-        # A unit is below BIAS, so twice their difference wraps around, and the mean has the sign flipped.
-        negated = mean(square_bits, ((self.old_scale & -65536) - BIAS) << 1)
-        return -(codes.convert("sitofp", F32).view(I32) + unless_zero(negated, codes)).view(F32)
+    def _code_bits(self, i: Value) -> Value:
+        return self.order.extend(self.codes.load(i, LANES), "sext").convert("sitofp", F32).view(I32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        mask = where(self.old_scale & SMOOTH != 0, constant(SMOOTH_MASK, I32), STEPPED_MASK)
-        return self._decode(i, reference.view(I32) & mask)
+        mask = where(self.is_smooth, constant(SMOOTH_MASK, I32), STEPPED_MASK)
+        bits = self._code_bits(i)
+        return where(bits == 0, 0, bits + ((reference.view(I32) & mask) >> 1) - self.excess).view(F32)
 
     def _measure(self, i: Value, values: Value, square_bits: Value) -> None:
         spans = minimum((values.view(I32) & _SIZE) - (square_bits >> 1), MAX_SPAN)
@@ -73,11 +86,17 @@ class Ratio(Relative):
 
     scans_range = True
 
+    def follow(self, reference: CodecEmitter) -> None:
+        assert isinstance(reference, Window)
+        self.window = reference
+
     def is_usual(self) -> Value:
-        return self.old_scale & SMOOTH != 0
+        """A code of 1 must stand for at most 1. Then the difference of a code of 0 saturates at zero."""
+        return self.is_smooth & (self.window.usual_top() << 15 <= self.excess)
 
     def decode_usual(self, i: Value, reference: Value) -> Value:
-        return self._decode(i, reference.view(I32))
+        words = self._code_bits(i).view(I16) + reference.view(I16).unsigned_shift(1)
+        return call("usub.sat", words, self.excess.spread(LANES).view(I16)).view(F32)
 
     def scan(self, i: Value, values: Value, reference: Value) -> None:
         half = reference.view(I32) >> 1

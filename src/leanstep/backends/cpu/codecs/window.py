@@ -101,6 +101,10 @@ class Window(CodecEmitter):
     def is_usual(self) -> Value:
         return has_no_zero(self.codes) & (self.grid.coarse - self.grid.fine == 1)
 
+    def usual_top(self) -> Value:
+        """The word of the highest code, if the block is usual."""
+        return self.grid.base + (HALF + self.grid.start << self.grid.coarse)
+
     def decode_usual(self, i: Value, reference: Value) -> Value:
         """The words rise by one fine gap with each code, and outside the core by another."""
         fine, _, start, base = self.grid
