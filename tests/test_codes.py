@@ -9,7 +9,7 @@ from leanstep.codecs.core_window import CORE_WINDOW as WINDOW
 from leanstep.codecs.floats import BFLOAT16
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.ratios import root
-from leanstep.codecs.relative import RELATIVE
+from leanstep.codecs.relative import NESTED, RELATIVE, SMOOTH
 from leanstep.codecs.window import Window
 
 
@@ -115,6 +115,15 @@ def test_blocks_from_before_the_cores_decode_as_they_did():
     assert v.view(torch.int32).tolist() == [[0, *(0x30000000 + (code << 21) for code in range(1, 256))]]
     m = RELATIVE.decode((codes - 128).to(torch.int8), torch.tensor([[0.25]]), torch.ones(1, 256))
     assert torch.equal(m, (codes - 128) / 4)
+
+
+def test_a_momentum_under_nested_units_is_restored_exactly():
+    m, v = random_moments()
+    stored_v = round_trip(WINDOW, v)
+    codes, scales = RELATIVE.encode_ratio(m, noise(m), v, NESTED)
+    assert (scales.view(torch.int32) % NESTED == SMOOTH).all() and RELATIVE.are_possible(codes, scales).all()
+    stored = RELATIVE.decode(codes, scales, stored_v)
+    assert_identical(RELATIVE.decode(*RELATIVE.restore(stored, noise(m, 5), stored_v), stored_v), stored)
 
 
 def test_blocks_from_before_the_cores_are_restored_exactly():

@@ -27,12 +27,12 @@ from leanstep.rule.define import built_in_rule
     state=lambda hp: dict(
         m=Momentum(relative_to=None if hp.lone else "v"), v=Square(min_bits=16 if hp.wide else 4)
     ),
-    hyperparams=dict(lr=Real(0.0), wide=Flag(False), lone=Flag(False)),
+    hyperparams=dict(lr=Real(0.0), wide=Flag(False), lone=Flag(False), holds=Flag(False)),
     min_bits=4,
 )
 def toy(p, g, state, hp):
     """Stores its inputs, by exact operations: the weight as m, and the gradient as v."""
-    state.m = p
+    state.m = ops.where(g == 0, state.m, p) if hp.holds else p
     if not hp.lone:
         state.v = abs(g)
     return ops.where(g > 0, p + hp.lr * ops.sign(p), p)
@@ -48,6 +48,7 @@ class Toy(Optimizer, rule=toy):
         (8, {}),
         (8, {"wide": 1}),
         (8, {"lone": 1}),
+        (8, {"holds": 1}),
         (16, {}),
         (32, {}),
         (4, {}),

@@ -5,6 +5,7 @@ import torch
 from rounding_studies import GRADIENTS, ROUNDED, bias, resonance, weak_elements
 
 import leanstep
+import leanstep.bnb
 from leanstep.codecs import BLOCK, dither
 
 # The denominators of the fractions that lie nearest to the golden ratio, √2 and √3, and some that no rate
@@ -64,6 +65,33 @@ def test_the_update_error_on_steady_noise():
 @pytest.mark.parametrize(("beta1", "limit"), [(0.9, 0.005), (0.95, 0.01), (0.99, 0.12)])
 def test_the_smallest_codes_of_a_momentum_are_biased_only_under_a_long_memory(beta1, limit):
     assert abs(weak_elements(beta1, size=4096)) < limit
+
+
+def idle_error(build, as_gradient):
+    """How far the momentum of some elements strays, over 1,000 steps that change only their neighbours."""
+    param = torch.nn.Parameter(torch.zeros(16, BLOCK))
+    optimizer = build([param])
+    optimizer.param_groups[0]["betas"] = 0.9, 0.95
+    for step in range(1050):
+        if step == 50:
+            before = optimizer.moments(param)["exp_avg"][:, :8]
+        param.grad = as_gradient(torch.randn(param.shape) * (torch.arange(BLOCK) >= 8 * (step >= 50)))
+        optimizer.step()
+    return float((optimizer.moments(param)["exp_avg"][:, :8] - before).norm() / before.norm())
+
+
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True}], ids=str)
+def test_a_momentum_that_skip_zeros_holds_does_not_wander(options):
+    def build(params):
+        optimizer = leanstep.bnb.optim.AdamW8bit(params, **options)
+        optimizer.param_groups[0]["skip_zeros"] = True
+        return optimizer
+
+    assert idle_error(build, torch.clone) < 0.03
+
+
+def test_a_momentum_that_a_sparse_gradient_leaves_out_does_not_wander():
+    assert idle_error(leanstep.SparseAdam, torch.Tensor.to_sparse) < 0.03
 
 
 def test_the_noise_is_even_in_time_for_every_element_and_differs_between_streams():

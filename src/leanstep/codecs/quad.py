@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanstep.codecs.base import BLOCK, LIMIT, TINY, Codec
 from leanstep.codecs.ratios import ratios
-from leanstep.codecs.relative import Relative
+from leanstep.codecs.relative import RELATIVE, SMOOTH
 from leanstep.codecs.window import Window
 
 QUADS = BLOCK // 4
@@ -53,7 +53,7 @@ class QuadWindow(Codec):
         return WINDOW.are_possible(codes.view(torch.uint8), scales)
 
 
-class QuadRelative(Relative):
+class QuadRelative(Codec):
     """The relative code with powers of two for its units and roots, and without its two lowest bits.
 
     A block has three planes with a byte for each quad. Plane k holds the quad's k-th code, and in the spare
@@ -64,6 +64,7 @@ class QuadRelative(Relative):
     dtype = torch.uint8
     scale_dtype = torch.int32
     codes_per_block = 3 * QUADS
+    is_relative = True
     is_padded = True
     is_retired = True
 
@@ -76,14 +77,15 @@ class QuadRelative(Relative):
         planes = [code | ((last >> (6 - 2 * k)) & 3) for k, code in enumerate(first)]
         return torch.cat(planes, 1), scales
 
-    restore = encode
-
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None
         a, b, c = codes.split(QUADS, 1)
         last = (a << 6) | ((b & 3) << 4) | ((c & 3) << 2)
         whole = (torch.stack([a, b, c, last], 2) & 0xFC).view(-1, BLOCK)
-        return super().decode(whole.view(torch.int8), scales.view(torch.float32), reference)
+        return RELATIVE.decode(whole.view(torch.int8), scales.view(torch.float32), reference)
+
+    def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return RELATIVE.are_possible(codes, scales) & (scales & SMOOTH == 0)
 
 
 QUAD_WINDOW, QUAD_RELATIVE = QuadWindow(), QuadRelative()

@@ -5,6 +5,8 @@ of patterns for a product. That is up to an eighth off, but a subtraction undoes
 bfloat16 patterns is a bfloat16 again.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,14 @@ STEPPED_MASK = 0x7F000000
 
 PEAK_BITS = 0x42FE0000
 """The pattern of 127, which is the code of a block's largest ratio."""
+
+FINE = 1 << 16
+NESTED = 1 << 23
+"""The *grain*, of which a unit's pattern is a multiple: it is any bfloat16, or a power of two.
+
+A fine unit wastes no codes, but all values are rounded anew at each step. A value that does not decay would
+wander off. Under powers of two, each grid holds the coarser ones.
+"""
 
 LEAST_UNIT = (127 - 40) << 23
 """The pattern of 2⁻⁴⁰. Zero has a pattern too, and under a much smaller unit it would get a code."""
@@ -52,29 +62,26 @@ def _spans(values: Tensor, square_bits: Tensor) -> Tensor:
     return sizes.sub_(square_bits >> 1).clamp_(max=MAX_SPAN)
 
 
-def _fit(spans: Tensor, peak_bits: int = PEAK_BITS) -> Tensor:
-    """The least bfloat16 unit under which no code is past the peak's."""
-    return ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + 0xFFFF)) & -65536).clamp_(min=LEAST_UNIT)
+def _fit(spans: Tensor, grain: int, peak_bits: int = PEAK_BITS) -> Tensor:
+    """The least unit under which no code is past the peak's."""
+    return ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + grain - 1)) & -grain).clamp_(min=LEAST_UNIT)
 
 
-def _round(values: Tensor, spans: Tensor, noise: Tensor, unit: Tensor) -> Tensor:
+def _round(values: Tensor, spans: Tensor, noise: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
     exact = (spans + (LIFT - (unit & FRACTION))).view(torch.float32).copysign_(values)
     exact *= (INVERSE - (unit & ~FRACTION)).view(torch.float32)
     exact += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
-    return exact.floor_().sub_(MIDDLE).to(torch.int8)
+    return exact.floor_().sub_(MIDDLE).to(torch.int8), (unit + SMOOTH).view(torch.float32)
 
 
-def _encode(values: Tensor, noise: Tensor, square_bits: Tensor, peak_bits: int) -> tuple[Tensor, Tensor]:
-    spans = _spans(values, square_bits)
-    unit = _fit(spans, peak_bits)
-    return _round(values, spans, noise, unit), (unit + SMOOTH).view(torch.float32)
-
-
-def _encode_stepped(values: Tensor, square_bits: Tensor) -> tuple[Tensor, Tensor]:
-    """Without SMOOTH, and toward zero. The unit is a power of two, so the sums are true products."""
+def _exact_candidates(values: Tensor, noise: Tensor, square_bits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The other ways in which decoded values may have been stored. Their peak may be at code 126."""
+    spans = _spans(values, square_bits & SMOOTH_MASK)
+    yield _round(values, spans, noise, _fit(spans, FINE, PEAK_BITS - (2 << 16)))
+    yield _round(values, spans, noise, _fit(spans, NESTED))
     spans = _spans(values, square_bits & STEPPED_MASK)
-    unit = (_fit(spans) + FRACTION) & ~FRACTION
-    return _round(values, spans, torch.zeros_like(unit), unit), unit.view(torch.float32)
+    unit = _fit(spans, NESTED)
+    yield _round(values, spans, noise, unit)[0], unit.view(torch.float32)
 
 
 class Relative(Codec):
@@ -88,24 +95,26 @@ class Relative(Codec):
     scale_dtype = torch.float32
     is_relative = True
 
-    def encode(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        return _encode(values, noise, reference.float().view(torch.int32) & SMOOTH_MASK, PEAK_BITS)
+    def encode(
+        self, values: Tensor, noise: Tensor, reference: Tensor, grain: int = FINE
+    ) -> tuple[Tensor, Tensor]:
+        spans = _spans(values, reference.float().view(torch.int32) & SMOOTH_MASK)
+        return _round(values, spans, noise, _fit(spans, grain))
 
-    def encode_ratio(self, values: Tensor, noise: Tensor, unrounded: Tensor) -> tuple[Tensor, Tensor]:
+    def encode_ratio(
+        self, values: Tensor, noise: Tensor, reference: Tensor, grain: int = FINE
+    ) -> tuple[Tensor, Tensor]:
         """Against a reference that is yet to be rounded. The values then move with its root."""
-        square_bits = unrounded.clamp(max=LIMIT).float().view(torch.int32).clamp_(min=0)
-        return _encode(values, noise, square_bits, PEAK_BITS)
+        spans = _spans(values, reference.clamp(max=LIMIT).float().view(torch.int32).clamp_(min=0))
+        return _round(values, spans, noise, _fit(spans, grain))
 
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        """As `encode`, but exact for values that were decoded. Their peak may be at code 126."""
-        square_bits = reference.float().view(torch.int32)
         codes, scales = self.encode(values, noise, reference)
-        lower = _encode(values, noise, square_bits & SMOOTH_MASK, PEAK_BITS - (2 << 16))
-        for trial in (lower, _encode_stepped(values, square_bits)):
-            is_off = (self.decode(codes, scales, reference) != values).any(1, keepdim=True)
-            is_better = is_off & (self.decode(*trial, reference) == values).all(1, keepdim=True)
-            codes = torch.where(is_better, trial[0], codes)
-            scales = torch.where(is_better, trial[1], scales)
+        for trial in _exact_candidates(values, noise, reference.float().view(torch.int32)):
+            is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
+            is_exact &= (self.decode(codes, scales, reference) != values).any(1, keepdim=True)
+            codes = torch.where(is_exact, trial[0], codes)
+            scales = torch.where(is_exact, trial[1], scales)
         return codes, scales
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:

@@ -125,6 +125,11 @@ def for_each_element(value: Node) -> Node:
     return node("broadcast", (as_number(value),), Extent.ELEMENT, None, value.non_negative)
 
 
+def may_be(value: Node, other: Node) -> bool:
+    """Whether `value` is `other`, or a choice that may fall on it."""
+    return value is other or (value.op == "where" and any(may_be(x, other) for x in value.args[1:]))
+
+
 def walk(roots: Iterable[Node], is_leaf: Callable[[Node], bool] = lambda _: False) -> list[Node]:
     """All that `roots` are computed from, up to the leaves. A node comes after its arguments."""
     order: dict[Node, None] = {}

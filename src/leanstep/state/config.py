@@ -12,6 +12,7 @@ from leanstep.codecs import Codec, books, dither, registry, residual
 from leanstep.codecs.floats import BFLOAT16, FLOAT32, FLOAT64
 from leanstep.rule import ops
 from leanstep.rule.define import Flags, Rule
+from leanstep.rule.graph import may_be
 from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic, Weights
 from leanstep.rule.tracing import Trace, read
 from leanstep.state.layout import Layout, scale_key
@@ -140,6 +141,7 @@ def _schema(
             name in rule.optional,
             name not in used,
             row,
+            rule.needs_sparse or (name in used and may_be(used[name], read(name, kind))),
         )
         for position, (name, kind) in enumerate(declared.items())
         if name in used or name in present

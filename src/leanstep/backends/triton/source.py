@@ -13,6 +13,7 @@ import triton.language as tl
 from leanstep.backends import operands
 from leanstep.backends.base import KernelSpec, column_of
 from leanstep.backends.triton import codecs, dither, floats, ptx, tiles, vectors
+from leanstep.codecs.relative import RELATIVE
 from leanstep.rule.graph import Extent, Graph
 from leanstep.state.layout import StoredSlot
 
@@ -160,6 +161,8 @@ def write_slots(spec: KernelSpec) -> Any:
         if reference := ratios(spec)[k + 1]:
             codec = "ratio"
             last = f"new[{reference}]"
+        if slot.codec is RELATIVE:
+            last += f", {slot.grain}"
         arguments = f"row + {column_of(k)}, span, new[{k + 1}], {stream}, {last}"
         lines.append(f"{names[slot.name]} = write_{codec}({arguments}, PATH)")
     return _function("row, span, new, rates, count, PATH: tl.constexpr", *lines, "return")

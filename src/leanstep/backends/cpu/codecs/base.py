@@ -94,8 +94,8 @@ class CodecEmitter:
         other.upcoming = [codes]
         return other
 
-    def follow(self, reference: "CodecEmitter") -> None:
-        """Make this slot relative to another."""
+    def follow(self, reference: "CodecEmitter", grain: int) -> None:
+        """Make this slot relative to another. `grain` is for the relative codec of 8 bits."""
         reference.dependents.append(self)
 
     def begin(self) -> None:

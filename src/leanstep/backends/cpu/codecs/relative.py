@@ -49,6 +49,10 @@ class Relative(CodecEmitter):
         self.differences = Pointer.on_stack(I32, BLOCK)
         """The pattern of each value, with its sign, less half that of its square."""
 
+    def follow(self, reference: CodecEmitter, grain: int) -> None:
+        super().follow(reference, grain)
+        self.grain = grain
+
     def _code_bits(self, i: Value) -> Value:
         return self.order.extend(self.codes.load(i, LANES), "sext").convert("sitofp", F32).view(I32)
 
@@ -68,7 +72,7 @@ class Relative(CodecEmitter):
     def plan(self) -> None:
         peak = self.peak.result_in_every_lane()
         self.peak.reset()
-        self.unit = Variable(maximum((peak + (BIAS - PEAK_BITS + 0xFFFF)) & -65536, LEAST_UNIT))
+        self.unit = Variable(maximum((peak + (BIAS - PEAK_BITS + self.grain - 1)) & -self.grain, LEAST_UNIT))
         self.scale.store(0, self.unit.value.lane(0) + SMOOTH)
 
     def finish(self) -> None:
@@ -86,8 +90,9 @@ class Ratio(Relative):
 
     scans_range = True
 
-    def follow(self, reference: CodecEmitter) -> None:
+    def follow(self, reference: CodecEmitter, grain: int) -> None:
         assert isinstance(reference, Window)
+        self.grain = grain
         self.window = reference
 
     def is_usual(self) -> Value:

@@ -56,10 +56,11 @@ def _store(
     differences: tl.tensor,
     peak: tl.tensor,
     stream: tl.tuple,
+    GRAIN: tl.constexpr,
     PATH: tl.constexpr,
 ) -> None:
     """`differences` are the spans, with the signs of their values added."""
-    unit = tl.maximum((peak + (BIAS - PEAK_BITS + 0xFFFF)) & -65536, LEAST_UNIT)
+    unit = tl.maximum((peak + (BIAS - PEAK_BITS + GRAIN - 1)) & -GRAIN, LEAST_UNIT)
     lifted = real(differences + opaque(-(unit & FRACTION) + LIFT))
     dither = real(bits_of(noise(span, stream, PATH) >> 16) + MIDDLE_BITS)
     codes = floor_as_byte(tl.fma(lifted, real(-(unit & ~FRACTION) + INVERSE), dither), -MIDDLE)
@@ -73,10 +74,13 @@ def _store_clamped(
     values: tl.tensor,
     square_bits: tl.tensor,
     stream: tl.tuple,
+    GRAIN: tl.constexpr,
     PATH: tl.constexpr,
 ) -> None:
     spans = tl.minimum((bits_of(values) & ~SIGN) - _half(square_bits), MAX_SPAN)
-    _store(slot, span, spans + (bits_of(values) & SIGN), tl.max(spans, 1, keep_dims=True), stream, PATH)
+    _store(
+        slot, span, spans + (bits_of(values) & SIGN), tl.max(spans, 1, keep_dims=True), stream, GRAIN, PATH
+    )
 
 
 @triton.jit
@@ -86,9 +90,10 @@ def write(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
+    GRAIN: tl.constexpr,
     PATH: tl.constexpr,
 ) -> tl.tensor:
-    _store_clamped(slot, span, values, bits_of(reference) & SMOOTH_MASK, stream, PATH)
+    _store_clamped(slot, span, values, bits_of(reference) & SMOOTH_MASK, stream, GRAIN, PATH)
     return values
 
 
@@ -99,12 +104,15 @@ def write_ratio(
     values: tl.tensor,
     stream: tl.tuple,
     unrounded: tl.tensor,
+    GRAIN: tl.constexpr,
     PATH: tl.constexpr,
 ) -> tl.tensor:
     """The fast path has given up already if a ratio is too large, or if a square has a minus sign."""
     square_bits = bits_of(unrounded)
     if PATH.is_fast:
-        _store(slot, span, bits_of(values) - (square_bits >> 1), _peak(values, square_bits), stream, PATH)
+        _store(
+            slot, span, bits_of(values) - (square_bits >> 1), _peak(values, square_bits), stream, GRAIN, PATH
+        )
     else:
-        _store_clamped(slot, span, values, tl.maximum(square_bits, 0), stream, PATH)
+        _store_clamped(slot, span, values, tl.maximum(square_bits, 0), stream, GRAIN, PATH)
     return values
