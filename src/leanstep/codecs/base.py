@@ -1,5 +1,7 @@
 """What every codec provides."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -50,6 +52,19 @@ class Codec:
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor | None]:
         """As `encode`, but exact for values that were decoded."""
         return self.encode(values, noise, reference)
+
+    def first_exact(
+        self, values: Tensor, reference: Tensor, encodings: Iterator[tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, Tensor]:
+        """For each block, the first of these codes and scales that decodes to `values`, or else the first."""
+        codes, scales = next(encodings)
+        is_off = (self.decode(codes, scales, reference) != values).any(1, keepdim=True)
+        for other_codes, other_scales in encodings:
+            is_exact = (self.decode(other_codes, other_scales, reference) == values).all(1, keepdim=True)
+            codes = torch.where(is_off & is_exact, other_codes, codes)
+            scales = torch.where(is_off & is_exact, other_scales, scales)
+            is_off &= ~is_exact
+        return codes, scales
 
     def are_possible(self, codes: Tensor, scales: Tensor) -> Tensor:
         """For each block of a codec with scales, whether encoding can give it."""

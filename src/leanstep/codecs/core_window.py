@@ -166,13 +166,9 @@ class CoreWindow(Window):
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """As `encode`, but exact for values that were decoded. Rounding may have moved their mean."""
         bits, is_positive, found = _survey(values)
-        codes, scales = _round(bits.clone(), is_positive, noise, _fit_mean(bits, is_positive, found))
-        for grid in (_fit_exactly(bits, is_positive, found), _fit_usual(found)):
-            trial = _round(bits.clone(), is_positive, noise, grid)
-            is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
-            codes = torch.where(is_exact, trial[0], codes)
-            scales = torch.where(is_exact, trial[1], scales)
-        return codes, scales
+        grids = _fit_mean(bits, is_positive, found), _fit_usual(found), _fit_exactly(bits, is_positive, found)
+        encodings = (_round(bits.clone(), is_positive, noise, grid) for grid in grids)
+        return self.first_exact(values, reference, encodings)
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         grid = Grid.of(scales)

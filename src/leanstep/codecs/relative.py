@@ -74,9 +74,10 @@ def _round(values: Tensor, spans: Tensor, noise: Tensor, unit: Tensor) -> tuple[
     return exact.floor_().sub_(MIDDLE).to(torch.int8), (unit + SMOOTH).view(torch.float32)
 
 
-def _exact_candidates(values: Tensor, noise: Tensor, square_bits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The other ways in which decoded values may have been stored. Their peak may be at code 126."""
+def _encodings(values: Tensor, noise: Tensor, square_bits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The ways in which decoded values may have been stored. Their peak may be at code 126."""
     spans = _spans(values, square_bits & SMOOTH_MASK)
+    yield _round(values, spans, noise, _fit(spans, FINE))
     yield _round(values, spans, noise, _fit(spans, FINE, PEAK_BITS - (2 << 16)))
     yield _round(values, spans, noise, _fit(spans, NESTED))
     spans = _spans(values, square_bits & STEPPED_MASK)
@@ -109,13 +110,9 @@ class Relative(Codec):
         return _round(values, spans, noise, _fit(spans, grain))
 
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales = self.encode(values, noise, reference)
-        for trial in _exact_candidates(values, noise, reference.float().view(torch.int32)):
-            is_exact = (self.decode(*trial, reference) == values).all(1, keepdim=True)
-            is_exact &= (self.decode(codes, scales, reference) != values).any(1, keepdim=True)
-            codes = torch.where(is_exact, trial[0], codes)
-            scales = torch.where(is_exact, trial[1], scales)
-        return codes, scales
+        return self.first_exact(
+            values, reference, _encodings(values, noise, reference.float().view(torch.int32))
+        )
 
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None
