@@ -42,7 +42,7 @@ def print_bias() -> None:
 
 def print_weak_elements() -> None:
     print_header("Weak elements beside steady ones, at 8 bits", "β₁", "bias of their travel")
-    for beta1 in (0.9, 0.95, 0.98, 0.99):
+    for beta1 in (0.9, 0.95, 0.96, 0.98, 0.99):
         print_row([beta1, f"{weak_elements(beta1, size=8192):+.2%}"])
 
 

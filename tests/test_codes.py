@@ -9,7 +9,7 @@ from leanstep.codecs.core_window import CORE_WINDOW as WINDOW
 from leanstep.codecs.floats import BFLOAT16
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.ratios import root
-from leanstep.codecs.relative import NESTED, RELATIVE, SMOOTH
+from leanstep.codecs.relative import NESTED, RELATIVE, SMOOTH, UNBIASED
 from leanstep.codecs.window import Window
 
 
@@ -121,9 +121,21 @@ def test_a_momentum_under_nested_units_is_restored_exactly():
     m, v = random_moments()
     stored_v = round_trip(WINDOW, v)
     codes, scales = RELATIVE.encode_ratio(m, noise(m), v, NESTED)
-    assert (scales.view(torch.int32) % NESTED == SMOOTH).all() and RELATIVE.are_possible(codes, scales).all()
+    assert (scales.view(torch.int32) % NESTED.grain == SMOOTH).all() and RELATIVE.are_possible(
+        codes, scales
+    ).all()
     stored = RELATIVE.decode(codes, scales, stored_v)
     assert_identical(RELATIVE.decode(*RELATIVE.restore(stored, noise(m, 5), stored_v), stored_v), stored)
+
+
+def test_rounding_by_value_is_right_on_average_between_the_smallest_codes():
+    v = torch.linspace(1, 4, 256).bfloat16().float().expand(4096, 256)
+    m = v.sqrt() * torch.linspace(-4, 4, 256)
+    m[:, 0] = 127
+    m[:, 1:3] = torch.tensor([0.0, -0.0])
+    every_noise = torch.linspace(0, 2**32 - 1, 4096, dtype=torch.float64).long()[:, None].expand(4096, 256)
+    stored = RELATIVE.decode(*RELATIVE.encode(m, every_noise, v, UNBIASED), v)
+    assert (stored.mean(0) - m[0]).abs().max() < 0.001 and not stored[:, 1:3].any()
 
 
 def test_blocks_from_before_the_cores_are_restored_exactly():

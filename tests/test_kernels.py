@@ -21,13 +21,15 @@ import leanstep
 from leanstep.engine.optimizer import Optimizer
 from leanstep.rule import Flag, Momentum, Real, Square, ops
 from leanstep.rule.define import built_in_rule
+from leanstep.rule.kinds import FadingMomentum
 
 
 @built_in_rule(
     state=lambda hp: dict(
-        m=Momentum(relative_to=None if hp.lone else "v"), v=Square(min_bits=16 if hp.wide else 4)
+        m=(Momentum if hp.lasts else FadingMomentum)(relative_to=None if hp.lone else "v"),
+        v=Square(min_bits=16 if hp.wide else 4),
     ),
-    hyperparams=dict(lr=Real(0.0), wide=Flag(False), lone=Flag(False), holds=Flag(False)),
+    hyperparams=dict(lr=Real(0.0), **dict.fromkeys(("wide", "lone", "holds", "lasts"), Flag(False))),
     min_bits=4,
 )
 def toy(p, g, state, hp):
@@ -49,6 +51,7 @@ class Toy(Optimizer, rule=toy):
         (8, {"wide": 1}),
         (8, {"lone": 1}),
         (8, {"holds": 1}),
+        (8, {"lasts": 1}),
         (16, {}),
         (32, {}),
         (4, {}),
@@ -102,7 +105,7 @@ def test_decoders_agree_at_every_size_of_the_moments(kernel, dtype):
     assert not param[grad == 0].any() and ((param - grad).abs() < sizes / 4).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"wide": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"wide": 1}, {"lasts": 1}], ids=str)
 def test_a_momentum_far_past_its_root_keeps_its_sign_and_stays_finite(kernel, options):
     m = torch.randn(3, 2048)
     v = torch.rand(3, 2048) + 1

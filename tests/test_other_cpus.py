@@ -20,12 +20,16 @@ from leanstep.backends import cpu
 from leanstep.llvm.jit import LANES
 from leanstep.rule import Momentum, Square, ops
 from leanstep.rule.define import built_in_rule
+from leanstep.rule.kinds import FadingMomentum
+
+slots = dict(m=Momentum(relative_to="v"), n=FadingMomentum(relative_to="v"), v=Square())
 
 # No product feeds a sum, so no back end can round otherwise.
-@built_in_rule(state=dict(m=Momentum(relative_to="v", min_bits=4), v=Square(min_bits=4)), min_bits=4)
+@built_in_rule(state=slots, min_bits=4)
 def store(p, g, state, hp):
     state.v += abs(g)
     state.m += ops.clamp_size(g, 1)
+    state.n -= ops.clamp_size(g, 0.5)
     return p - g
 
 class Store(leanstep.Optimizer, rule=store): pass

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from rounding_studies import GRADIENTS, ROUNDED, bias, resonance, weak_elements
+from torch.optim.lr_scheduler import OneCycleLR
 
 import leanstep
 import leanstep.bnb
 from leanstep.codecs import BLOCK, dither
+from leanstep.codecs.relative import QUICK_BETA
 
 # The denominators of the fractions that lie nearest to the golden ratio, √2 and √3, and some that no rate
 # would resonate with.
@@ -62,9 +64,20 @@ def test_the_update_error_on_steady_noise():
     assert bias("steady noise", 0.999, spread=0.35, size=8192, steps=6000)[1] < 0.036
 
 
-@pytest.mark.parametrize(("beta1", "limit"), [(0.9, 0.005), (0.95, 0.01), (0.99, 0.12)])
-def test_the_smallest_codes_of_a_momentum_are_biased_only_under_a_long_memory(beta1, limit):
+@pytest.mark.parametrize(("beta1", "limit"), [(0.9, 0.005), (QUICK_BETA, 0.01), (0.99, 0.01)])
+def test_the_smallest_codes_of_a_momentum_are_not_biased(beta1, limit):
     assert abs(weak_elements(beta1, size=4096)) < limit
+
+
+def test_a_schedule_may_take_beta1_from_one_rounding_to_the_other_and_back():
+    ours, exact = (torch.nn.Parameter(torch.zeros(16, BLOCK)) for _ in range(2))
+    optimizers = leanstep.Adam([ours]), torch.optim.Adam([exact])
+    schedulers = [OneCycleLR(x, 0.1, total_steps=60, max_momentum=0.99) for x in optimizers]
+    for _ in range(59):
+        ours.grad = exact.grad = torch.randn(ours.shape)
+        for stepper in (*optimizers, *schedulers):
+            stepper.step()
+    assert (ours - exact).norm() < 0.03 * exact.norm()
 
 
 def idle_error(build, as_gradient):

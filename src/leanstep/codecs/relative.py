@@ -6,6 +6,7 @@ bfloat16 patterns is a bfloat16 again.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,14 +26,6 @@ STEPPED_MASK = 0x7F000000
 
 PEAK_BITS = 0x42FE0000
 """The pattern of 127, which is the code of a block's largest ratio."""
-
-FINE = 1 << 16
-NESTED = 1 << 23
-"""The *grain*, of which a unit's pattern is a multiple: it is any bfloat16, or a power of two.
-
-A fine unit wastes no codes, but all values are rounded anew at each step. A value that does not decay would
-wander off. Under powers of two, each grid holds the coarser ones.
-"""
 
 LEAST_UNIT = (127 - 40) << 23
 """The pattern of 2⁻⁴⁰. Zero has a pattern too, and under a much smaller unit it would get a code."""
@@ -55,6 +48,29 @@ MIDDLE = 128
 MIDDLE_BITS = (127 + 7) << 23
 """Codes are rounded around 128, where the lower half of a float32 is its fraction. The noise goes there."""
 
+BELOW_MIDDLE = MIDDLE - 2.0**-17
+"""Less this, that noise is never 0 or 1."""
+
+
+class Rounding(NamedTuple):
+    """How values are encoded. They decode alike."""
+
+    grain: int
+    """A unit's pattern is a multiple of this."""
+    by_value: bool
+    """Values are not quite linear in their codes. Rounding the codes pushes the smallest away from zero."""
+
+
+QUICK = Rounding(1 << 16, by_value=False)
+UNBIASED = Rounding(1 << 16, by_value=True)
+"""Their unit is any bfloat16. That wastes no codes, but all values are rounded anew at each step."""
+
+NESTED = Rounding(1 << 23, by_value=True)
+"""For values that do not decay, and would wander off. Under powers of two, a grid holds the coarser ones."""
+
+QUICK_BETA = 0.96
+"""Up to this β₁, a momentum forgets the bias of QUICK soon enough that it stays under 1%."""
+
 
 def _spans(values: Tensor, square_bits: Tensor) -> Tensor:
     """Each size's pattern, less half that of its square. That is nearly the logarithm of their ratio."""
@@ -62,27 +78,41 @@ def _spans(values: Tensor, square_bits: Tensor) -> Tensor:
     return sizes.sub_(square_bits >> 1).clamp_(max=MAX_SPAN)
 
 
-def _fit(spans: Tensor, grain: int, peak_bits: int = PEAK_BITS) -> Tensor:
-    """The least unit under which no code is past the peak's."""
-    return ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + grain - 1)) & -grain).clamp_(min=LEAST_UNIT)
+def _round_by_value(exact: Tensor, shifts: Tensor, noise: Tensor) -> Tensor:
+    """A code's value is in proportion to the float that has its pattern plus its shift."""
+    below = exact.floor()
+    low, wanted, high = (
+        (x.view(torch.int32) + shifts).view(torch.float32) for x in (below, exact, below + 1)
+    )
+    return below + (high - wanted <= (noise - BELOW_MIDDLE) * (high - low))
 
 
-def _round(values: Tensor, spans: Tensor, noise: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
-    exact = (spans + (LIFT - (unit & FRACTION))).view(torch.float32).copysign_(values)
+def _encode(
+    values: Tensor, noise: Tensor, square_bits: Tensor, rounding: Rounding, peak_bits: int = PEAK_BITS
+) -> tuple[Tensor, Tensor]:
+    """The unit is the least under which no code is past the peak's."""
+    spans = _spans(values, square_bits)
+    grain = rounding.grain
+    unit = ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + grain - 1)) & -grain).clamp_(min=LEAST_UNIT)
+    exact = spans.add_(LIFT - (unit & FRACTION)).view(torch.float32).copysign_(values)
     exact *= (INVERSE - (unit & ~FRACTION)).view(torch.float32)
-    exact += noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
-    return exact.floor_().sub_(MIDDLE).to(torch.int8), (unit + SMOOTH).view(torch.float32)
+    noise = noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
+    if rounding.by_value:
+        codes = _round_by_value(exact, ((square_bits >> 1) + unit) & FRACTION, noise)
+    else:
+        codes = exact.add_(noise).floor_().sub_(MIDDLE)
+    return codes.to(torch.int8), (unit + SMOOTH).view(torch.float32)
 
 
 def _encodings(values: Tensor, noise: Tensor, square_bits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The ways in which decoded values may have been stored. Their peak may be at code 126."""
-    spans = _spans(values, square_bits & SMOOTH_MASK)
-    yield _round(values, spans, noise, _fit(spans, FINE))
-    yield _round(values, spans, noise, _fit(spans, FINE, PEAK_BITS - (2 << 16)))
-    yield _round(values, spans, noise, _fit(spans, NESTED))
-    spans = _spans(values, square_bits & STEPPED_MASK)
-    unit = _fit(spans, NESTED)
-    yield _round(values, spans, noise, unit)[0], unit.view(torch.float32)
+    smooth_bits = square_bits & SMOOTH_MASK
+    nested = NESTED._replace(by_value=False)
+    yield _encode(values, noise, smooth_bits, QUICK)
+    yield _encode(values, noise, smooth_bits, QUICK, PEAK_BITS - (2 << 16))
+    yield _encode(values, noise, smooth_bits, nested)
+    codes, scales = _encode(values, noise, square_bits & STEPPED_MASK, nested)
+    yield codes, (scales.view(torch.int32) - SMOOTH).view(torch.float32)
 
 
 class Relative(Codec):
@@ -97,17 +127,16 @@ class Relative(Codec):
     is_relative = True
 
     def encode(
-        self, values: Tensor, noise: Tensor, reference: Tensor, grain: int = FINE
+        self, values: Tensor, noise: Tensor, reference: Tensor, rounding: Rounding = QUICK
     ) -> tuple[Tensor, Tensor]:
-        spans = _spans(values, reference.float().view(torch.int32) & SMOOTH_MASK)
-        return _round(values, spans, noise, _fit(spans, grain))
+        return _encode(values, noise, reference.float().view(torch.int32) & SMOOTH_MASK, rounding)
 
     def encode_ratio(
-        self, values: Tensor, noise: Tensor, reference: Tensor, grain: int = FINE
+        self, values: Tensor, noise: Tensor, reference: Tensor, rounding: Rounding = QUICK
     ) -> tuple[Tensor, Tensor]:
         """Against a reference that is yet to be rounded. The values then move with its root."""
-        spans = _spans(values, reference.clamp(max=LIMIT).float().view(torch.int32).clamp_(min=0))
-        return _round(values, spans, noise, _fit(spans, grain))
+        square_bits = reference.clamp(max=LIMIT).float().view(torch.int32).clamp_(min=0)
+        return _encode(values, noise, square_bits, rounding)
 
     def restore(self, values: Tensor, noise: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         return self.first_exact(

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
+from leanstep.codecs.relative import QUICK_BETA
 from leanstep.engine.hyperparams import CommonOptions, Options
 from leanstep.engine.optimizer import Optimizer
 from leanstep.optimizers import cautious
 from leanstep.rule import Flag, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops
 from leanstep.rule.define import built_in_rule
-from leanstep.rule.kinds import Slot
+from leanstep.rule.kinds import FadingMomentum, Slot
 from leanstep.rule.parsers import torch_hints
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def moments(is_bounded: bool, amsgrad: bool = False) -> dict[str, Slot]:
+def moments(hp: Hyperparams, amsgrad: bool = False) -> dict[str, Slot]:
+    """For a rule that has `MOMENT_FLAGS`."""
+    kind = FadingMomentum if hp.momentum_fades else Momentum
     return dict(
-        exp_avg=Momentum(relative_to="exp_avg_sq", min_bits=4 if is_bounded else 16),
+        exp_avg=kind(relative_to="exp_avg_sq", min_bits=4 if hp.is_bounded else 16),
         # At 8 bits a running maximum of v would ratchet up on the rounding noise.
         exp_avg_sq=Square(min_bits=16 if amsgrad else 4),
         max_exp_avg_sq=Square(min_bits=16),
@@ -33,6 +36,11 @@ def moments(is_bounded: bool, amsgrad: bool = False) -> dict[str, Slot]:
 def is_bounded(group: Options) -> bool:
     """|m| / √v is bounded only if m² decays faster than v."""
     return float(group["betas"][0]) ** 2 < float(group["betas"][1])
+
+
+MOMENT_FLAGS: dict[str, Callable[[Options], bool]] = dict(
+    is_bounded=is_bounded, momentum_fades=lambda group: float(group["betas"][0]) <= QUICK_BETA
+)
 
 
 def can_take_four_bits(group: Options) -> bool:
@@ -79,7 +87,7 @@ def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tupl
 
 
 @built_in_rule(
-    state=lambda hp: moments(hp.is_bounded, hp.amsgrad),
+    state=lambda hp: moments(hp, hp.amsgrad),
     hyperparams=dict(
         betas=Fraction(length=2),
         eps=NonNegative(),
@@ -87,7 +95,7 @@ def decay_and_average(p: Value, g: Value, state: State, hp: Hyperparams) -> tupl
         amsgrad=Flag(),
         decoupled_weight_decay=Flag(),
     ),
-    flags=dict(is_bounded=is_bounded, clamp_momentum=lambda group: group["state_bits"] == 4),
+    flags=dict(**MOMENT_FLAGS, clamp_momentum=lambda group: group["state_bits"] == 4),
     check=_check,
     min_bits=4,
 )

@@ -11,7 +11,7 @@ from leanstep._compat.torch_private import ParamsT
 from leanstep.checkpoint import bnb_formats
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import Optimizer
-from leanstep.optimizers.adam import bias_corrections, is_bounded, update_moments
+from leanstep.optimizers.adam import MOMENT_FLAGS, bias_corrections, moments, update_moments
 from leanstep.rule import Count, Fraction, Hyperparams, Momentum, NonNegative, Square, State, Value, ops
 from leanstep.rule.define import built_in_rule
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @built_in_rule(
     state=lambda hp: dict(
-        exp_avg=Momentum(relative_to="exp_avg_sq", min_bits=8 if hp.is_bounded else 16),
+        exp_avg=moments(hp)["exp_avg"],
         exp_avg_sq=Square(),
         exp_avg_slow=Momentum(min_bits=16),  # a step changes it by 1e-4: 8 bits would leave mostly noise
     ),
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         eps=NonNegative(),
         weight_decay=NonNegative(),
     ),
-    flags=dict(is_bounded=is_bounded),
+    flags=MOMENT_FLAGS,
 )
 def ademamix(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     beta1, _, beta3 = hp.betas

@@ -10,7 +10,7 @@ from torch import Tensor
 from leanstep._compat.torch_private import ParamsT
 from leanstep.engine.hyperparams import CommonOptions
 from leanstep.engine.optimizer import Optimizer
-from leanstep.optimizers.adam import bias_corrections, is_bounded, moments, update_moments
+from leanstep.optimizers.adam import MOMENT_FLAGS, bias_corrections, moments, update_moments
 from leanstep.rule import Flag, Fraction, Hyperparams, NonNegative, State, Value, ops
 from leanstep.rule.define import built_in_rule
 
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 
 @built_in_rule(
-    state=lambda hp: moments(hp.is_bounded),
+    state=moments,
     hyperparams=dict(
         betas=Fraction(length=2), eps=NonNegative(), weight_decay=NonNegative(), adaptive=Flag()
     ),
-    flags=dict(is_bounded=is_bounded),
+    flags=MOMENT_FLAGS,
 )
 def lamb(p: Value, g: Value, state: State, hp: Hyperparams) -> Value:
     update_moments(g, state, hp)

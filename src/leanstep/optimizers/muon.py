@@ -40,7 +40,7 @@ def is_muon(hp: Hyperparams) -> bool:
 def state_of(hp: Hyperparams) -> dict[str, Kind]:
     if is_muon(hp):
         return dict(momentum_buffer=Momentum(starts_count=True))
-    moments = adam.moments(hp.is_bounded)
+    moments = adam.moments(hp)
     return {name: moments[name] for name in ("exp_avg", "exp_avg_sq")}
 
 
@@ -109,7 +109,7 @@ HYPERPARAMS: dict[str, Hyperparam] = dict(
         iteration=_iteration,
         scaling=lambda group: group["adjust_lr_fn"] or "original",
         flatten=lambda group: group["flatten"],
-        is_bounded=adam.is_bounded,
+        **adam.MOMENT_FLAGS,
         clamp_momentum=lambda group: group["state_bits"] == 4,
     ),
     check=_check,

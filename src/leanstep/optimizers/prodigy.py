@@ -38,7 +38,7 @@ def _first_d(group: Options) -> float:
 
 
 def _state(hp: Hyperparams) -> dict[str, Kind]:
-    moments = adam.moments(hp.is_bounded)
+    moments = adam.moments(hp)
     return dict(
         exp_avg=moments["exp_avg"],
         exp_avg_sq=moments["exp_avg_sq"],
@@ -87,7 +87,7 @@ def _estimate_d(p: Value, g: Value, size: Value, state: State, hp: Hyperparams) 
         **dict.fromkeys(("decouple", "use_bias_correction", "safeguard_warmup"), Flag()),
     ),
     flags=dict(
-        is_bounded=adam.is_bounded,
+        **adam.MOMENT_FLAGS,
         has_momentum=lambda group: float(group["betas"][0]) > 0,
         slice_p=lambda group: group["slice_p"],
     ),

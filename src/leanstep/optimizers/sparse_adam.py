@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 
 @built_in_rule(
-    state=lambda hp: {name: adam.moments(hp.is_bounded)[name] for name in ("exp_avg", "exp_avg_sq")},
+    state=lambda hp: {name: adam.moments(hp)[name] for name in ("exp_avg", "exp_avg_sq")},
     hyperparams=dict(betas=Fraction(length=2), eps=NonNegative()),
-    flags=dict(is_bounded=adam.is_bounded, is_lazy=lambda group: True),
+    flags=dict(**adam.MOMENT_FLAGS, is_lazy=lambda group: True),
     sparse=True,
     needs_sparse=True,
 )

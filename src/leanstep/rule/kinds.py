@@ -27,6 +27,7 @@ class Slot:
     signed: ClassVar[bool] = True
     takes_spread_rates: ClassVar[bool] = True
     """Of the dither, if it is signed and not relative."""
+    fades: ClassVar[bool] = False
     relative_to: str | None = None
     """The name of a `Square` v, as the author's claim that |m| / √v is bounded. It gets a better codec."""
     min_bits: int = 4
@@ -52,6 +53,12 @@ class SensitiveMomentum(Momentum):
     """
 
     takes_spread_rates = False
+
+
+class FadingMomentum(Momentum):
+    """A relative momentum whose β is at most `relative.QUICK_BETA`, so that the quick rounding will do."""
+
+    fades = True
 
 
 class Square(Slot):

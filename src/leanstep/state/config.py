@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.codecs import Codec, books, dither, registry, residual
+from leanstep.codecs import Codec, books, dither, registry, relative, residual
 from leanstep.codecs.floats import BFLOAT16, FLOAT32, FLOAT64
 from leanstep.rule import ops
 from leanstep.rule.define import Flags, Rule
-from leanstep.rule.graph import may_be
+from leanstep.rule.graph import Node, may_be
 from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic, Weights
 from leanstep.rule.tracing import Trace, read
 from leanstep.state.layout import Layout, scale_key
@@ -113,6 +113,13 @@ class GroupConfig(NamedTuple):
         return registry.quantized(slot.signed, bool(slot.relative_to), self.four_bit if bits == 4 else None)
 
 
+def _rounding(rule: Rule, name: str, slot: Slot, new_value: Node | None) -> relative.Rounding:
+    """The longer a momentum may keep a value, the more care its rounding takes."""
+    if rule.needs_sparse or (new_value is not None and may_be(new_value, read(name, slot))):
+        return relative.NESTED
+    return relative.QUICK if slot.fades else relative.UNBIASED
+
+
 @functools.lru_cache(4096)
 def _schema(
     config: GroupConfig,
@@ -141,7 +148,7 @@ def _schema(
             name in rule.optional,
             name not in used,
             row,
-            rule.needs_sparse or (name in used and may_be(used[name], read(name, kind))),
+            _rounding(rule, name, kind, used.get(name)),
         )
         for position, (name, kind) in enumerate(declared.items())
         if name in used or name in present

@@ -12,7 +12,7 @@ from torch import Tensor
 from leanstep.codecs import dither
 from leanstep.codecs.base import BLOCK, Codec, flush
 from leanstep.codecs.books import Book
-from leanstep.codecs.relative import FINE, RELATIVE, keeps_ratio
+from leanstep.codecs.relative import QUICK, RELATIVE, Rounding, keeps_ratio
 from leanstep.state.segments import Places, block_start, count_blocks, covering
 
 Chunks = Iterable[tuple[slice, Mapping[str, Tensor]]]
@@ -81,8 +81,8 @@ class StoredSlot(NamedTuple):
     """Above 1, the slot is flat floats, and holds only the elements whose index is a multiple of this."""
     row: int = 0
     """If it is not 0, blocks end with each row of this length, and the scales have a row for each."""
-    grain: int = FINE
-    """Of the units of the relative codec."""
+    rounding: Rounding = QUICK
+    """Of the relative codec."""
 
     def scale_shape(self, weights: Sequence[int]) -> tuple[int, ...]:
         if self.row:
@@ -200,9 +200,9 @@ class Layout(tuple[StoredSlot, ...]):
             encode = codec.restore if loading else codec.encode
             if not loading and self.keeps_ratio(slot):
                 reference = values[str(reference_name)]
-                encode = functools.partial(RELATIVE.encode_ratio, grain=slot.grain)
+                encode = functools.partial(RELATIVE.encode_ratio, rounding=slot.rounding)
             elif not loading and codec is RELATIVE:
-                encode = functools.partial(RELATIVE.encode, grain=slot.grain)
+                encode = functools.partial(RELATIVE.encode, rounding=slot.rounding)
             codes, scales = encode(values[name], noise(stream), reference)
             if name in needed:
                 rounded[name] = codec.decode(codes, scales, reference)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leanstep.codecs import Codec, dither
 from leanstep.codecs.core_window import CORE_WINDOW
-from leanstep.codecs.relative import FINE, NESTED, RELATIVE
+from leanstep.codecs.relative import QUICK, RELATIVE, Rounding
 from leanstep.rule.kinds import Array, AxisMaxima, Slot, Statistic
 from leanstep.state import sharding
 from leanstep.state.layout import Descriptions, Layout, StoredSlot
@@ -57,14 +57,14 @@ class SlotInfo(NamedTuple):
     """The options do not use it now. It is kept for when they do."""
     row: int = 0
     """If it is not 0, blocks of Adam's 8-bit codes end with each row of this length."""
-    holds: bool = False
-    """Some elements may keep their values for many steps, while their neighbours change."""
+    rounding: Rounding = QUICK
+    """If it is stored in the relative codec."""
 
     def stored_in(self, codec: Codec) -> StoredSlot:
         reference = self.kind.relative_to if codec.is_relative else None
         row = self.row if codec in (RELATIVE, CORE_WINDOW) else 0
-        grain = NESTED if self.holds and codec is RELATIVE else FINE
-        return StoredSlot(self.name, codec, reference, self.stream, self.kind.every, row, grain)
+        rounding = self.rounding if codec is RELATIVE else QUICK
+        return StoredSlot(self.name, codec, reference, self.stream, self.kind.every, row, rounding)
 
 
 class AuxTensor(NamedTuple):

@@ -126,7 +126,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
             late = LateSlots(has_previous=first > start, is_last=first + BLOCK >= stop)
             for k, slot in enumerate(spec.slots):
                 if slot.reference:
-                    emitters[slot.name].follow(emitters[slot.reference], slot.grain)
+                    emitters[slot.name].follow(emitters[slot.reference], slot.rounding)
                 if slot.reference and not spec.slots.keeps_ratio(slot):
                     late.add(emitters[slot.name], codes[k] + (number - 1) * slot.codec.codes_per_block)
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None

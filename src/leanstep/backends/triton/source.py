@@ -162,7 +162,7 @@ def write_slots(spec: KernelSpec) -> Any:
             codec = "ratio"
             last = f"new[{reference}]"
         if slot.codec is RELATIVE:
-            last += f", {slot.grain}"
+            last += f", {tuple(slot.rounding)}"
         arguments = f"row + {column_of(k)}, span, new[{k + 1}], {stream}, {last}"
         lines.append(f"{names[slot.name]} = write_{codec}({arguments}, PATH)")
     return _function("row, span, new, rates, count, PATH: tl.constexpr", *lines, "return")

@@ -10,6 +10,7 @@ from leanstep.backends.cpu.order import Order
 from leanstep.backends.cpu.weights import Noise, narrow, widen
 from leanstep.codecs.base import BLOCK, TINY
 from leanstep.codecs.dither import PER_BLOCK
+from leanstep.codecs.relative import Rounding
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import (
     F32,
@@ -94,8 +95,8 @@ class CodecEmitter:
         other.upcoming = [codes]
         return other
 
-    def follow(self, reference: "CodecEmitter", grain: int) -> None:
-        """Make this slot relative to another. `grain` is for the relative codec of 8 bits."""
+    def follow(self, reference: "CodecEmitter", rounding: Rounding) -> None:
+        """Make this slot relative to another. `rounding` is for the relative codec of 8 bits."""
         reference.dependents.append(self)
 
     def begin(self) -> None:

@@ -4,6 +4,7 @@ from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold
 from leanstep.backends.cpu.codecs.window import Window
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import (
+    BELOW_MIDDLE,
     BIAS,
     FRACTION,
     INVERSE,
@@ -16,6 +17,7 @@ from leanstep.codecs.relative import (
     SMOOTH,
     SMOOTH_MASK,
     STEPPED_MASK,
+    Rounding,
 )
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import (
@@ -35,6 +37,14 @@ from leanstep.llvm.vectors import (
 _SIZE = 0x7FFFFFFF
 
 
+def _round_by_value(exact: Value, shifts: Value, noise: Value) -> Value:
+    """The codes, plus MIDDLE."""
+    below = call("floor", exact)
+    low, wanted, high = ((x.view(I32) + shifts).view(F32) for x in (below, exact, below + 1))
+    is_up = high - wanted <= (noise - BELOW_MIDDLE) * (high - low)
+    return below.convert("fptosi", I32) + is_up.convert("zext", I32) + MIDDLE
+
+
 class Relative(CodecEmitter):
     """Against a reference as it is stored."""
 
@@ -48,10 +58,12 @@ class Relative(CodecEmitter):
         self.peak = Fold(maximum, -LIFT, lasting=not self.scans_range)
         self.differences = Pointer.on_stack(I32, BLOCK)
         """The pattern of each value, with its sign, less half that of its square."""
+        self.halves = Pointer.on_stack(I32, BLOCK)
+        """Half the pattern of each square, for rounding by value."""
 
-    def follow(self, reference: CodecEmitter, grain: int) -> None:
-        super().follow(reference, grain)
-        self.grain = grain
+    def follow(self, reference: CodecEmitter, rounding: Rounding) -> None:
+        super().follow(reference, rounding)
+        self.rounding = rounding
 
     def _code_bits(self, i: Value) -> Value:
         return self.order.extend(self.codes.load(i, LANES), "sext").convert("sitofp", F32).view(I32)
@@ -65,6 +77,11 @@ class Relative(CodecEmitter):
         spans = minimum((values.view(I32) & _SIZE) - (square_bits >> 1), MAX_SPAN)
         self.differences.store(i, spans + (values.view(I32) & ~_SIZE))
         self.peak.add(spans)
+        self._keep_half(i, square_bits >> 1)
+
+    def _keep_half(self, i: Value, half: Value) -> None:
+        if self.rounding.by_value:
+            self.halves.store(i, half)
 
     def reference(self, i: Value, stored: Value) -> None:
         self._measure(i, self.new_values.load(i, stored.lanes), stored.view(I32) & SMOOTH_MASK)
@@ -72,16 +89,21 @@ class Relative(CodecEmitter):
     def plan(self) -> None:
         peak = self.peak.result_in_every_lane()
         self.peak.reset()
-        self.unit = Variable(maximum((peak + (BIAS - PEAK_BITS + self.grain - 1)) & -self.grain, LEAST_UNIT))
+        grain = self.rounding.grain
+        self.unit = Variable(maximum((peak + (BIAS - PEAK_BITS + grain - 1)) & -grain, LEAST_UNIT))
         self.scale.store(0, self.unit.value.lane(0) + SMOOTH)
 
     def finish(self) -> None:
         lift = LIFT - (self.unit.value.lane(0) & FRACTION)  # as a scalar, LLVM does not move it into the loop
         inverse = (INVERSE - (self.unit.value & ~FRACTION)).view(F32)
         with self.vectors() as i:
-            lifted = (self.differences.load(i, WIDE) + lift).view(F32)
-            rounded = lifted * inverse + self.noise.upper(i, WIDE, MIDDLE_BITS).view(F32)
-            codes = self.order.to_bytes(self.order.pack(rounded.convert("fptosi", I32)))
+            exact = (self.differences.load(i, WIDE) + lift).view(F32) * inverse
+            noise = self.noise.upper(i, WIDE, MIDDLE_BITS).view(F32)
+            if self.rounding.by_value:
+                rounded = _round_by_value(exact, (self.halves.load(i, WIDE) - lift) & FRACTION, noise)
+            else:
+                rounded = (exact + noise).convert("fptosi", I32)
+            codes = self.order.to_bytes(self.order.pack(rounded))
             self.codes.store(i, codes ^ MIDDLE)
 
 
@@ -90,9 +112,9 @@ class Ratio(Relative):
 
     scans_range = True
 
-    def follow(self, reference: CodecEmitter, grain: int) -> None:
+    def follow(self, reference: CodecEmitter, rounding: Rounding) -> None:
         assert isinstance(reference, Window)
-        self.grain = grain
+        self.rounding = rounding
         self.window = reference
 
     def is_usual(self) -> Value:
@@ -107,6 +129,7 @@ class Ratio(Relative):
         half = reference.view(I32) >> 1
         self.differences.store(i, values.view(I32) - half)
         self.peak.add((values.view(I32) & _SIZE) - half)
+        self._keep_half(i, half)
 
     def finish_scan(self) -> Value:
         return self.peak.exceeds(MAX_SPAN)

@@ -2,7 +2,7 @@
 
 Values are tiles of shape (blocks, BLOCK), and `slot` points to the addresses of the codes and scales. `write`
 takes the values, their stream of noise and their rounded reference, and returns the values as a reference for
-others. "ratio" takes its reference unrounded, and both relative writers of 8 bits also take their grain.
+others. "ratio" takes its reference unrounded, and both relative writers of 8 bits also take their rounding.
 """
 
 from leanstep.backends.triton.codecs import floats, minifloat, nibble, relative, sampled, window

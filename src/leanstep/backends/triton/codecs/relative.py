@@ -10,6 +10,7 @@ from leanstep.backends.triton.ptx import add_unless_zero, bytes_as_floats, floor
 from leanstep.backends.triton.tiles import load_codes, store_codes
 from leanstep.codecs import relative
 
+BELOW_MIDDLE = tl.constexpr(relative.BELOW_MIDDLE)
 BIAS = tl.constexpr(relative.BIAS)
 FRACTION = tl.constexpr(relative.FRACTION)
 INVERSE = tl.constexpr(relative.INVERSE)
@@ -50,21 +51,38 @@ def is_too_large(values: tl.tensor, unrounded: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _round_by_value(exact: tl.tensor, shifts: tl.tensor, dither: tl.tensor) -> tl.tensor:
+    """The codes, plus MIDDLE."""
+    below = tl.floor(exact)
+    high = real(bits_of(below + 1) + shifts)
+    gap = high - real(bits_of(below) + shifts)
+    is_up = high - real(bits_of(exact) + shifts) <= (dither - BELOW_MIDDLE) * gap
+    return below + tl.where(is_up, MIDDLE + 1.0, MIDDLE + 0.0)
+
+
+@triton.jit
 def _store(
     slot: tl.tensor,
     span: tl.tuple,
     differences: tl.tensor,
+    square_bits: tl.tensor,
     peak: tl.tensor,
     stream: tl.tuple,
-    GRAIN: tl.constexpr,
+    ROUNDING: tl.constexpr,
     PATH: tl.constexpr,
 ) -> None:
     """`differences` are the spans, with the signs of their values added."""
+    GRAIN: tl.constexpr = ROUNDING[0]
+    BY_VALUE: tl.constexpr = ROUNDING[1]
     unit = tl.maximum((peak + (BIAS - PEAK_BITS + GRAIN - 1)) & -GRAIN, LEAST_UNIT)
     lifted = real(differences + opaque(-(unit & FRACTION) + LIFT))
     dither = real(bits_of(noise(span, stream, PATH) >> 16) + MIDDLE_BITS)
-    codes = floor_as_byte(tl.fma(lifted, real(-(unit & ~FRACTION) + INVERSE), dither), -MIDDLE)
-    store_codes(slot, span, codes, unit + SMOOTH, PATH)
+    inverse = real(-(unit & ~FRACTION) + INVERSE)
+    if BY_VALUE:
+        rounded = _round_by_value(lifted * inverse, (_half(square_bits) + unit) & FRACTION, dither)
+    else:
+        rounded = tl.fma(lifted, inverse, dither)
+    store_codes(slot, span, floor_as_byte(rounded, -MIDDLE), unit + SMOOTH, PATH)
 
 
 @triton.jit
@@ -74,13 +92,12 @@ def _store_clamped(
     values: tl.tensor,
     square_bits: tl.tensor,
     stream: tl.tuple,
-    GRAIN: tl.constexpr,
+    ROUNDING: tl.constexpr,
     PATH: tl.constexpr,
 ) -> None:
     spans = tl.minimum((bits_of(values) & ~SIGN) - _half(square_bits), MAX_SPAN)
-    _store(
-        slot, span, spans + (bits_of(values) & SIGN), tl.max(spans, 1, keep_dims=True), stream, GRAIN, PATH
-    )
+    peak = tl.max(spans, 1, keep_dims=True)
+    _store(slot, span, spans + (bits_of(values) & SIGN), square_bits, peak, stream, ROUNDING, PATH)
 
 
 @triton.jit
@@ -90,10 +107,10 @@ def write(
     values: tl.tensor,
     stream: tl.tuple,
     reference: tl.tensor,
-    GRAIN: tl.constexpr,
+    ROUNDING: tl.constexpr,
     PATH: tl.constexpr,
 ) -> tl.tensor:
-    _store_clamped(slot, span, values, bits_of(reference) & SMOOTH_MASK, stream, GRAIN, PATH)
+    _store_clamped(slot, span, values, bits_of(reference) & SMOOTH_MASK, stream, ROUNDING, PATH)
     return values
 
 
@@ -104,15 +121,14 @@ def write_ratio(
     values: tl.tensor,
     stream: tl.tuple,
     unrounded: tl.tensor,
-    GRAIN: tl.constexpr,
+    ROUNDING: tl.constexpr,
     PATH: tl.constexpr,
 ) -> tl.tensor:
     """The fast path has given up already if a ratio is too large, or if a square has a minus sign."""
     square_bits = bits_of(unrounded)
     if PATH.is_fast:
-        _store(
-            slot, span, bits_of(values) - (square_bits >> 1), _peak(values, square_bits), stream, GRAIN, PATH
-        )
+        differences = bits_of(values) - (square_bits >> 1)
+        _store(slot, span, differences, square_bits, _peak(values, square_bits), stream, ROUNDING, PATH)
     else:
-        _store_clamped(slot, span, values, tl.maximum(square_bits, 0), stream, GRAIN, PATH)
+        _store_clamped(slot, span, values, tl.maximum(square_bits, 0), stream, ROUNDING, PATH)
     return values
