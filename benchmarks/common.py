@@ -26,6 +26,7 @@ _AS_IN_TRAINER = {"scale_parameter": False, "relative_step": False}
 OPTIMIZERS = {
     **CONTENDERS,
     "leanstep-clip": Contender("leanstep.AdamW", {"max_grad_norm": 1.0}),
+    "leanstep-beta-0.99": Contender("leanstep.AdamW", {"betas": (0.99, 0.999)}),
     "leanstep-grad8": Contender("leanstep.AdamW", {"grad_bits": 8}),
     "leanstep-4-grad8": Contender("leanstep.AdamW", {"grad_bits": 8, "state_bits": 4}),
     "leanstep-disk": Contender("leanstep.AdamW", {"offload": "disk", "offload_dir": "."}),
