@@ -79,18 +79,23 @@ def _spans(values: Tensor, square_bits: Tensor) -> Tensor:
 
 
 def _round_by_value(exact: Tensor, shifts: Tensor, noise: Tensor) -> Tensor:
-    """A code's value is in proportion to the float that has its pattern plus its shift."""
+    """A code's value is in proportion to the float that has its pattern plus its shift.
+
+    To keep temporaries small, this overwrites its arguments.
+    """
     below = exact.floor()
-    low, wanted, high = (
-        (x.view(torch.int32) + shifts).view(torch.float32) for x in (below, exact, below + 1)
-    )
-    return below + (high - wanted <= (noise - BELOW_MIDDLE) * (high - low))
+    high = (below + 1).view(torch.int32).add_(shifts).view(torch.float32)
+    wanted = exact.view(torch.int32).add_(shifts).view(torch.float32)
+    low = shifts.add_(below.view(torch.int32)).view(torch.float32)
+    distance = torch.sub(high, wanted, out=wanted)
+    reach = noise.sub_(BELOW_MIDDLE).mul_(high.sub_(low))
+    return below.add_(distance.le_(reach))
 
 
 def _encode(
     values: Tensor, noise: Tensor, square_bits: Tensor, rounding: Rounding, peak_bits: int = PEAK_BITS
 ) -> tuple[Tensor, Tensor]:
-    """The unit is the least under which no code is past the peak's."""
+    """The unit is the least under which no code is past the peak's. Rounding by value spends `square_bits`."""
     spans = _spans(values, square_bits)
     grain = rounding.grain
     unit = ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + grain - 1)) & -grain).clamp_(min=LEAST_UNIT)
@@ -98,7 +103,8 @@ def _encode(
     exact *= (INVERSE - (unit & ~FRACTION)).view(torch.float32)
     noise = noise.int().bitwise_right_shift_(16).bitwise_and_(0xFFFF).add_(MIDDLE_BITS).view(torch.float32)
     if rounding.by_value:
-        codes = _round_by_value(exact, ((square_bits >> 1) + unit) & FRACTION, noise)
+        shifts = square_bits.bitwise_right_shift_(1).add_(unit).bitwise_and_(FRACTION)
+        codes = _round_by_value(exact, shifts, noise)
     else:
         codes = exact.add_(noise).floor_().sub_(MIDDLE)
     return codes.to(torch.int8), (unit + SMOOTH).view(torch.float32)
