@@ -95,7 +95,7 @@ def _round_by_value(exact: Tensor, shifts: Tensor, noise: Tensor) -> Tensor:
 def _encode(
     values: Tensor, noise: Tensor, square_bits: Tensor, rounding: Rounding, peak_bits: int = PEAK_BITS
 ) -> tuple[Tensor, Tensor]:
-    """The unit is the least under which no code is past the peak's. Rounding by value spends `square_bits`."""
+    """The unit is the least under which no code is past the peak's. It may overwrite `square_bits`."""
     spans = _spans(values, square_bits)
     grain = rounding.grain
     unit = ((spans.amax(1, keepdim=True) + (BIAS - peak_bits + grain - 1)) & -grain).clamp_(min=LEAST_UNIT)
