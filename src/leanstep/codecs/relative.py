@@ -58,7 +58,10 @@ class Rounding(NamedTuple):
     grain: int
     """A unit's pattern is a multiple of this."""
     by_value: bool
-    """Values are not quite linear in their codes. Rounding the codes pushes the smallest away from zero."""
+    """Whether the chance of rounding up follows from the values of the two codes, which takes longer.
+
+    Values are not quite linear in their codes, so plain rounding pushes the smallest away from zero.
+    """
 
 
 QUICK = Rounding(1 << 16, by_value=False)
