@@ -25,6 +25,7 @@ ROUNDED = {
     "window": (partial(leanstep.RMSprop, lr=1e-2, alpha=0.999), torch.float32, {"state_bits": 8}),
     "Adam, 16 bits": (ADAM, torch.float32, {"state_bits": 16}),
     "Adam, 8 bits": (ADAM, torch.float32, {"state_bits": 8}),
+    "Adam, 8 bits, β₁ 0.99": (partial(ADAM, betas=(0.99, 0.999)), torch.float32, {"state_bits": 8}),
     "Adam, 4 bits": (ADAM, torch.float32, {"state_bits": 4}),
 }
 
