@@ -121,9 +121,8 @@ def test_a_momentum_under_nested_units_is_restored_exactly():
     m, v = random_moments()
     stored_v = round_trip(WINDOW, v)
     codes, scales = RELATIVE.encode_ratio(m, noise(m), v, NESTED)
-    assert (scales.view(torch.int32) % NESTED.grain == SMOOTH).all() and RELATIVE.are_possible(
-        codes, scales
-    ).all()
+    assert (scales.view(torch.int32) % NESTED.grain == SMOOTH).all()
+    assert RELATIVE.are_possible(codes, scales).all()
     stored = RELATIVE.decode(codes, scales, stored_v)
     assert_identical(RELATIVE.decode(*RELATIVE.restore(stored, noise(m, 5), stored_v), stored_v), stored)
 

@@ -116,7 +116,7 @@ def _encode(
 def _encodings(values: Tensor, noise: Tensor, square_bits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The ways in which decoded values may have been stored. Their peak may be at code 126."""
     smooth_bits = square_bits & SMOOTH_MASK
-    nested = NESTED._replace(by_value=False)
+    nested = NESTED._replace(by_value=False)  # values that lie on the grid need only its grain
     yield _encode(values, noise, smooth_bits, QUICK)
     yield _encode(values, noise, smooth_bits, QUICK, PEAK_BITS - (2 << 16))
     yield _encode(values, noise, smooth_bits, nested)

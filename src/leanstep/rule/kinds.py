@@ -28,6 +28,7 @@ class Slot:
     takes_spread_rates: ClassVar[bool] = True
     """Of the dither, if it is signed and not relative."""
     fades: ClassVar[bool] = False
+    """Whether it decays quickly enough for the quick rounding of the relative codec."""
     relative_to: str | None = None
     """The name of a `Square` v, as the author's claim that |m| / √v is bounded. It gets a better codec."""
     min_bits: int = 4
