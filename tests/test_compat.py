@@ -491,6 +491,12 @@ def test_pylist_getitem_and_pydict_next_give_the_addresses_of_objects():
     assert not next_item(id(state), position, key, value)
 
 
+def test_pyfloat_asdouble_reads_a_float_at_its_address():
+    as_double = ctypes.PYFUNCTYPE(ctypes.c_double, ctypes.c_int64)(("PyFloat_AsDouble", ctypes.pythonapi))
+    number = 0.25
+    assert as_double(id(number)) == number
+
+
 def test_the_tensor_digest_is_available_and_does_not_leave_the_work_to_python(digest):
     assert digest._load() is not None
 

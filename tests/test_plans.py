@@ -1,18 +1,21 @@
 """Batches span groups, and only what has changed is checked again."""
 
 import gc
+import math
+import pickle
 import random
 import sys
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 from catalog import BY_TENSOR, ENTRIES
-from helpers import assert_identical, clone, give_grads, make_params, train
+from helpers import assert_identical, clone, give_grads, make_params, train, unchanged
 
 import leanstep
 from leanstep.engine import validate
-from leanstep.engine.batches import Batch
+from leanstep.engine.batches import Batch, may_overlap
 from leanstep.engine.hyperparams import HyperparamSpec
 
 
@@ -47,13 +50,20 @@ GROUP_EDITS = [
     lambda groups, k, x: setattr(groups[k]["params"][0], "grad", None),
     lambda groups, k, x: swap(groups, k, "params"),
     lambda groups, k, x: swap(groups, k),
+    lambda groups, k, x: groups[k].update(lr=1),
+    lambda groups, k, x: groups[k].update(maximize=True),
+    lambda groups, k, x: groups[k].update(note=x),
+    lambda groups, k, x: groups[k].update(eps=groups[k].pop("eps") * 1e6),
+    lambda groups, k, x: groups[k]["params"].append(groups[0]["params"].pop()),
+    lambda groups, k, x: groups[k].update(params=[]),
+    lambda groups, k, x: groups.__setitem__(k, {**groups[k], "weight_decay": x}),
+    lambda groups, k, x: groups.pop(),
 ]
 
 
-def test_groups_that_are_scheduled_and_edited_at_random_step_as_torchs(target):
-    params = make_params([(70,)] * 4, device=target.device)
+def assert_edited_groups_step_as_torchs(params, backend):
     copies = clone(params)
-    ours = leanstep.AdamW([{"params": [p]} for p in params], backend=target.backend)
+    ours = leanstep.AdamW([{"params": [p]} for p in params], backend=backend)
     theirs = torch.optim.AdamW([{"params": [p]} for p in copies], foreach=False)
     choose = random.Random(0)
     for step in range(4 * len(GROUP_EDITS)):
@@ -61,12 +71,81 @@ def test_groups_that_are_scheduled_and_edited_at_random_step_as_torchs(target):
         place = choose.randrange(1, len(params))
         for optimizer, own in ((ours, params), (theirs, copies)):
             give_grads(own, step)
-            for group, lr in zip(optimizer.param_groups, lrs, strict=True):
+            for group, lr in zip(optimizer.param_groups, lrs, strict=False):
                 group["lr"] = lr
             if step % 4 == 3:  # the steps between reuse the reading
                 GROUP_EDITS[step // 4](optimizer.param_groups, place, lrs[0])
             optimizer.step()
         torch.testing.assert_close(params, copies)
+
+
+def test_groups_that_are_scheduled_and_edited_at_random_step_as_torchs(target):
+    assert_edited_groups_step_as_torchs(make_params([(70,)] * 4, device=target.device), target.backend)
+
+
+def test_many_such_groups_step_as_torchs():
+    assert_edited_groups_step_as_torchs(make_params([(70,)] * 40), "auto")
+
+
+def many_groups():
+    return train(leanstep.AdamW([{"params": [p]} for p in make_params([(70,)] * 40)]), 3)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"lr": math.nan}, {"lr": math.inf}, {"eps": -1.0}, {"max_grad_norm": 1.0}, {"cautious": "maybe"}]
+)
+def test_a_bad_value_in_one_of_many_groups_is_refused_every_time(edit):
+    optimizer = many_groups()
+    optimizer.param_groups[-1].update(edit)
+    for _ in range(3):
+        with unchanged(optimizer), pytest.raises((TypeError, ValueError), match=next(iter(edit))):
+            optimizer.step()
+
+
+def test_a_value_that_has_left_a_group_is_freed_by_the_next_step():
+    optimizer = many_groups()
+    optimizer.param_groups[0]["extra"] = torch.ones(1)
+    extra = weakref.ref(train(optimizer, 5).param_groups[0].pop("extra"))
+    optimizer.step()
+    assert extra() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Numba may be missing")
+def test_a_snapshot_of_groups_sees_every_change_but_a_new_lr():
+    from leanstep._compat.group_snapshot import GroupSnapshot
+
+    choose = random.Random(0)
+    changes = [
+        lambda groups, k: groups[k].update(lr=1),
+        lambda groups, k: groups[k].update(eps=groups[k]["eps"] + 0.0),
+        lambda groups, k: groups[k].update(dict.fromkeys(range(99))),
+        lambda groups, k: groups[k].update(rate=groups[k].pop("lr")),
+        lambda groups, k: groups[k].popitem(),
+        lambda groups, k: groups[k].clear(),
+        lambda groups, k: groups.insert(k, dict(groups.pop(k))),
+        lambda groups, k: groups.__setitem__(k, None),
+        lambda groups, k: groups.append({}),
+        lambda groups, k: groups.pop(k),
+    ]
+    for change in changes * 5:
+        count = choose.randint(1, 4)
+        groups = [{"eps": 0.5, **dict.fromkeys("abc"[:k]), "lr": 1.0} for k in range(count)]
+        groups = pickle.loads(pickle.dumps(groups))  # whose "lr" is not the interned string
+        snapshot = GroupSnapshot(groups)
+        for group in groups:
+            group["lr"] = choose.random()
+        assert list(snapshot.lrs_if_unchanged(groups)) == [group["lr"] for group in groups]
+        change(groups, choose.randrange(count))
+        assert snapshot.lrs_if_unchanged(groups) is None
+
+
+def test_overlapping_weights_are_found_whatever_their_order():
+    choose = random.Random(0)
+    memory = torch.zeros(40)
+    for _ in range(300):
+        spans = [range(start, start + choose.randint(1, 9)) for start in choose.choices(range(30), k=3)]
+        overlap = len(set().union(*spans)) < sum(map(len, spans))
+        assert may_overlap([memory[span.start : span.stop] for span in spans]) == overlap
 
 
 def test_options_are_parsed_again_only_when_they_change():

@@ -1,5 +1,6 @@
 """Awkward tensors, and tensors that change between steps."""
 
+import collections
 import gc
 import math
 import random
@@ -245,7 +246,7 @@ def test_a_digest_keeps_states_of_any_length_apart_and_reads_no_other_object():
 
     alone = [load_tensor_digest()(Tensors([p], [p], [x])).facts for p, x in zip(params, states, strict=True)]
     assert digest(states).facts == b"".join(alone)
-    for other in (None, 5, object(), [], types.MappingProxyType({})):
+    for other in (None, 5, object(), [], types.MappingProxyType({}), collections.OrderedDict()):
         assert digest([*states[:-1], other]) is None
         assert digest([*states[:-1], {"a": other}]) is None
 

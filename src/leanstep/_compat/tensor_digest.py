@@ -5,7 +5,6 @@ times as long. The digest is only a shortcut to knowing that nothing has changed
 checks the tensors in Python.
 """
 
-import ctypes
 import functools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from leanstep._compat import tensor_memory as memory
+from leanstep._compat.native_objects import ADDRESSES, Objects, keeping_the_gil
 from leanstep._compat.tensor_memory import Digest
 from leanstep.llvm.jit import compile_function
 from leanstep.llvm.vectors import (
@@ -24,21 +24,22 @@ from leanstep.llvm.vectors import (
     Pointer,
     Value,
     Variable,
-    call_address,
     constant,
     loop,
     minimum,
-    repeat_while,
     when,
     where,
 )
 
-# The job: three lists and their length, the number of tensors in them, a count of oddities and one of writes.
-# Then two Python types, a C++ class and two of Python's functions. Then a digest for each parameter, the
-# address of each gradient, and room for a `_Queue`.
-_PARAMS, _GRADS, _STATES, _COUNT, _TOTAL, _ODD, _WRITES = range(7)
-_TENSOR, _PARAMETER, _DENSE, _GET_ITEM, _NEXT_ITEM, _RESULTS = range(7, 13)
+# The job: three lists and their length, the tensors that there is room for and that were found, a count of
+# oddities and one of writes. Then two Python types, a C++ class, and what `Objects` needs. Then a digest for
+# each parameter, the address of each gradient, and the room for a `_Queue`.
+_PARAMS, _GRADS, _STATES, _COUNT, _ROOM, _TOTAL, _ODD, _WRITES = range(8)
+_TENSOR, _PARAMETER, _DENSE, _OBJECTS = range(8, 12)
+_RESULTS = _OBJECTS + len(ADDRESSES)
 
+_USUAL_TENSORS = 10
+"""Of a parameter, with its gradient and state. With more, the first call only counts them."""
 _KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bits8
 _ODD_FACTOR = 0x9E3779B97F4A7C15
 _ZERO = array("q", [0])
@@ -62,29 +63,24 @@ class _Queue:
         self.ends = job + _RESULTS + 2 * job.load(_COUNT)
         """For each parameter, the place after its state."""
         self.keys = self.ends + job.load(_COUNT)
-        self.tensors = self.keys + job.load(_TOTAL)
+        self.tensors = self.keys + job.load(_ROOM)
         self.length = Variable(constant(0, I64))
+        self.odd = Variable(constant(0, I64))
+        objects = Objects(job + _OBJECTS)
         with loop(0, job.load(_COUNT)) as k:
-            self._append(constant(0, I64), self._item(_PARAMS, k))
-            self._append(constant(0, I64), self._item(_GRADS, k))
-            self._append_state(self._item(_STATES, k))
+            param, grad, state = (objects.list_item(job.load(x), k) for x in (_PARAMS, _GRADS, _STATES))
+            self._append(constant(0, I64), param)
+            self._append(constant(0, I64), grad)
+            self.odd.value |= (~objects.is_dict(state)).convert("zext", I64)
+            with objects.dict_items(state) as item:
+                self._append(*item)
             self.ends.store(k, self.length.value)
 
-    def _item(self, role: int, k: Value) -> Value:
-        return call_address(self.job.load(_GET_ITEM), I64, self.job.load(role), k)
-
     def _append(self, key: Value, tensor: Value) -> None:
-        with when(self.length.value < self.job.load(_TOTAL), True):  # another thread may have added state
+        with when(self.length.value < self.job.load(_ROOM), True):
             self.keys.store(self.length.value, key)
             self.tensors.store(self.length.value, tensor)
         self.length.value += 1
-
-    def _append_state(self, state: Value) -> None:
-        cursor = Pointer.on_stack(I64, 3)  # the position, the key and the value
-        cursor.store(0, constant(0, I64))
-        places = [(cursor + k).address for k in range(3)]
-        with repeat_while(lambda: call_address(self.job.load(_NEXT_ITEM), I32, state, *places) != 0):
-            self._append(cursor.load(1), cursor.load(2))
 
     def prefetch(self, place: Value, rank: int) -> None:
         """A far tensor's object, a nearer one's TensorImpl, and the nearest one's storage and counter."""
@@ -135,7 +131,7 @@ class _Walk:
         self.queue = queue
         self.rank = rank
         self.digest = Variable(constant(0, I64))
-        self.odd = Variable(constant(0, I64))
+        self.odd = queue.odd
         self.writes = Variable(constant(0, I64))
 
     def expect(self, condition: Value) -> Value:
@@ -178,7 +174,7 @@ def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, j
     digests = job + _RESULTS
     addresses = digests + job.load(_COUNT)
     first = Variable(constant(0, I64))
-    is_whole = walk.expect(queue.length.value == job.load(_TOTAL))
+    is_whole = walk.expect(queue.length.value <= job.load(_ROOM))
     with when(is_whole, True), loop(0, job.load(_COUNT)) as k:
         walk.digest.value = constant(0, I64)
         with walk.tensor(first.value, anywhere):
@@ -192,6 +188,7 @@ def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, j
             walk.count_writes(stored)
         digests.store(k, walk.digest.value)
         first.value = queue.ends.load(k)
+    job.store(_TOTAL, queue.length.value)
     job.store(_ODD, walk.odd.value)
     job.store(_WRITES, walk.writes.value)
 
@@ -202,17 +199,10 @@ def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] 
     if (places := memory.find_places()) is None:
         return None
     itemsizes = tuple((memory.dtype_number(dtype, places), dtype.itemsize) for dtype in _KERNEL_DTYPES)
-    compiled = _compiled(places.rank, itemsizes, anywhere)
-    describe = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(compiled.address)  # this kind keeps the GIL
-    functions = ctypes.pythonapi.PyList_GetItem, ctypes.pythonapi.PyDict_Next
-    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    facts = places.rank, itemsizes, anywhere
+    describe = keeping_the_gil(compile_function(functools.partial(_describe, *facts), "describe", facts))
     types = map(id, (Tensor, torch.nn.Parameter))
-    return describe, _ZERO * _TENSOR + array("q", [*types, places.dense_class, *addresses])
-
-
-@functools.cache  # the code lives as long as this object
-def _compiled(*facts: Any) -> Any:
-    return compile_function(functools.partial(_describe, *facts), "describe", facts)
+    return describe, _ZERO * _TENSOR + array("q", [*types, places.dense_class, *ADDRESSES])
 
 
 def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> Digest | None:
@@ -225,17 +215,21 @@ def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> D
         return None
     describe, constants = loaded
     params, grads, states = map(list, tensors)
-    if set(map(type, states)) - {dict}:
-        return None
     count = len(params)
-    total = 2 * count + sum(map(len, states))
-    job = constants + _ZERO * (3 * count + 2 * total)
-    job[_PARAMS] = id(params)
-    job[_GRADS] = id(grads)
-    job[_STATES] = id(states)
-    job[_COUNT] = count
-    job[_TOTAL] = total
-    describe(job.buffer_info()[0])
+
+    def run(room: int) -> "array[int]":
+        job = constants + _ZERO * (3 * count + 2 * room)
+        job[_PARAMS] = id(params)
+        job[_GRADS] = id(grads)
+        job[_STATES] = id(states)
+        job[_COUNT] = count
+        job[_ROOM] = room
+        describe(job.buffer_info()[0])
+        return job
+
+    job = run(_USUAL_TENSORS * count)
+    if job[_TOTAL] > job[_ROOM]:
+        job = run(job[_TOTAL])
     if job[_ODD]:
         return None
     addresses = _RESULTS + count

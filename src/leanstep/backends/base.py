@@ -1,7 +1,10 @@
 """What every back end provides."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -189,13 +192,16 @@ def segment_pitches(spec: KernelSpec) -> list[tuple[int, int]]:
 
 def build_table(
     layout: Layout, tensors: Tensors, groups: Sequence[int], piece: int
-) -> tuple[list[list[int]], int]:
-    """The table's rows, and the number of pieces of at most `piece` elements that cover the tensors."""
-    keys = [key for name, codec, *_ in layout for key in (name, codec.scale_dtype and scale_key(name))]
-    rows = []
-    pieces = 0
-    for param, state, group in zip(tensors.params, tensors.states, groups, strict=True):
-        addresses = [state[key].data_ptr() if key else 0 for key in keys]
-        rows.append([param.numel(), pieces, param.data_ptr(), state["step"].data_ptr(), group, *addresses])
-        pieces += -(-param.numel() // piece)
-    return rows, pieces
+) -> tuple["array[int]", int]:
+    """The table's rows end to end, and the number of pieces of at most `piece` elements that cover them."""
+    params, _, states = tensors
+
+    def addresses(key: str) -> Iterable[int]:
+        return map(Tensor.data_ptr, map(itemgetter(key), states))
+
+    sizes = list(map(Tensor.numel, params))
+    *firsts, pieces = itertools.accumulate([-(-size // piece) for size in sizes], initial=0)
+    columns = [sizes, firsts, map(Tensor.data_ptr, params), addresses("step"), groups]
+    for name, codec, *_ in layout:
+        columns += addresses(name), addresses(scale_key(name)) if codec.scale_dtype else [0] * len(states)
+    return array("q", list(itertools.chain.from_iterable(zip(*columns, strict=True)))), pieces

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import itemgetter
+from operator import add, gt, itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -266,8 +266,9 @@ def _overlap_groups(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
 
 def may_overlap(params: Sequence[Tensor]) -> bool:
     """Whether two of these plain tensors may share memory."""
-    spans = sorted(zip(map(Tensor.data_ptr, params), map(extent, params), strict=True))
-    return any(start + length > following for (start, length), (following, _) in itertools.pairwise(spans))
+    starts = list(map(Tensor.data_ptr, params))
+    stops = sorted(map(add, starts, map(extent, params)))
+    return any(map(gt, stops, sorted(starts)[1:]))
 
 
 def make_batches(

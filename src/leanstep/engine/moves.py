@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Iterator
+from operator import contains
 from typing import Any
 
 from torch import Tensor
@@ -17,22 +18,20 @@ from leanstep.state.schema import WIDTH_KEY
 
 def form_of(work: Work) -> Any:
     """All that the checks of a plan rely on, except for addresses. None if that is not known."""
-    if any(WIDTH_KEY in state for state in work.tensors.states):  # its value counts too
+    if any(map(contains, work.tensors.states, itertools.repeat(WIDTH_KEY))):  # its value counts too
         return None
     digest = load_tensor_digest()(work.tensors, anywhere=True)
     return digest and (digest.facts, list(map(id, work.params)), work.outline)
 
 
 def have_only_moved(plan: Plan, work: Work) -> bool:
-    """Whether the tensors are like those that were checked, share no memory, and were not edited."""
+    """Whether the tensors are like those that were checked, and share no memory."""
     if plan.form is None or plan.form != form_of(work):
         return False
     params, _, states = work.tensors
-    addresses = list(filter(None, map(Tensor.data_ptr, itertools.chain(*(x.values() for x in states)))))
-    if len(set(addresses)) < len(addresses) or batches.may_overlap(params):
-        return False
-    slots = work.groups[0].config.rule.slots
-    return not any(watch.is_edited(state, slots) for state in states)
+    stored = [tensor for state in states for tensor in state.values()]
+    addresses = list(filter(None, map(Tensor.data_ptr, stored)))
+    return len(set(addresses)) == len(addresses) and not batches.may_overlap(params)
 
 
 @contextlib.contextmanager
@@ -49,18 +48,20 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def follow(plan: Plan, work: Work) -> Plan:
-    """The plan for tensors that have only moved. The old one is spent."""
+def follow(plan: Plan, work: Work) -> Plan | None:
+    """The plan for tensors that have only moved, or None if they were also edited. The old one is spent."""
     slots = work.groups[0].config.rule.slots
     states = work.tensors.states
     watchlists = plan.watchlists or [
         watch.watchlist_of(state, slots, param) for state, param in zip(states, work.params, strict=True)
     ]
-    for state, watchlist in zip(states, watchlists, strict=True):
-        if watchlist and not watch.is_known(state, slots):
-            watch.remember(state, watchlist)
+    watched = [(state, x) for state, x in zip(states, watchlists, strict=True) if x]
+    if (moved := watch.find_moved(watched, slots)) is None:
+        return None
+    watch.remember(moved)
     for batch in plan.batches:
         batch.prepare(work.tensors)
-    versions = watch.Versions(states, slots)
     digest = load_tensor_digest()(work.tensors)
-    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, watchlists)
+    return Plan(
+        plan.outline, plan.keys, [], plan.batches, watch.Versions(watched), digest, plan.form, watchlists
+    )

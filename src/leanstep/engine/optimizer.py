@@ -159,7 +159,7 @@ class Optimizer(Saving, StateAccess):
                 if overflow is None:
                     self._update(groups, bucket)
                 else:
-                    hyperparams.max_norm(self.param_groups)
+                    groups.check_max_norm()
                     self._stepper.step(groups, self.state, self._placement, bucket, overflow)
         return loss
 
@@ -184,7 +184,7 @@ class Optimizer(Saving, StateAccess):
 
     def _update(self, groups: Groups, bucket: tuple[int, Groups] | None = None) -> None:
         if not bucket:
-            hyperparams.max_norm(self.param_groups)
+            groups.check_max_norm()
         self._stepper.step(groups, self.state, self._placement, bucket)
 
     def step_in_backward(

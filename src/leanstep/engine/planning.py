@@ -77,9 +77,9 @@ class Planner:
             self._fingerprints[k] = fingerprint
             state = tensors.states[k]
             own = addresses(state, state.keys() & self._keys)
-            versions = watch.Versions([state], self._slots)
+            versions = watch.Versions(watch.remembered([state], self._slots))
             self._records[id(params[k])] = Record(self._facts(k), self._kinds[k], own, versions)
         described = None if None in self._fingerprints else self._fingerprints
-        versions = watch.Versions(tensors.states, self._slots)
+        versions = watch.Versions(watch.remembered(tensors.states, self._slots))
         plan = Plan(self._work.outline, self._keys, described, self.batches, versions)
         return self._work._replace(tensors=tensors), plan

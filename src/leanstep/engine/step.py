@@ -13,7 +13,8 @@ from leanstep.backends import Inputs, load_tensor_digest
 from leanstep.engine import capture, interrupts, moves, reduce
 from leanstep.engine.backward import BackwardHandle
 from leanstep.engine.batches import Batch
-from leanstep.engine.group_list import GroupReader, Groups
+from leanstep.engine.group_list import Groups
+from leanstep.engine.group_reader import GroupReader
 from leanstep.engine.groups import States, choose_resident_params
 from leanstep.engine.packing import Packer
 from leanstep.engine.plan import Plan, Record, Work, fingerprints, gather
@@ -143,8 +144,9 @@ class Stepper:
         del self._plans[number]
         for param in work.params:
             self._records.pop(id(param), None)
-        self._plans[number] = moves.follow(plan, work)
-        return self._plans[number]
+        if plan := moves.follow(plan, work):
+            self._plans[number] = plan
+        return plan
 
     def _run(
         self,

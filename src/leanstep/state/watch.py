@@ -5,9 +5,11 @@ references are weak: a framework that moves the state away must get the memory b
 """
 
 import functools
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -38,9 +40,15 @@ class Watchlist(NamedTuple):
     views: dict[str, View]
     """By key, beginning with the first scales."""
     scale_keys: list[str]
+    momenta: list[str]
+    squares: list[str]
     shape: tuple[int, ...]
     """Of the parameter."""
     is_on_cpu: bool
+
+
+Watched = Sequence[tuple[Mapping[str, Any], Watchlist]]
+"""States, each with its watchlist."""
 
 
 class Watch(NamedTuple):
@@ -62,21 +70,17 @@ class Watch(NamedTuple):
         return None if self.tensor is value else self.tensor
 
 
+@dataclass(slots=True)
 class _Record:
     """One parameter's state as we left it. Each list has an item for each of the watchlist's views."""
 
-    __slots__ = "addresses", "kept", "step", "storages", "tensors", "watchlist", "writes"
-
-    def __init__(self, state: Mapping[str, Any], watchlist: Watchlist) -> None:
-        tensors = [state[key] for key in watchlist.views]
-        on_free = functools.partial(_on_free, id(tensors[0]))
-        self.watchlist = watchlist
-        self.tensors = [weakref.ref(tensor, on_free) for tensor in tensors]
-        self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
-        self.addresses = tuple(map(Tensor.data_ptr, tensors))
-        self.writes = tuple(map(write_count, tensors))
-        self.step = None if watchlist.is_on_cpu else weakref.ref(state["step"])
-        self.kept: dict[int, Tensor] = {}
+    watchlist: Watchlist
+    tensors: list[weakref.ref[Tensor]]
+    storages: list[weakref.ref[torch.UntypedStorage]]
+    addresses: list[int]
+    writes: list[int]
+    step: weakref.ref[Tensor] | None
+    kept: dict[int, Tensor]
 
     def keep_values(self, k: int) -> None:
         """This runs just before the storage goes. The copy is on the CPU, and lasts until the next step."""
@@ -170,20 +174,55 @@ def watchlist_of(state: Mapping[str, Any], slots: Slots, param: Tensor) -> Watch
             if slot.relative_to and is_plain(state.get(slot.relative_to)):  # perhaps not quantized
                 keys.append(slot.relative_to)
     views = {key: _view(state[key]) for key in dict.fromkeys(keys)}
+    momenta = [name for name, slot in slots.items() if name in views and slot.signed]
+    squares = [name for name, slot in slots.items() if name in views and not slot.signed]
     shape = tuple(local_real_view(param).shape)
-    return Watchlist(views, scale_keys, shape, all(state[key].is_cpu for key in views))
+    return Watchlist(views, scale_keys, momenta, squares, shape, all(state[key].is_cpu for key in views))
 
 
-def remember(state: Mapping[str, Any], watchlist: Watchlist) -> None:
-    for key in watchlist.scale_keys:
-        vars(state[key]).setdefault(SHAPE_ATTRIBUTE, watchlist.shape)
-    _records[id(state[watchlist.scale_keys[0]])] = _Record(state, watchlist)
+def remember(watched: Watched) -> None:
+    """A trainer may move all state at every step, so each fact is read for all tensors in one `map`."""
+    keys = [id(state[watchlist.scale_keys[0]]) for state, watchlist in watched]
+    lengths = [len(watchlist.views) for _, watchlist in watched]
+    tensors = [state[key] for state, watchlist in watched for key in watchlist.views]
+    callbacks = (functools.partial(_on_free, key) for key in keys)
+    each_callback = itertools.chain.from_iterable(map(itertools.repeat, callbacks, lengths))
+    references = list(map(weakref.ref, tensors, each_callback))
+    storages = list(map(weakref.ref, map(Tensor.untyped_storage, tensors)))
+    addresses = list(map(Tensor.data_ptr, tensors))
+    writes = list(map(write_count, tensors))
+    spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+    for key, (state, watchlist), own in zip(keys, watched, spans, strict=True):
+        for scale in watchlist.scale_keys:
+            state[scale].__dict__.setdefault(SHAPE_ATTRIBUTE, watchlist.shape)
+        step = None if watchlist.is_on_cpu else weakref.ref(state["step"])
+        _records[key] = _Record(
+            watchlist, references[own], storages[own], addresses[own], writes[own], step, {}
+        )
 
 
 def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
     """Remember state that has been checked, or that we have just made."""
     if watchlist := watchlist_of(state, slots, param):
-        remember(state, watchlist)
+        remember([(state, watchlist)])
+
+
+def remembered(states: Sequence[Mapping[str, Any]], slots: Slots) -> Watched:
+    return [(state, record.watchlist) for state in states if (record := _record_of(state, slots))]
+
+
+def find_moved(watched: Watched, slots: Slots) -> Watched | None:
+    """Those that must be remembered anew. None if any was edited."""
+    moved = []
+    for pair in watched:
+        state, watchlist = pair
+        scales = state[watchlist.scale_keys[0]]
+        is_new = id(scales) not in _records
+        if (not is_new or hasattr(scales, SHAPE_ATTRIBUTE)) and is_edited(state, slots):
+            return None
+        if is_new:
+            moved.append(pair)
+    return moved
 
 
 class Versions:
@@ -192,17 +231,13 @@ class Versions:
     Of a write to a momentum's codes there would be nothing to learn: any codes are possible there.
     """
 
-    def __init__(self, states: Iterable[Mapping[str, Any]], slots: Slots) -> None:
+    def __init__(self, watched: Watched) -> None:
         self.freed: list[Any] = []
-        self._momenta: list[Any] = []
-        self._squares: list[Any] = []
         on_free = self.freed.append
-        for state in states:
-            record = _record_of(state, slots)
-            for name, slot in slots.items():
-                if record and name in record.watchlist.views:
-                    references = self._momenta if slot.signed else self._squares
-                    references.append(weakref.ref(state[name], on_free))
+        self._momenta = [weakref.ref(state[key], on_free) for state, x in watched for key in x.momenta]
+        self._squares: list[Any] = [
+            weakref.ref(state[key], on_free) for state, x in watched for key in x.squares
+        ]
         self._total = self._count_writes()
 
     def _count_writes(self) -> int:

@@ -78,14 +78,15 @@ class NumbaRunner:
         self.pass_ = spec.pass_
         self.kernels = load(spec, tensors.params[0].device)
         piece = piece_size(spec)
-        rows, pieces = build_table(spec.layout, tensors, groups, piece)
-        self.is_small = sum(row[SIZE] for row in rows) <= piece
+        table, pieces = build_table(spec.layout, tensors, groups, piece)
+        rows = np.frombuffer(table, np.int64).reshape(len(groups), -1)
+        self.is_small = int(rows[:, SIZE].sum()) <= piece
         self.job = array("q", [0] * self.fields)
         self.address = self.job.buffer_info()[0]
         self.job[job.TENSORS] = len(rows)
         self.job[job.PIECES] = pieces
         self.arrays: dict[int, Any] = {}
-        self._attach(job.TABLE, np.array(rows, np.int64))
+        self._attach(job.TABLE, rows)
         self._attach(job.SCALARS, np.zeros((len(rows), len(self.pass_.scalars)), np.float64))
         self._attach(job.COEFFICIENTS, np.zeros((len(rows), self.pass_.num_coefficients), np.float32))
         self._attach(job.SUMS, np.zeros((pieces, len(self.pass_.reductions)), np.float64))

@@ -158,10 +158,11 @@ class TritonRunner:
         self.spec = spec
         self.rates = dither.rates(self.device)
         self.constants = specialize(spec)
-        self.rows, self.pieces = build_table(spec.layout, tensors, groups, PIECE)
-        self.table = _upload_table(self.rows, self.device)
+        self.count = len(groups)
+        self.host_table, self.pieces = build_table(spec.layout, tensors, groups, PIECE)
+        self.table = upload(self.host_table, torch.int64, self.device).view(self.count, -1)
         width = max(spec.pass_.num_coefficients, 1)
-        self.coefficients = torch.empty(len(self.rows), width, dtype=torch.float32, device=self.device)
+        self.coefficients = torch.empty(self.count, width, dtype=torch.float32, device=self.device)
         self.operands = Upload(torch.int64, self.device)
         self.hyperparams = Upload(torch.float64, self.device)
         self.owners = _owners(self.table[:, FIRST], self.pieces)
@@ -174,7 +175,7 @@ class TritonRunner:
     @functools.cached_property
     def _idle(self) -> tuple[Tensor, Tensor]:
         """A table with which a step changes nothing, and the step counts that it advances instead."""
-        counts = torch.zeros(len(self.rows), dtype=torch.int64, device=self.device)
+        counts = torch.zeros(self.count, dtype=torch.int64, device=self.device)
         table = self.table.clone()
         table[:, SIZE].zero_()
         table[:, STEP] = torch.arange(len(counts), device=self.device) * counts.itemsize + counts.data_ptr()
@@ -193,7 +194,7 @@ class TritonRunner:
                 hyperparams = self.hyperparams.of_mixed(inputs.hyperparams)
                 scalars = inputs.scalars if self.spec.pass_.scalars else hyperparams
                 tables = self.active, hyperparams, scalars, self.coefficients
-                self.advance(-(-len(self.rows) // kernels.COUNTERS.value), *tables, len(self.rows))
+                self.advance(-(-self.count // kernels.COUNTERS.value), *tables, self.count)
             return self._sweep(tensors, inputs)
 
     def _sweep(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
@@ -206,7 +207,7 @@ class TritonRunner:
         if pass_.sweep == "sums":
             return self._sums(tensors, addresses)
         if pass_.sweep == "lines":
-            self.sweep(len(self.rows) * matrices * bands * parts, self.table, addresses, self.coefficients)
+            self.sweep(self.count * matrices * bands * parts, self.table, addresses, self.coefficients)
         elif pass_.sweep == "copy":
             for pieces, tables in self._launches(tensors, addresses):
                 self.sweep(pieces, *tables)
@@ -220,7 +221,7 @@ class TritonRunner:
             parts.append(self.table.new_empty(len(self.spec.pass_.reductions), pieces, dtype=torch.float64))
             self.sweep(pieces, *tables, parts[-1])
         sums = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        totals = sums.new_empty(len(self.rows), len(sums))
+        totals = sums.new_empty(self.count, len(sums))
         kernels.add_up[totals.shape](self.table, sums, totals, self.pieces, self.table.shape[1])
         return totals.unbind(1)
 
@@ -234,7 +235,9 @@ class StreamingRunner(TritonRunner):
 
     def _launches(self, tensors: Tensors, addresses: Tensor) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
         owners = torch.zeros(streaming.CHUNK // PIECE, dtype=torch.int32, device=self.device)
-        for k, (row, state) in enumerate(zip(self.rows, tensors.states, strict=True)):
+        width = self.table.shape[1]
+        for k, state in enumerate(tensors.states):
+            row = self.host_table[k * width : (k + 1) * width].tolist()
             own = addresses[k : k + 1].clone(), self.coefficients[k].clone()  # aligned copies
             for first in range(0, row[SIZE], streaming.CHUNK):
                 pieces = triton.cdiv(min(streaming.CHUNK, row[SIZE] - first), PIECE)
