@@ -139,7 +139,9 @@ class NumbaRunner:
 
     def _sweep(self, team: int) -> None:
         if len(self.arrays.get(job.SCRATCH, ())) < team:
-            self._attach(job.SCRATCH, np.zeros((team, self.job[job.SCRATCH_LENGTH]), np.int32))
+            # Unlike NumPy's memory, torch's begins with a cache line, so no vector lies across two.
+            scratch = torch.zeros(team, self.job[job.SCRATCH_LENGTH], dtype=torch.int32, device="cpu")
+            self._attach(job.SCRATCH, scratch.numpy())
         self.job[job.TEAM] = team
         threads.run(self.kernels["sweep"], self.address, team)
 

@@ -58,6 +58,9 @@ def _copy(memory: Pointer, ordered: Pointer, shape: Pointer, start: Value, stop:
     """Of each filter, copy whole channels in tiles, and those that are left at its ends one by one."""
     channels, area = map(shape.load, range(2))
     size = channels * area
+    tiled = area & -_TILE
+    # A place that is left over, as in any odd square, is copied beside a tile, whose shuffles hide its stores.
+    beside = minimum(area - tiled, tiled / _TILE)
 
     def at(channel: Value, place: Value) -> tuple[Pointer, Pointer]:
         return memory + (first + place * channels + channel), ordered + (first + channel * area + place)
@@ -67,9 +70,12 @@ def _copy(memory: Pointer, ordered: Pointer, shape: Pointer, start: Value, stop:
         end = minimum(stop - first, size)
         tiles_begin = (begin + area - 1) / area
         tiles_end = tiles_begin + (maximum(end / area - tiles_begin, 0) & -_TILE)
-        with loop(0, area & -_TILE, _TILE) as place, loop(tiles_begin, tiles_end, _TILE) as channel:
+        with loop(0, beside) as k, loop(tiles_begin, tiles_end, _TILE) as channel:
+            _copy_tile(*at(channel, k * _TILE), channels, area, back)
+            _copy_run(*at(channel, tiled + k), area, _TILE, back)
+        with loop(beside * _TILE, tiled, _TILE) as place, loop(tiles_begin, tiles_end, _TILE) as channel:
             _copy_tile(*at(channel, place), channels, area, back)
-        with loop(area & -_TILE, area) as place, loop(tiles_begin, tiles_end, _TILE) as channel:
+        with loop(tiled + beside, area) as place, loop(tiles_begin, tiles_end, _TILE) as channel:
             _copy_run(*at(channel, place), area, _TILE, back)
         for low, high in ((begin / area, tiles_begin), (tiles_end, (end + area - 1) / area)):
             with (
