@@ -54,8 +54,8 @@ LORA = [(16, n) for n in (1024, 1024, 1024, 256, 1024, 256, 1024, 1024, 1024, 35
 
 
 @pytest.mark.parametrize("shapes", [LORA * 32, [(2000, 1000)]], ids=["lora", "large"])
-@pytest.mark.parametrize(("beta1", "operations"), [(0.9, 2000), (0.99, 2100)])
-def test_a_step_takes_few_operations_and_little_memory(shapes, beta1, operations, monkeypatch):
+@pytest.mark.parametrize("beta1", [0.9, 0.99])
+def test_a_step_takes_few_operations_and_little_memory(shapes, beta1, monkeypatch):
     monkeypatch.setattr(layout, "span_length", lambda tensor: layout.LONGEST_SPAN)  # as on a GPU
     optimizer = train(leanstep.AdamW(make_params(shapes), betas=(beta1, 0.999), backend="torch"), 1)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -65,4 +65,4 @@ def test_a_step_takes_few_operations_and_little_memory(shapes, beta1, operations
     assert 1e6 < max(itertools.accumulate(event.nbytes() for event in events)) <= 64e6
     with Counter() as counter:
         optimizer.step()
-    assert counter.count <= operations
+    assert counter.count <= 2000

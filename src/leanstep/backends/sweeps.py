@@ -159,7 +159,7 @@ class Sweep:
         dtype = part.weights.dtype
         old = self.old_state(part)
         p, *new = self.evaluate(spec.pass_.elements, part, old)
-        is_valid = part.grads.isfinite() & (p.abs() <= torch.finfo(dtype).max)
+        is_valid = (part.grads.abs() < math.inf) & (p.abs() <= torch.finfo(dtype).max)
         is_double = self.precision == torch.float64 and all(x.codec is FLOAT64 for x in spec.layout)
         for values in new:
             is_valid &= values.isfinite() if is_double else values.abs() <= LIMIT

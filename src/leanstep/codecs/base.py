@@ -74,4 +74,4 @@ class Codec:
 def flush(values: Tensor) -> Tensor:
     """Finite `values` as float32, within LIMIT and without denormals."""
     values = values.clamp(-LIMIT, LIMIT).float()
-    return torch.where(values.abs() < TINY, 0.0, values)
+    return values.masked_fill(values.abs() < TINY, 0.0)

@@ -79,14 +79,14 @@ def _choose(condition: Tensor, first: Grid, second: Grid) -> Grid:
 
 def _core_length(grid: Grid) -> Tensor:
     """In codes. A usual core lies in the middle of them."""
-    return torch.where(grid.coarse - grid.fine == 1, 256 - 2 * grid.start, CORE)
+    return (256 - 2 * grid.start).masked_fill_(grid.coarse - grid.fine != 1, CORE)
 
 
 def _fit_usual(found: _Range) -> Grid:
     """At the finest shift, the core is empty."""
     coarse = found.plain.clamp(min=FINEST)
     highest = -(-found.top >> coarse)
-    start = torch.where(coarse > FINEST, highest - (found.low >> coarse) - (HALF - 1), HALF + 1)
+    start = (highest - (found.low >> coarse) - (HALF - 1)).masked_fill_(coarse <= FINEST, HALF + 1)
     return Grid(coarse - 1, coarse, start, (highest - HALF - start).clamp(min=0) << coarse)
 
 

@@ -59,7 +59,7 @@ def _copy(memory: Pointer, ordered: Pointer, shape: Pointer, start: Value, stop:
     channels, area = map(shape.load, range(2))
     size = channels * area
     tiled = area & -_TILE
-    # A place that is left over, as in any odd square, is copied beside a tile, whose shuffles hide its stores.
+    # A leftover place, as in any odd square, is copied beside a tile, whose shuffles hide its stores.
     beside = minimum(area - tiled, tiled / _TILE)
 
     def at(channel: Value, place: Value) -> tuple[Pointer, Pointer]:
