@@ -242,13 +242,17 @@ class Pointer:
     def store(self, index: Value | int, value: Value) -> None:
         builder.get().store(value.raw, self._pointer(value.raw.type, index), align=1)
 
-    def prefetch(self, index: Value, length: int) -> None:
-        """Start to fetch the cache lines of so many elements. They need not exist."""
+    def prefetch(self, index: Value, length: int, to_write: bool = False) -> None:
+        """Start to fetch the cache lines of so many elements. They need not exist.
+
+        A line that is fetched `to_write` is taken from the other cores, so that no store must wait for that.
+        Where memory is the limit, as with 32-bit state, that is slower than fetching it to read.
+        """
         for offset in range(0, length, 64 // BYTES[self.element]):
             b, pointer = builder.get(), self._pointer(I8, index + offset)
             signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
             prefetch = b.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
-            b.call(prefetch, [pointer, I32(0), I32(3), I32(1)])  # to read, into every cache, as data
+            b.call(prefetch, [pointer, I32(int(to_write)), I32(3), I32(1)])  # into every cache, as data
 
     def atomic(self, operation: str, index: int, value: Value, ordering: str = "monotonic") -> Value:
         """Apply add, max or xchg to an element, and return what was there before."""

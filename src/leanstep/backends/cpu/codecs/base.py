@@ -142,7 +142,7 @@ class CodecEmitter:
         """Loop over the block's vectors. Memory would idle if only the rule's loop asked for it."""
         with loop(0, BLOCK, lanes) as i:
             for array in self.upcoming:
-                array.prefetch(i + AHEAD, lanes)
+                array.prefetch(i + AHEAD, lanes, to_write=True)
             yield i
 
     def finish(self) -> None:
