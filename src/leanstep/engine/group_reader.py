@@ -1,13 +1,10 @@
 """Read the groups of a step. With many groups that is much of a step, so the last reading is reused."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Sequence
-from operator import eq, is_, itemgetter
 from typing import TYPE_CHECKING, Any
 
-from leanstep.checkpoint import CODE_KEY
 from leanstep.engine.group_list import Groups
 from leanstep.engine.groups import Group
 from leanstep.engine.hyperparams import HyperparamSpec, Options, is_immutable
@@ -30,46 +27,38 @@ def _take_snapshot(sources: Sources) -> "GroupSnapshot | None":
         return None
 
 
-def _rare_options(sources: Sources, spec: HyperparamSpec) -> list[list[Any]]:
-    """Those that a group may lack, each for every group."""
-    return [list(map(dict.get, sources, itertools.repeat(key))) for key in (CODE_KEY, *spec.if_on)]
-
-
 class _Reading:
-    """Groups as they were parsed, and the options that they had. It raises KeyError if one is missing."""
+    """Groups as they were parsed, with the key that each had."""
 
-    def __init__(self, groups: Groups, spec: HyperparamSpec, backend: str) -> None:
+    def __init__(self, groups: Groups, spec: HyperparamSpec, defaults: Options) -> None:
         self.groups = groups
-        self.shared = len(groups), backend, spec.rule
-        self.options = tuple(map(spec.all_but_lr, groups.sources))
-        self._rare_options = _rare_options(groups.sources, spec)
+        self.spec = spec
+        self.keys = tuple(spec.key(source, defaults) for source in groups.sources)
         self._snapshot: GroupSnapshot | None = None
         self._comparisons = 0
         """Those that were made in Python."""
 
-    def lrs_if_unchanged(self, sources: Sources, spec: HyperparamSpec) -> Sequence[float] | None:
-        if self._snapshot and (found := self._snapshot.lrs_if_unchanged(sources)):
-            return found
+    def lrs_if_unchanged(self, sources: Sources, defaults: Options) -> Sequence[float] | None:
+        if self._snapshot and (lrs := self._snapshot.lrs_if_unchanged(sources)):
+            # The defaults are in every key, and in no snapshot.
+            return lrs if self.spec.key(sources[0], defaults) == self.keys[0] else None
         self._snapshot = None
-        try:
-            lrs = list(map(itemgetter("lr"), sources))
-            if set(map(type, lrs)) != {float} or not self._is_equal(sources, spec):
-                return None
-        except (KeyError, TypeError, ValueError, RuntimeError):  # a key is gone, or an array cannot compare
-            return None
+        lrs = self._compare(sources, defaults)
         # A program that writes a key of its own at every step spoils each snapshot, so they get ever rarer.
         self._comparisons += 1
-        if len(sources) >= _MANY and self._comparisons.bit_count() == 1:
+        if lrs and len(lrs) >= _MANY and self._comparisons.bit_count() == 1:
             self._snapshot = _take_snapshot(sources)
         return lrs
 
-    def _is_equal(self, sources: Sources, spec: HyperparamSpec) -> bool:
-        return (
-            all(map(is_, sources, self.groups.sources))
-            and all(map(is_, map(itemgetter("params"), sources), self.groups.members))
-            and all(map(eq, map(spec.all_but_lr, sources), self.options))
-            and _rare_options(sources, spec) == self._rare_options
-        )
+    def _compare(self, sources: Sources, defaults: Options) -> list[float] | None:
+        try:
+            for source, group, key in zip(sources, self.groups, self.keys, strict=True):
+                is_same = source is group.source and source["params"] is group.params
+                if not (is_same and type(source["lr"]) is float and self.spec.key(source, defaults) == key):
+                    return None
+        except (KeyError, TypeError, ValueError, RuntimeError):  # one is gone, or an array cannot compare
+            return None
+        return [source["lr"] for source in sources]
 
 
 class GroupReader:
@@ -78,9 +67,8 @@ class GroupReader:
 
     def read(self, sources: Sources, spec: HyperparamSpec, defaults: Options) -> Groups:
         """The groups as they stand. If only learning rates have changed, the last result is updated."""
-        last = self._last
-        if last and last.shared == (len(sources), defaults["backend"], spec.rule):
-            lrs = last.lrs_if_unchanged(sources, spec)
+        if (last := self._last) and last.spec is spec:
+            lrs = last.lrs_if_unchanged(sources, defaults)
             if lrs and math.isfinite(sum(lrs)):
                 last.groups.set_lrs(lrs)
                 return last.groups
@@ -90,6 +78,6 @@ class GroupReader:
         )
         self._last = None
         with contextlib.suppress(KeyError):
-            reading = _Reading(groups, spec, defaults["backend"])
-            self._last = reading if is_immutable(reading.options) else None
+            reading = _Reading(groups, spec, defaults)
+            self._last = reading if is_immutable(reading.keys) else None
         return groups

@@ -141,17 +141,18 @@ class HyperparamSpec:
         return self._without_off(parsed, {**defaults, **group})
 
     @functools.cached_property
-    def all_but_lr(self) -> Callable[[Options], tuple[Any, ...]]:
+    def _all_but_lr(self) -> Callable[[Options], tuple[Any, ...]]:
         return operator.itemgetter(*(name for name in self.parsers if name not in ("lr", *self.if_on)))
 
-    def _key(self, group: Options, defaults: Options) -> tuple[Any, ...]:
-        flags = (group.get(name, defaults.get(name)) for name in self.if_on)
-        return self.all_but_lr(group), group.get(CODE_KEY), defaults["backend"], *flags
+    def key(self, group: Options, defaults: Options) -> tuple[Any, ...]:
+        """All that `configure` reads, but for the lr. It raises KeyError if an option is missing."""
+        flags = map(group.get, self.if_on, map(defaults.get, self.if_on))
+        return self._all_but_lr(group), group.get(CODE_KEY), defaults["backend"], *flags
 
     def configure(self, group: Options, defaults: Options) -> tuple[GroupConfig, list[float | Tensor]]:
         """A group's config and hyperparameters. Values that were seen before are not parsed again."""
         try:
-            config, numbers = self._configured[self._key(group, defaults)]
+            config, numbers = self._configured[self.key(group, defaults)]
             lr = group["lr"]
         except (KeyError, TypeError):  # a list is no key
             return self._configure(group, defaults)
@@ -175,7 +176,7 @@ class HyperparamSpec:
         if len(self._configured) > 4096:  # a scheduler may change the betas at every step
             self._configured.clear()
         with contextlib.suppress(KeyError):
-            if is_immutable(key := self._key(group, defaults)):
+            if is_immutable(key := self.key(group, defaults)):
                 self._configured[key] = config, numbers
         return config, [options["lr"], *numbers]
 
