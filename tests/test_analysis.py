@@ -172,6 +172,30 @@ def test_the_observed_error_is_the_real_optimizers(tmp_path):
     assert float(torch.load(tmp_path / "drift.pt")["error"][-1, 0, 0]) == pytest.approx(error, rel=0.02)
 
 
+@pytest.mark.parametrize("betas", [(0.9, 0.99), (0.96, torch.tensor(0.99))], ids=["floats", "tensor"])
+def test_the_observer_rounds_each_groups_momentum_as_its_beta_asks(betas, tmp_path):
+    model = bag([(4096,), (4096,)])
+
+    def build(params, bits):
+        groups = [{"params": [p], "betas": (beta, 0.999)} for p, beta in zip(params, betas, strict=True)]
+        return leanstep.Adam(groups, lr=1, state_bits=bits)
+
+    watched = build(model.parameters(), 32)
+    real = build(clone(model), 8)
+    is_weak = torch.arange(4096) % 8 > 0
+    with observe(watched, model, tmp_path, every=299, blocks=100):
+        for _ in range(300):
+            grads = torch.where(is_weak, torch.randn(2, 4096) + 0.01, 1.0)
+            for optimizer in (watched, real):
+                for param, grad in zip(params_of(optimizer), grads, strict=True):
+                    param.detach().zero_()
+                    param.grad = grad
+                optimizer.step()
+    pairs = zip(params_of(real), params_of(watched), strict=True)
+    errors = [travel_error([ours], [exact], [torch.zeros(4096)]) for ours, exact in pairs]
+    assert torch.load(tmp_path / "drift.pt")["error"][-1, 0].tolist() == pytest.approx(errors, rel=0.003)
+
+
 @pytest.fixture(scope="module")
 def shrinking(tmp_path_factory):
     """In the middle of the run, most gradients of the first tensor shrink tenfold."""

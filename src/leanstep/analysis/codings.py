@@ -10,7 +10,7 @@ from leanstep.codecs.core_window import CORE_WINDOW
 from leanstep.codecs.floats import BFLOAT16, FLOAT32
 from leanstep.codecs.minifloat import MINIFLOAT
 from leanstep.codecs.nibble import NIBBLE_RELATIVE, NIBBLE_WINDOW
-from leanstep.codecs.relative import RELATIVE, keeps_ratio
+from leanstep.codecs.relative import RELATIVE, UNBIASED, keeps_ratio
 
 
 class Code(Protocol):
@@ -53,14 +53,21 @@ class Coding(NamedTuple):
         """The gradient as the step gets it."""
         return g
 
-    def round_trip(self, m: Tensor, v: Tensor, index: Tensor, step: Tensor) -> tuple[Stored, Stored]:
-        """Store blocks of both moments, whose elements have these indices, and read them back."""
+    def round_trip(
+        self, m: Tensor, v: Tensor, index: Tensor, step: Tensor, by_value: Tensor | None = None
+    ) -> tuple[Stored, Stored]:
+        """Store blocks of both moments, whose elements have these indices, and read them back.
+
+        `by_value` marks the blocks whose β₁ is too high for the relative codec's quick rounding.
+        """
         noise = dither.noise_at(index, step, dither.Stream.of_slot(1, signed=False))
         codes, scales = self.second.encode(v, noise, v)
         second = Stored(codes, self.second.decode(codes, scales, v))
         noise = dither.noise_at(index, step, dither.Stream.of_slot(0, signed=True))
         if keeps_ratio(self.first, self.second):
             codes, scales = RELATIVE.encode_ratio(m, noise, v)
+            if by_value is not None:  # the scales are the same
+                codes = torch.where(by_value, RELATIVE.encode_ratio(m, noise, v, UNBIASED)[0], codes)
         else:
             codes, scales = self.first.encode(m, noise, second.values)
         return Stored(codes, self.first.decode(codes, scales, second.values)), second

@@ -11,6 +11,7 @@ from leanstep.analysis.codings import Coding
 from leanstep.analysis.hyperparameters import Hyperparameters, Table
 from leanstep.analysis.roster import Followed
 from leanstep.codecs import BLOCK
+from leanstep.codecs.relative import QUICK_BETA
 from leanstep.state.config import HALVES
 from leanstep.state.schema import local_real_view
 from leanstep.state.segments import count_blocks
@@ -68,6 +69,8 @@ class Sample:
         """The blocks of each tensor, by its number."""
         self._codings = list(codings)
         self._table = Table(device)
+        self._by_value: Tensor | None = None
+        """The blocks whose momentum the latest hyperparameters round by value, if there may be any."""
         self._owner = torch.repeat_interleave(torch.tensor(lengths, device="cpu")).to(device)
 
         sizes = self._by_block([entry.size for entry in entries])
@@ -139,14 +142,18 @@ class Sample:
 
     def hyperparameters(self, groups: Sequence[Mapping[str, Any] | None]) -> Hyperparameters:
         """Each block's hyperparameters. `groups` has each tensor's group, or None if it does not step."""
-        return Hyperparameters(*self._table.read(groups).index_select(0, self._owner).split(1, 1))
+        hyper = Hyperparameters(*self._table.read(groups).index_select(0, self._owner).split(1, 1))
+        betas = (group["betas"][0] for group in groups if group)
+        may_be_high = any(isinstance(beta, Tensor) or beta > QUICK_BETA for beta in betas)
+        self._by_value = hyper.beta1 > QUICK_BETA if may_be_high else None
+        return hyper
 
     def _quantize(self, written: Tensor) -> None:
         """Quantize the `written` moments of each run in its format, and dequantize them."""
         for run, (coding, quantized) in enumerate(zip(self._codings, self._quantized, strict=True), 1):
             m = self._m[run]
             v = self._v[run]
-            first, second = coding.round_trip(m, v, self._index, self._steps)
+            first, second = coding.round_trip(m, v, self._index, self._steps, self._by_value)
             chosen = written & quantized
             torch.where(chosen, first.values, m, out=m)
             torch.where(chosen, second.values, v, out=v)
