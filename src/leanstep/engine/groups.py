@@ -13,6 +13,7 @@ from leanstep.state.config import GroupConfig
 from leanstep.state.placement import Placement
 from leanstep.state.schema import WIDTH_KEY, Schema
 from leanstep.state.tensors import outside_inference_mode
+from leanstep.state.watchlists import Slots
 
 States = MutableMapping[Tensor, Any]
 PendingConversions = dict[Tensor, tuple[stored.StoredState | None, Schema]]
@@ -144,7 +145,7 @@ def _claim(taken: set[int], wanted: Sequence[int]) -> bool:
 
 
 def allocate_and_convert(
-    pending: PendingConversions, states: States, placement: Placement, slots: watch.Slots
+    pending: PendingConversions, states: States, placement: Placement, slots: Slots
 ) -> None:
     """Convert or create each state, letting go of each old one in turn. Its dict stays: wrappers hold it."""
     wanted = [(schema, param) for param, (_, schema) in pending.items()]

@@ -14,6 +14,7 @@ from leanstep.engine import batches
 from leanstep.engine.plan import Plan, Work
 from leanstep.state import watch
 from leanstep.state.schema import WIDTH_KEY
+from leanstep.state.watchlists import watchlist_of
 
 
 def form_of(work: Work) -> Any:
@@ -49,11 +50,11 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def follow(plan: Plan, work: Work) -> Plan | None:
-    """The plan for tensors that have only moved, or None if they were also edited. The old one is spent."""
+    """The plan for tensors that have only moved, or None if they were also edited. It spends the old plan."""
     slots = work.groups[0].config.rule.slots
     states = work.tensors.states
     watchlists = plan.watchlists or [
-        watch.watchlist_of(state, slots, param) for state, param in zip(states, work.params, strict=True)
+        watchlist_of(state, slots, param) for state, param in zip(states, work.params, strict=True)
     ]
     watched = [(state, x) for state, x in zip(states, watchlists, strict=True) if x]
     if (moved := watch.find_moved(watched, slots)) is None:
@@ -62,6 +63,5 @@ def follow(plan: Plan, work: Work) -> Plan | None:
     for batch in plan.batches:
         batch.prepare(work.tensors)
     digest = load_tensor_digest()(work.tensors)
-    return Plan(
-        plan.outline, plan.keys, [], plan.batches, watch.Versions(watched), digest, plan.form, watchlists
-    )
+    versions = watch.Versions(watched)
+    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, watchlists)

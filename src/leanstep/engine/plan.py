@@ -21,6 +21,7 @@ from leanstep.engine.packed_gradient import PackedGradient, codes_of
 from leanstep.state import sharding, watch
 from leanstep.state.config import GroupConfig
 from leanstep.state.tensors import has_memory
+from leanstep.state.watchlists import Watchlist
 
 Fingerprint = tuple[Any, ...] | None
 """All that a plan relies on in one parameter, or None if something is too odd to describe."""
@@ -124,5 +125,5 @@ class Plan:
     """Of the latest step's tensors, which had these fingerprints and versions."""
     form: Any = None
     """All but the addresses, if the plan may follow its tensors to others."""
-    watchlists: list[watch.Watchlist | None] | None = None
+    watchlists: list[Watchlist | None] | None = None
     """For each state, once the plan has followed its tensors."""

@@ -10,6 +10,7 @@ from leanstep.state import cast_codes, sharding, stored, tensors, values, watch
 from leanstep.state.layout import scale_key, spans
 from leanstep.state.schema import Schema, local_real_view
 from leanstep.state.stored import StateError
+from leanstep.state.watchlists import Slots
 
 
 def _is_float(value: Any) -> bool:
@@ -122,7 +123,7 @@ def _unwrapped(state: Mapping[str, Any], param: Tensor, schema: Schema) -> Mappi
     return {**state, **{key: tensors.ordinary(sharding.local_grad(param, state[key])) for key in wrapped}}
 
 
-def follow(state: Mapping[str, Any], param: Tensor, schema: Schema, slots: watch.Slots) -> Mapping[str, Any]:
+def follow(state: Mapping[str, Any], param: Tensor, schema: Schema, slots: Slots) -> Mapping[str, Any]:
     """`state` itself if its tensors can stay as they are, or else one that says what the program meant."""
     state = _unwrapped(state, param, schema)
     has_stale_scales = any(_is_float(state.get(x.name)) and scale_key(x.name) in state for x in schema.slots)

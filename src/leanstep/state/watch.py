@@ -16,39 +16,9 @@ import torch
 from torch import Tensor
 
 from leanstep._compat.torch_private import write_count
-from leanstep.rule.kinds import Slot
-from leanstep.state.layout import scale_key
-from leanstep.state.schema import SHAPE_ATTRIBUTE, local_real_view
-from leanstep.state.tensors import is_capturing, is_plain
-
-Slots = Mapping[str, Slot]
-
-
-class View(NamedTuple):
-    """How a tensor lies in its storage."""
-
-    dtype: torch.dtype
-    offset: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-    storage_bytes: int
-
-
-class Watchlist(NamedTuple):
-    """What is watched in one parameter's state. It stays the same when the state only moves."""
-
-    views: dict[str, View]
-    """By key, beginning with the first scales."""
-    scale_keys: list[str]
-    momenta: list[str]
-    squares: list[str]
-    shape: tuple[int, ...]
-    """Of the parameter."""
-    is_on_cpu: bool
-
-
-Watched = Sequence[tuple[Mapping[str, Any], Watchlist]]
-"""States, each with its watchlist."""
+from leanstep.state.schema import SHAPE_ATTRIBUTE
+from leanstep.state.tensors import is_capturing
+from leanstep.state.watchlists import Slots, Watched, Watchlist, first_scales, watchlist_of
 
 
 class Watch(NamedTuple):
@@ -120,15 +90,8 @@ def _on_free(key: int, reference: weakref.ref, is_finalizing: Any = sys.is_final
         record.keep_values(record.tensors.index(reference))
 
 
-def _first_scales(state: Mapping[str, Any], slots: Slots) -> Tensor | None:
-    for name in slots:
-        if isinstance(scales := state.get(scale_key(name)), Tensor):
-            return scales
-    return None
-
-
 def _record_of(state: Mapping[str, Any], slots: Slots) -> _Record | None:
-    return _records.get(id(_first_scales(state, slots)))
+    return _records.get(id(first_scales(state, slots)))
 
 
 def watches(state: Mapping[str, Any], slots: Slots) -> dict[str, Watch]:
@@ -139,7 +102,7 @@ def watches(state: Mapping[str, Any], slots: Slots) -> dict[str, Watch]:
 
 def is_edited(state: Mapping[str, Any], slots: Slots) -> bool:
     """Whether codes and scales may no longer belong together."""
-    scales = _first_scales(state, slots)
+    scales = first_scales(state, slots)
     if scales is None:
         return False
     if (record := _records.get(id(scales))) is None:
@@ -151,33 +114,8 @@ def is_edited(state: Mapping[str, Any], slots: Slots) -> bool:
 
 def is_known(state: Mapping[str, Any], slots: Slots) -> bool:
     """Whether there is nothing to remember that is not remembered already."""
-    scales = _first_scales(state, slots)
+    scales = first_scales(state, slots)
     return scales is None or id(scales) in _records
-
-
-def _view(tensor: Tensor) -> View:
-    size = tensor.untyped_storage().nbytes()
-    return View(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride(), size)
-
-
-def watchlist_of(state: Mapping[str, Any], slots: Slots, param: Tensor) -> Watchlist | None:
-    """None if there is nothing to watch."""
-    scales: Any = _first_scales(state, slots)
-    if not is_plain(scales) or scales.is_inference():
-        return None
-    keys = []
-    scale_keys = []
-    for name, slot in slots.items():
-        if is_plain(state.get(key := scale_key(name))):
-            scale_keys.append(key)
-            keys += [key, name]
-            if slot.relative_to and is_plain(state.get(slot.relative_to)):  # perhaps not quantized
-                keys.append(slot.relative_to)
-    views = {key: _view(state[key]) for key in dict.fromkeys(keys)}
-    momenta = [name for name, slot in slots.items() if name in views and slot.signed]
-    squares = [name for name, slot in slots.items() if name in views and not slot.signed]
-    shape = tuple(local_real_view(param).shape)
-    return Watchlist(views, scale_keys, momenta, squares, shape, all(state[key].is_cpu for key in views))
 
 
 def remember(watched: Watched) -> None:
@@ -208,6 +146,7 @@ def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
 
 
 def remembered(states: Sequence[Mapping[str, Any]], slots: Slots) -> Watched:
+    """Those of these states that are being watched."""
     return [(state, record.watchlist) for state in states if (record := _record_of(state, slots))]
 
 
@@ -235,9 +174,7 @@ class Versions:
         self.freed: list[Any] = []
         on_free = self.freed.append
         self._momenta = [weakref.ref(state[key], on_free) for state, x in watched for key in x.momenta]
-        self._squares: list[Any] = [
-            weakref.ref(state[key], on_free) for state, x in watched for key in x.squares
-        ]
+        self._squares = [weakref.ref(state[key], on_free) for state, x in watched for key in x.squares]
         self._total = self._count_writes()
 
     def _count_writes(self) -> int:
