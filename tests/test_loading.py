@@ -71,13 +71,15 @@ def test_new_shapes_and_rates_compile_nothing(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("before", [0, 1])
-def test_stepping_in_a_forked_child(before):
+@pytest.mark.parametrize(
+    ("before", "form"), [(0, "contiguous_format"), (1, "contiguous_format"), (0, "channels_last")]
+)
+def test_stepping_in_a_forked_child(before, form):
     code = f"""{STEP}
 import os, signal
 torch.set_num_threads(2)
-param = torch.nn.Parameter(torch.ones(100_000))
-param.grad = torch.ones(100_000)
+param = torch.nn.Parameter(torch.ones(100, 100, 3, 3).to(memory_format=torch.{form}))
+param.grad = torch.ones_like(param)
 optimizer = leanstep.AdamW([param])
 for _ in range({before}):
     optimizer.step()

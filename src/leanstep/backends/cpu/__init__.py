@@ -69,6 +69,13 @@ def reaches_host(device: torch.device) -> bool:
     return False
 
 
+def _aligned_zeros(rows: int, columns: int) -> np.ndarray:
+    """int32 that begin with a cache line. torch.zeros would wait for its threads in a forked child."""
+    spare = np.zeros(rows * columns + 16, np.int32)
+    first = -spare.ctypes.data % 64 // spare.itemsize
+    return spare[first : first + rows * columns].reshape(rows, columns)
+
+
 class NumbaRunner:
     """Holds a batch's tables, and the job that points the kernels to them."""
 
@@ -139,9 +146,7 @@ class NumbaRunner:
 
     def _sweep(self, team: int) -> None:
         if len(self.arrays.get(job.SCRATCH, ())) < team:
-            # Unlike NumPy's memory, torch's begins with a cache line, so no vector lies across two.
-            scratch = torch.zeros(team, self.job[job.SCRATCH_LENGTH], dtype=torch.int32, device="cpu")
-            self._attach(job.SCRATCH, scratch.numpy())
+            self._attach(job.SCRATCH, _aligned_zeros(team, self.job[job.SCRATCH_LENGTH]))
         self.job[job.TEAM] = team
         threads.run(self.kernels["sweep"], self.address, team)
 
