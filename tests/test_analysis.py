@@ -172,13 +172,17 @@ def test_the_observed_error_is_the_real_optimizers(tmp_path):
     assert float(torch.load(tmp_path / "drift.pt")["error"][-1, 0, 0]) == pytest.approx(error, rel=0.02)
 
 
-@pytest.mark.parametrize("betas", [(0.9, 0.99), (0.96, torch.tensor(0.99))], ids=["floats", "tensor"])
+@pytest.mark.parametrize(
+    "betas", [(0.9, 0.99), (0.96, torch.tensor(0.99)), ("0.9", "0.99")], ids=["floats", "tensor", "text"]
+)
 def test_the_observer_rounds_each_groups_momentum_as_its_beta_asks(betas, tmp_path):
     model = bag([(4096,), (4096,)])
 
     def build(params, bits):
-        groups = [{"params": [p], "betas": (beta, 0.999)} for p, beta in zip(params, betas, strict=True)]
-        return leanstep.Adam(groups, lr=1, state_bits=bits)
+        optimizer = leanstep.Adam([{"params": [p]} for p in params], lr=1, state_bits=bits)
+        for group, beta in zip(optimizer.param_groups, betas, strict=True):
+            group["betas"] = beta, 0.999
+        return optimizer
 
     watched = build(model.parameters(), 32)
     real = build(clone(model), 8)

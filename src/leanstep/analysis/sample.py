@@ -144,7 +144,7 @@ class Sample:
         """Each block's hyperparameters. `groups` has each tensor's group, or None if it does not step."""
         hyper = Hyperparameters(*self._table.read(groups).index_select(0, self._owner).split(1, 1))
         betas = (group["betas"][0] for group in groups if group)
-        may_be_high = any(isinstance(beta, Tensor) or beta > QUICK_BETA for beta in betas)
+        may_be_high = any(isinstance(beta, Tensor) or float(beta) > QUICK_BETA for beta in betas)
         self._by_value = hyper.beta1 > QUICK_BETA if may_be_high else None
         return hyper
 
