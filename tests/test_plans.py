@@ -71,7 +71,7 @@ def assert_edited_groups_step_as_torchs(params, backend):
         place = choose.randrange(1, len(params))
         for optimizer, own in ((ours, params), (theirs, copies)):
             give_grads(own, step)
-            for group, lr in zip(optimizer.param_groups, lrs, strict=False):
+            for group, lr in zip(optimizer.param_groups, lrs, strict=True):
                 group["lr"] = lr
             if step % 4 == 3:  # the steps between reuse the reading
                 GROUP_EDITS[step // 4](optimizer.param_groups, place, lrs[0])
@@ -100,6 +100,15 @@ def test_a_bad_value_in_one_of_many_groups_is_refused_every_time(edit):
     for _ in range(3):
         with unchanged(optimizer), pytest.raises((TypeError, ValueError), match=next(iter(edit))):
             optimizer.step()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Numba may be missing")
+def test_many_groups_with_new_lrs_are_not_compared_in_python():
+    optimizer = many_groups()
+    optimizer.param_groups[5]["lr"] = 0.123
+    with mock.patch.object(HyperparamSpec, "key", autospec=True, side_effect=HyperparamSpec.key) as key:
+        optimizer.step()
+    assert key.call_count == 1
 
 
 def test_a_value_that_has_left_a_group_is_freed_by_the_next_step():
@@ -255,6 +264,24 @@ def test_following_moved_state_starts_few_collections_and_leaves_the_collector_a
         finally:
             gc.enable()
     assert sum(x["collections"] for x in gc.get_stats()) - before <= 4
+
+
+def test_a_refused_edit_keeps_the_plan_and_checks_no_other_tensor():
+    optimizer = train(leanstep.AdamW(make_params([(64, 65)] * 3)), 1)
+    move(optimizer)
+    optimizer.step()
+    backend = optimizer.memory()["backend"]
+    first, *_ = optimizer.state.values()
+    codes = first["exp_avg"]
+    first["exp_avg"] = codes.flip(0)
+    with (
+        mock.patch.object(validate, "problem", wraps=validate.problem) as check,
+        pytest.raises(ValueError, match="apart from their scales"),
+    ):
+        optimizer.step()
+    assert check.call_count == 1
+    first["exp_avg"] = codes
+    assert optimizer.memory()["backend"] == backend
 
 
 SPOILERS = {

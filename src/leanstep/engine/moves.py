@@ -14,7 +14,7 @@ from leanstep.engine import batches
 from leanstep.engine.plan import Plan, Work
 from leanstep.state import watch
 from leanstep.state.schema import WIDTH_KEY
-from leanstep.state.watchlists import watchlist_of
+from leanstep.state.watchlists import Watched, watchlist_of
 
 
 def form_of(work: Work) -> Any:
@@ -25,7 +25,7 @@ def form_of(work: Work) -> Any:
     return digest and (digest.facts, list(map(id, work.params)), work.outline)
 
 
-def have_only_moved(plan: Plan, work: Work) -> bool:
+def _have_only_moved(plan: Plan, work: Work) -> bool:
     """Whether the tensors are like those that were checked, and share no memory."""
     if plan.form is None or plan.form != form_of(work):
         return False
@@ -33,6 +33,21 @@ def have_only_moved(plan: Plan, work: Work) -> bool:
     stored = [tensor for state in states for tensor in state.values()]
     addresses = list(filter(None, map(Tensor.data_ptr, stored)))
     return len(set(addresses)) == len(addresses) and not batches.may_overlap(params)
+
+
+def _watched(plan: Plan, work: Work) -> Watched:
+    pairs = zip(work.tensors.states, plan.watchlists or (), strict=True)
+    return [(state, watchlist) for state, watchlist in pairs if watchlist]
+
+
+def find_moved(plan: Plan, work: Work) -> Watched | None:
+    """The watched states that have moved. None if anything was edited, or has changed beyond a move."""
+    if not _have_only_moved(plan, work):
+        return None
+    slots = work.groups[0].config.rule.slots
+    pairs = zip(work.tensors.states, work.params, strict=True)
+    plan.watchlists = plan.watchlists or [watchlist_of(state, slots, param) for state, param in pairs]
+    return watch.find_moved(_watched(plan, work), slots)
 
 
 @contextlib.contextmanager
@@ -49,19 +64,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def follow(plan: Plan, work: Work) -> Plan | None:
-    """The plan for tensors that have only moved, or None if they were also edited. It spends the old plan."""
-    slots = work.groups[0].config.rule.slots
-    states = work.tensors.states
-    watchlists = plan.watchlists or [
-        watchlist_of(state, slots, param) for state, param in zip(states, work.params, strict=True)
-    ]
-    watched = [(state, x) for state, x in zip(states, watchlists, strict=True) if x]
-    if (moved := watch.find_moved(watched, slots)) is None:
-        return None
+def follow(plan: Plan, work: Work, moved: Watched) -> Plan:
+    """The plan for tensors that have only moved. The old one is spent."""
     watch.remember(moved)
     for batch in plan.batches:
         batch.prepare(work.tensors)
     digest = load_tensor_digest()(work.tensors)
-    versions = watch.Versions(watched)
-    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, watchlists)
+    versions = watch.Versions(_watched(plan, work))
+    return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, plan.watchlists)

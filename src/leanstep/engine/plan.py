@@ -126,4 +126,4 @@ class Plan:
     form: Any = None
     """All but the addresses, if the plan may follow its tensors to others."""
     watchlists: list[Watchlist | None] | None = None
-    """For each state, once the plan has followed its tensors."""
+    """For each state, once the plan has looked for moves."""

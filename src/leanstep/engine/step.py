@@ -139,14 +139,13 @@ class Stepper:
         plan = self._plans.get(number)
         if plan is None or _still_holds(plan, work):
             return plan
-        if placement.is_in_use or not moves.have_only_moved(plan, work):
+        if placement.is_in_use or (moved := moves.find_moved(plan, work)) is None:
             return None
         del self._plans[number]
         for param in work.params:
             self._records.pop(id(param), None)
-        if plan := moves.follow(plan, work):
-            self._plans[number] = plan
-        return plan
+        self._plans[number] = moves.follow(plan, work, moved)
+        return self._plans[number]
 
     def _run(
         self,
