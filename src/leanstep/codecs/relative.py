@@ -155,6 +155,7 @@ class Relative(Codec):
     def decode(self, codes: Tensor, scales: Tensor | None, reference: Tensor) -> Tensor:
         assert scales is not None
         scale_bits = scales.view(torch.int32)
+        # torch.where would choose the mask in twice as many operations.
         mask = STEPPED_MASK + (scale_bits & SMOOTH) * ((SMOOTH_MASK - STEPPED_MASK) // SMOOTH)
         bits = (reference.float().view(torch.int32) & mask).bitwise_right_shift_(1)
         bits.add_((scale_bits & -65536) - BIAS).mul_(codes != 0)
