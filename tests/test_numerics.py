@@ -102,6 +102,21 @@ def test_weights_that_are_not_finite_stay_so_and_none_overflows(target, dtype):
     assert optimizer.skipped() == 4096
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_lone_weight_that_would_overflow_stays_while_its_neighbours_move(target, dtype):
+    largest = torch.finfo(dtype).max
+    lr = largest / 1000
+    weights = torch.zeros(4200, device=target.device, dtype=dtype)
+    weights[::517] = -largest
+    param = torch.nn.Parameter(weights.clone())
+    param.grad = torch.ones_like(param)
+    optimizer = leanstep.Adam([param], lr=lr, backend=target.backend)
+    optimizer.step()
+    torch.testing.assert_close(param.detach(), weights.where(weights < 0, -lr), rtol=0.01, atol=0)
+    assert_identical(param.detach()[::517], weights[::517])
+    assert optimizer.skipped() == 9
+
+
 def test_zero_eps_with_a_zero_gradient_is_a_skip(target):
     param = zeros(4100, target)
     param.grad = torch.ones_like(param)

@@ -50,8 +50,9 @@ print(LANES)
 """
 
 AS_FOR_AVX512 = """
-from leanstep.llvm import jit, sizes  # `sizes` keeps to this CPU's own instructions
-vars(jit).update(LANES=32, WIDE=64, HAS_AVX512=True, USES_AVX2=False)
+from leanstep.llvm import jit, sizes, x86  # `sizes` and `x86` keep to this CPU's own instructions
+vars(jit).update(LANES=32, WIDE=64, HAS_AVX512=True)
+vars(x86).update(_SECTIONS=4)
 """
 
 COMPILE_FOR = """

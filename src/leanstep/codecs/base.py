@@ -20,9 +20,6 @@ LIMIT_BITS = (127 + 126) << 23
 SMALL_SUM = 2.0**-80
 """A float32 sum below this may have lost squares that underflowed."""
 
-FLOAT16_PROBE_SCALE = 2.0**49
-"""Times this, the square of a weight overflows float32 before the weight overflows float16."""
-
 
 class Codec:
     """A way to store floats. Values and noise have the shape (blocks, BLOCK), and scales (blocks, 1).

@@ -16,15 +16,15 @@ from leanstep.llvm.vectors import I64, Pointer, Value, builder
 
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
-LANES = 32 if "+avx512f" in _FEATURES else 16
+HAS_AVX512 = {"+avx512bw", "+avx512dq"} <= _FEATURES
+
+LANES = 32 if HAS_AVX512 else 16
 """Elements per turn of the rule's loop: two registers."""
 
 WIDE = 2 * LANES
 """Elements per turn of the codes' loops, which need fewer registers for each."""
 
-HAS_AVX512 = {"+avx512bw", "+avx512dq"} <= _FEATURES
-
-USES_AVX2 = "+avx2" in _FEATURES and LANES == 16
+HAS_AVX2 = "+avx2" in _FEATURES
 
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 """Without the instructions, LLVM would call a runtime library that Numba does not link."""

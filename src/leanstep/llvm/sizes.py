@@ -3,8 +3,8 @@
 from llvmlite import ir
 from numba.core import cgutils
 
-from leanstep.llvm import avx2
-from leanstep.llvm.jit import HAS_AVX512, USES_AVX2
+from leanstep.llvm import x86
+from leanstep.llvm.jit import HAS_AVX2, HAS_AVX512
 from leanstep.llvm.vectors import (
     F32,
     I16,
@@ -19,6 +19,7 @@ from leanstep.llvm.vectors import (
 )
 
 _SMALLER_WITH_FIRST_SIGN = 0b0010
+_LARGER_WITH_FIRST_SIGN = 0b0011
 _LARGER_WITHOUT_SIGN = 0b1011
 _USUAL_ROUNDING = 4
 
@@ -44,18 +45,25 @@ def clamp_size(values: Value, limit: Value) -> Value:
     return minimum(limit, maximum(-limit, values))
 
 
+def lift_size(values: Value, least: Value) -> Value:
+    """|values| + max(|values|, least), with either sign. Below `least`, its bits are linear in the size."""
+    if _has_instruction(values):
+        return values + _vrangeps(values, least, _LARGER_WITH_FIRST_SIGN)
+    return abs(values) + maximum(abs(values).view(I32), least.view(I32)).view(F32)
+
+
 def with_sign(numbers: Value, floats: Value) -> Value:
     """Integers, negated where `floats` are negative. Where those are zero, the result may be zero."""
-    if USES_AVX2:
-        return avx2.pairwise("psign.d", I32, numbers, floats.view(I32))
+    if HAS_AVX2 and not HAS_AVX512:
+        return x86.pairwise("psign.d", I32, numbers, floats.view(I32))
     return where(floats < 0, -numbers, numbers)
 
 
 def mean(first: Value, second: Value | int) -> Value:
-    """Of unsigned 32-bit integers, but with AVX2 of each half on its own, rounded up."""
+    """Of unsigned 32-bit integers, but on x86 of each half on its own, rounded up."""
     second = (second if isinstance(second, Value) else constant(second, I32)).spread(first.lanes)
-    if USES_AVX2:
-        return avx2.pairwise("pavg.w", I16, first.view(I16), second.view(I16)).view(I32)
+    if HAS_AVX2:
+        return x86.pairwise("pavg.w", I16, first.view(I16), second.view(I16)).view(I32)
     return first.unsigned_shift(1) + second.unsigned_shift(1)
 
 

@@ -156,9 +156,10 @@ class Block(NamedTuple):
         return [self.grads, *codes, *([] if self.prefetching() else self.weights)]
 
     def _loop(self, graph: Graph, is_usual: bool) -> Loop:
+        ahead = AHEAD if self.prefetching() else 2 * BLOCK  # where memory is the limit, further is slower
         with loop(0, BLOCK, LANES) as i:
             for array in self._upcoming():
-                array.prefetch(i + AHEAD, LANES)
+                array.prefetch(i + ahead, LANES)
             for array in self.later:
                 array.prefetch(i, LANES)
             _, old = self.read(i, is_usual)

@@ -174,7 +174,7 @@ def copy(spec: KernelSpec, job: Pointer) -> None:
         (terms,) = block.terms()
         stored = Pointer.on_stack(ELEMENTS[dtype], BLOCK)
         with loop(0, BLOCK, LANES) as i:
-            stored.store(i, narrow(terms.load(i, LANES), dtype, None, PLAIN))
+            stored.store(i, narrow(terms.load(i, LANES), dtype, PLAIN))
         address = _operands(spec, job, piece.tensor).load(operands.first_result(spec.pass_))
         (Pointer(address, stored.element) + first).copy_from(stored, minimum(piece.stop - first, BLOCK))
 

@@ -4,24 +4,24 @@ import torch
 
 from leanstep.backends.base import KernelSpec
 from leanstep.codecs.floats import FLOAT32
-from leanstep.llvm import avx2
-from leanstep.llvm.jit import HAS_AVX512, LANES, USES_AVX2
-from leanstep.llvm.vectors import I8, I16, I32, Value, concatenate, constant, maximum, minimum
+from leanstep.llvm import x86
+from leanstep.llvm.jit import HAS_AVX2, HAS_AVX512, LANES
+from leanstep.llvm.vectors import F32, I8, I16, I32, I64, Value, concatenate, constant, maximum, minimum
 
 
 def word(number: Value | int) -> Value:
     return number.convert("trunc", I16) if isinstance(number, Value) else constant(number, I16)
 
 
-def _interleave_halves(values: Value) -> Value:
-    return values.pick(lane // 2 + lane % 2 * (values.lanes // 2) for lane in range(values.lanes))
-
-
-def _nibbles_by_halves(packed: Value) -> Value:
-    """With AVX2, from four registers of words to one. No value leaves its half of a register."""
-    codes = avx2.pack("packuswb", I8, packed)
+def _join_nibbles(codes: Value) -> Value:
+    """On x86, each two bytes as the two lowest nibbles of a word."""
     weights = constant(0x1001, I16).spread(codes.lanes // 2).view(I8)
-    return avx2.pack("packuswb", I8, avx2.pairwise("pmadd.ub.sw", I16, codes, weights))
+    return x86.pairwise("pmadd.ub.sw", I16, codes, weights)
+
+
+def _nibbles_by_sections(packed: Value) -> Value:
+    """With AVX2, from four registers of words to one. No value leaves its section."""
+    return x86.pack_bytes(_join_nibbles(x86.pack_bytes(packed)))
 
 
 class Order:
@@ -32,6 +32,8 @@ class Order:
 
     integer = I32
     """The type for arithmetic on codes. Widening is quickest as a part of the load."""
+    word_place = 16
+    """The bit of such an integer at which `to_floats` expects a word."""
 
     def elements(self, lanes: int) -> list[int]:
         """The element in each lane."""
@@ -53,9 +55,9 @@ class Order:
         """16-bit words as the upper halves of 32 bits."""
         return words.convert("zext", I32) << 16
 
-    def on_grid(self, codes: Value, shift: Value, base: Value) -> Value:
-        """`lift` of `(codes << shift) + base`, from unsigned bytes."""
-        return (codes.convert("zext", I32) << (shift + 16)) + (base << 16)
+    def to_floats(self, integers: Value) -> Value:
+        """From the words of bfloat16, at `word_place`."""
+        return integers.view(F32)
 
     def upper(self, bits: Value) -> Value:
         """The upper halves of 32 bits, as 16-bit words."""
@@ -63,10 +65,12 @@ class Order:
             return bits.view(I16).pick(range(1, 2 * bits.lanes, 2))
         return bits.unsigned_shift(16).convert("trunc", I16)
 
+    def upper_with_signs(self, sizes: Value, signs: Value) -> Value:
+        """`upper` of positive integers, under the highest bits of `signs`."""
+        return self.upper(sizes | (signs & 0x80000000))
+
     def pack(self, numbers: Value) -> Value:
         """Numbers from 0 to 255."""
-        if HAS_AVX512:
-            return numbers.view(I16).pick(range(0, 2 * numbers.lanes, 2))
         return word(numbers)
 
     def pack_shifted(self, bits: Value, shift: Value | int) -> Value:
@@ -77,34 +81,37 @@ class Order:
         """As `pack_shifted`, for bits without a sign and a shift of 17 or more."""
         return self.upper(bits).unsigned_shift(word(shift - 16))
 
-    def pack_signs(self, bits: Value) -> Value:
-        """Words with the same highest bit."""
-        return self.upper(bits)
-
-    def to_words(self, packed: Value) -> Value:
-        return packed
-
     def to_bytes(self, packed: Value, signed: bool = False) -> Value:
         """Of words that fit a byte. With the clamp, it is a saturating pack instruction."""
+        if HAS_AVX512:
+            return x86.interleave_sections(x86.pack_bytes(packed, signed).view(I64)).view(I8)
         low = -128 if signed else 0
         return maximum(minimum(packed, low + 255), low).convert("trunc", I8)
 
     def to_nibbles(self, packed: Value) -> Value:
         """Of 64 words below 16. A byte holds two neighbours, the first in its lower half."""
-        if USES_AVX2:
-            return _interleave_halves(_nibbles_by_halves(packed).view(I32)).view(I8)
+        if HAS_AVX512:
+            return _join_nibbles(self.to_bytes(packed)).convert("trunc", I8)
+        if HAS_AVX2:
+            return x86.interleave_sections(_nibbles_by_sections(packed).view(I32)).view(I8)
         pairs = self.to_bytes(packed).view(I16)
         return (pairs | (pairs >> 4)).convert("trunc", I8)
 
 
-class ByHalves(Order):
-    """The order of memory, for AVX2, which packs each half of a register on its own.
+class BySections(Order):
+    """The order of memory, for x86, which packs each section of a register on its own.
 
-    Moving values between the halves is slow, so it is done only once, at the end.
+    Moving values between the sections is slow, so it is done only once, at the end.
     """
 
+    def upper_with_signs(self, sizes: Value, signs: Value) -> Value:
+        if HAS_AVX512:
+            return super().upper_with_signs(sizes, signs)
+        packed = self.pack_shifted(sizes, 16) | (self.pack(signs) & 0x8000)
+        return concatenate([x86.interleave_sections(x.view(I64)) for x in packed.split(LANES)]).view(I16)
+
     def pack(self, numbers: Value) -> Value:
-        return avx2.pack("packssdw", I16, numbers)
+        return x86.pack_words(numbers)
 
     def pack_shifted(self, bits: Value, shift: Value | int) -> Value:
         return self.pack(bits >> shift)
@@ -112,18 +119,13 @@ class ByHalves(Order):
     def pack_unsigned(self, bits: Value, shift: Value) -> Value:
         return self.pack(bits.unsigned_shift(shift))
 
-    def pack_signs(self, bits: Value) -> Value:
-        return self.pack(bits)
-
-    def to_words(self, packed: Value) -> Value:
-        return packed.pick(sorted(range(packed.lanes), key=lambda lane: (lane // 16, lane // 4 % 2)))
-
     def to_bytes(self, packed: Value, signed: bool = False) -> Value:
-        fours = avx2.pack("packsswb" if signed else "packuswb", I8, packed).view(I32)
-        return _interleave_halves(fours).view(I8)
+        return x86.interleave_sections(x86.pack_bytes(packed, signed).view(I32)).view(I8)
 
     def to_nibbles(self, packed: Value) -> Value:
-        return _interleave_halves(_nibbles_by_halves(packed).view(I16)).view(I8)
+        if HAS_AVX512:
+            return super().to_nibbles(packed)
+        return x86.interleave_sections(_nibbles_by_sections(packed).view(I16)).view(I8)
 
 
 class Paired(Order):
@@ -134,6 +136,7 @@ class Paired(Order):
     """
 
     integer = I16
+    word_place = 0
 
     def elements(self, lanes: int) -> list[int]:
         return sorted(range(lanes), key=lambda element: (element // LANES, element % 2))
@@ -144,8 +147,8 @@ class Paired(Order):
 
     def extend(self, codes: Value, instruction: str) -> Value:
         words = codes.convert(instruction, I16)
-        if USES_AVX2 and instruction == "sext" and words.lanes == LANES:  # one product in place of two shifts
-            even = avx2.pairwise("pmadd.wd", I32, words, constant(1, I32).spread(LANES // 2).view(I16))
+        if HAS_AVX2 and instruction == "sext" and words.lanes == LANES:  # one product in place of two shifts
+            even = x86.pairwise("pmadd.wd", I32, words, constant(1, I32).spread(LANES // 2).view(I16))
             return concatenate([even, words.view(I32) >> 16])
         lifted = self.lift(words)
         return lifted >> 16 if instruction == "sext" else lifted.unsigned_shift(16)
@@ -155,8 +158,8 @@ class Paired(Order):
         lanes = (k // 2 + k % 2 * pairs.lanes for k in self.elements(words.lanes))
         return (pairs << 16).pick(lanes, pairs & 0xFFFF0000)
 
-    def on_grid(self, codes: Value, shift: Value, base: Value) -> Value:
-        return self.lift((codes.convert("zext", I16) << word(shift)) + word(base))
+    def to_floats(self, integers: Value) -> Value:
+        return self.lift(integers).view(F32)
 
     def upper(self, bits: Value) -> Value:
         even, odd = self._even_and_odd(bits)
@@ -167,7 +170,7 @@ class Paired(Order):
         return (even | (odd << 16)).view(I16)
 
 
-PLAIN = ByHalves() if USES_AVX2 else Order()
+PLAIN = BySections() if HAS_AVX2 else Order()
 PAIRED = Paired()
 
 

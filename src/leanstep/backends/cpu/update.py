@@ -7,8 +7,8 @@ import torch
 
 from leanstep.backends.cpu.block import Block
 from leanstep.backends.cpu.codecs.base import CodecEmitter
-from leanstep.backends.cpu.weights import Noise, narrow, split
-from leanstep.codecs.base import BLOCK, FLOAT16_PROBE_SCALE, LIMIT
+from leanstep.backends.cpu.weights import Noise, narrow, narrow_dithered, split
+from leanstep.codecs.base import BLOCK, LIMIT
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import F32, I32, I64, Pointer, Value, Variable, constant, loop, when, where
 
@@ -21,17 +21,24 @@ def _apply_rule(block: Block, moved: Pointer) -> Value:
     """Store the new weights in `moved`. Return whether some element may have to be skipped."""
     # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
     squares = [Variable(constant(0, F32).spread(LANES)) for _ in range(2)]
+    float16_squares = Variable(constant(0, F32).spread(LANES))  # their limit is far lower
     buffers = [emitter.new_values for emitter in block.emitters.values()]
     for i, g, (p, *new) in block.results(buffers, meanwhile=block.late.plan_previous):
         moved.store(i, p)
-        probes = [p * FLOAT16_PROBE_SCALE if block.spec.weights == torch.float16 else p]
+        probes = []
+        if block.spec.weights == torch.float16:
+            float16_squares.value += p * p
+        else:
+            probes.append(p)
         probes += [] if block.spec.pass_.spreads_nan else [g]
         for emitter, values, reference in block.with_references(new):
             emitter.scan(i, values, reference)
             probes += [] if emitter.scans_range else [values]
         for total, probe in zip(itertools.cycle(squares), probes):
             total.value += probe * probe
-    alarm = (~(squares[0].value + squares[1].value < math.inf)).any()
+    is_clear = squares[0].value + squares[1].value < math.inf
+    is_clear &= float16_squares.value < torch.finfo(torch.float16).max ** 2
+    alarm = (~is_clear).any()
     for emitter in _scanning(block):
         alarm |= emitter.finish_scan()
     return alarm
@@ -42,7 +49,9 @@ def _round(block: Block, p: Value, i: Value, noise: Noise) -> list[Value]:
     spec = block.spec
     if spec.compensated:
         return [*split(p, spec.weights, noise.at(i, p.lanes), block.order)]
-    return [narrow(p, spec.weights, noise.upper(i, p.lanes) if spec.dithered else None, block.order)]
+    if spec.dithered:
+        return [narrow_dithered(p, spec.weights, noise, i, block.order)]
+    return [narrow(p, spec.weights, block.order)]
 
 
 def _store_valid(block: Block, moved: Pointer, noise: Noise, skipped: Variable) -> None:

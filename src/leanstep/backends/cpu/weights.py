@@ -12,6 +12,7 @@ from leanstep.codecs import BLOCK, dither, gradient
 from leanstep.codecs.dither import HALF_TINY
 from leanstep.codecs.residual import REBIAS
 from leanstep.llvm.jit import LANES
+from leanstep.llvm.sizes import lift_size
 from leanstep.llvm.vectors import (
     F16,
     F32,
@@ -79,16 +80,22 @@ def widen(stored: Value, order: Order) -> Value:
     return order.arrange(stored.convert("fpext", F32))
 
 
-def narrow(values: Value, dtype: torch.dtype, noise: Value | None, order: Order) -> Value:
-    """float32 as it lies in memory in `dtype`: dithered by 16 bits of `noise`, or else rounded to nearest."""
+def narrow(values: Value, dtype: torch.dtype, order: Order) -> Value:
+    """float32 as it lies in memory in `dtype`, rounded to nearest."""
     bits = values.view(I32)
     if dtype == torch.bfloat16:
-        return order.upper(bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise))
-    if dtype == torch.float16 and noise is not None:
-        lifted = abs(values) + maximum(abs(values).view(I32), HALF_TINY_BITS).view(F32)
-        size = order.pack_shifted((lifted.view(I32) << 3) + noise, 16) - (HALF_TINY_BITS >> 13)
-        return order.to_words(size | (order.pack_signs(bits) & 0x8000)).view(F16)
+        return order.upper(bits + ((bits >> 16) & 1) + 0x7FFF)
     return order.restore(values).convert("fptrunc", ELEMENTS[dtype])
+
+
+def narrow_dithered(values: Value, dtype: torch.dtype, noise: Noise, i: Value, order: Order) -> Value:
+    """As `narrow`, to 16 bits with the dither of the elements from `i`."""
+    bits = values.view(I32)
+    if dtype == torch.bfloat16:
+        return order.upper(bits + noise.upper(i, values.lanes))
+    lifted = lift_size(values, constant(HALF_TINY, F32)).view(I32)
+    offsets = noise.upper(i, values.lanes, -HALF_TINY_BITS << 3)  # they also change the exponent's bias
+    return order.upper_with_signs((lifted << 3) + offsets, bits).view(F16)
 
 
 def join(weights: Value, rest: Value, order: Order) -> Value:

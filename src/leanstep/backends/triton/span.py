@@ -10,10 +10,10 @@ from leanstep.backends.triton.dither import WEIGHT_STREAM, noise, open_stream
 from leanstep.backends.triton.floats import bits_of, join, narrow, real, split, widen
 from leanstep.backends.triton.gradient import read as read_gradient
 from leanstep.backends.triton.tiles import BLOCK, INFINITY, STEP, WEIGHTS, load, load_tile, offsets, store
-from leanstep.codecs import base
 
 LIMIT = tl.constexpr(codecs.LIMIT)
-FLOAT16_PROBE_SCALE = tl.constexpr(base.FLOAT16_PROBE_SCALE)
+FLOAT16_PROBE_SCALE = tl.constexpr(2.0**49)
+"""Times this, the square of a weight overflows float32 before the weight overflows float16."""
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from leanstep.backends.cpu.order import Order
-from leanstep.backends.cpu.weights import Noise, narrow, widen
+from leanstep.backends.cpu.weights import Noise, narrow_dithered, widen
 from leanstep.codecs.base import BLOCK, TINY
 from leanstep.codecs.dither import PER_BLOCK
 from leanstep.codecs.relative import Rounding
@@ -23,8 +23,8 @@ from leanstep.llvm.vectors import (
     where,
 )
 
-AHEAD = 2 * BLOCK
-"""How many elements ahead memory is prefetched."""
+AHEAD = LANES // 8 * BLOCK
+"""How many elements ahead a quantized step prefetches. It takes as long for them with any registers."""
 
 
 def flush(values: Value) -> Value:
@@ -161,9 +161,8 @@ class Float32(CodecEmitter):
 class BFloat16(CodecEmitter):
     def finish(self) -> None:
         with loop(0, BLOCK, WIDE) as i:
-            stored = narrow(
-                flush(self.new_values.load(i, WIDE)), torch.bfloat16, self.noise.upper(i, WIDE), self.order
-            )
+            values = flush(self.new_values.load(i, WIDE))
+            stored = narrow_dithered(values, torch.bfloat16, self.noise, i, self.order)
             self.codes.store(i, stored)
             self.on_stored(i, widen(stored, self.order))
 

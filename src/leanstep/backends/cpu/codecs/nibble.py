@@ -12,7 +12,7 @@ from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
 from leanstep.codecs.ratios import INVERSE_ROOT
 from leanstep.llvm.jit import LANES, WIDE
-from leanstep.llvm.sizes import larger_size, mean, with_sign
+from leanstep.llvm.sizes import larger_size, lift_size, mean, with_sign
 from leanstep.llvm.vectors import (
     F32,
     I8,
@@ -40,9 +40,14 @@ _HALVES = [0, 1, 2, 3, 4, 6, 8, 12, -16, -12, -8, -6, -4, -3, -2, -1]
 Combine = Callable[[Value, Value], Value]
 
 
-def scaled_root(square: Value, scale: Value) -> Value:
-    """`root(square)` times a scale from 2⁻⁶⁴ up, which is given as its bits."""
-    return mean(square.view(I32) & 0x7F000000, (scale - (63 << 23)) << 1).view(F32)
+def root_offset(scale: Value) -> Value:
+    """Of a scale from 2⁻⁶⁴ up, which is given as its bits."""
+    return (scale - (63 << 23)) << 1
+
+
+def scaled_root(square: Value, offset: Value) -> Value:
+    """`root(square)` times the scale that has this `root_offset`."""
+    return mean(square.view(I32) & 0x7F000000, offset).view(F32)
 
 
 def inverse_root(square: Value) -> Value:
@@ -118,8 +123,8 @@ class NibbleWindow(Nibbles):
     def begin(self) -> None:
         scales = self._load_scales()
         self.old_codes = self._unpack()
-        self.old_shifts = ByQuarter((scales & 7) + (nibble.WINDOW.finest - 16))
-        self.old_bases = ByQuarter(scales & ~7)
+        self.old_shifts = ByQuarter((scales & 7) + (nibble.WINDOW.finest - 16 + self.order.word_place))
+        self.old_bases = ByQuarter((scales & ~7) << self.order.word_place)
         self.tops = Variable(constant(0, I32).spread(4))
         self.lows = Variable(constant(0, I32).spread(4))
 
@@ -127,8 +132,9 @@ class NibbleWindow(Nibbles):
         return has_no_zero(self.old_codes)
 
     def decode_usual(self, i: Value, reference: Value) -> Value:
-        codes = self.old_codes.load(i, LANES)
-        return self.order.on_grid(codes, self.old_shifts.at(i), self.old_bases.at(i)).view(F32)
+        codes = self.old_codes.load(i, LANES).convert("zext", self.order.integer)
+        shift, base = (x.at(i).convert("trunc", codes.element) for x in (self.old_shifts, self.old_bases))
+        return self.order.to_floats((codes << shift) + base)
 
     def decode(self, i: Value, reference: Value) -> Value:
         is_zero = self.order.extend(self.old_codes.load(i, LANES), "zext") == 0
@@ -183,14 +189,15 @@ class NibbleWindow(Nibbles):
 class NibbleRelative(Nibbles):
     def begin(self) -> None:
         self.halves = self._unpack(lambda codes: codes.look_up(_HALVES))
-        self.half_units = ByQuarter((maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16)
+        half_units = (maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16
+        self.offsets = ByQuarter(root_offset(half_units))
         self.ratios = Pointer.on_stack(F32, BLOCK)
         self.peaks = Pointer.on_stack(I32, BLOCK // 4)
         """The largest sizes in each four registers of `ratios`."""
 
     def decode(self, i: Value, reference: Value) -> Value:
         halves = self.order.extend(self.halves.load(i, LANES), "sext")
-        return halves.convert("sitofp", F32) * scaled_root(reference, self.half_units.at(i))
+        return halves.convert("sitofp", F32) * scaled_root(reference, self.offsets.at(i))
 
     def reference(self, i: Value, stored: Value) -> None:
         ratio = self.new_values.load(i, WIDE) * inverse_root(stored)
@@ -201,13 +208,12 @@ class NibbleRelative(Nibbles):
         peak = _to_four_lanes(self.peaks.load(0, BLOCK // 4), maximum).view(F32)
         scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self._store_scales(scales)
-        self.units = ByQuarter(scales << 16)
+        self.units = ByQuarter((scales << 16).view(F32))
         self.factors = ByQuarter(2 / (scales << 16).view(F32))
 
     def _encode(self, i: Value) -> Value:
         ratio = self.ratios.load(i, WIDE)
-        raised = maximum(abs(ratio).view(I32), self.units.at(i)).view(F32)
-        lifted = (abs(ratio) + raised) * self.factors.at(i)
+        lifted = lift_size(ratio, self.units.at(i)) * self.factors.at(i)
         rounded = with_sign(lifted.view(I32), ratio) + self.noise.centered(i, WIDE).unsigned_shift(10)
         return self.order.pack_shifted(rounded, 22) & 15
 

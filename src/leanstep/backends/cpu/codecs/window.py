@@ -21,7 +21,6 @@ from leanstep.llvm import sizes
 from leanstep.llvm.jit import LANES, WIDE
 from leanstep.llvm.vectors import (
     F32,
-    I16,
     I32,
     Pointer,
     Value,
@@ -108,12 +107,11 @@ class Window(CodecEmitter):
     def decode_usual(self, i: Value, reference: Value) -> Value:
         """The words rise by one fine gap with each code, and outside the core by another."""
         fine, _, start, base = self.grid
-        place = 0 if self.order.integer == I16 else 16
+        place = self.order.word_place
         numbers = fine + place, start << fine << place, 256 - 2 * start << fine << place, base << place
         shift, first, length, origin = (x.convert("trunc", self.order.integer) for x in numbers)
         line = self.codes.load(i, LANES).convert("zext", self.order.integer) << shift
-        words = line + origin + maximum(minimum(line, first), line - length)
-        return (words if place else self.order.lift(words)).view(F32)
+        return self.order.to_floats(line + origin + maximum(minimum(line, first), line - length))
 
     def decode(self, i: Value, reference: Value) -> Value:
         fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in self.grid)
