@@ -30,10 +30,12 @@ def clipping(device: torch.device) -> list[Timer]:
     ]
 
 
-def channels_last(device: torch.device, dtype: torch.dtype) -> list[Timer]:
+def channels_last(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...] = (512, 512, 3, 3)
+) -> list[Timer]:
     timers = []
     for form in (torch.channels_last, torch.contiguous_format):
-        params = [torch.randn(512, 512, 3, 3).to(device, dtype, memory_format=form) for _ in range(8)]
+        params = [torch.randn(shape).to(device, dtype, memory_format=form) for _ in range(8)]
         for param in params:
             param.grad = torch.randn_like(param)
         timers.append(partial(timed, leanstep.AdamW(params).step, device))
@@ -62,6 +64,10 @@ CASES = {
     "max_grad_norm, llama-fp32": ("torch's clip_grad_norm_ and step", clipping),
     "channels-last, fp32": ("ours, contiguous", partial(channels_last, dtype=torch.float32)),
     "channels-last, bf16": ("ours, contiguous", partial(channels_last, dtype=torch.bfloat16)),
+    "channels-last 7×7, fp32": (
+        "ours, contiguous",
+        partial(channels_last, dtype=torch.float32, shape=(512, 96, 7, 7)),
+    ),
     "moved state, lora": ("torch", moved_state),
     "one each, llama-fp32": ("torch", partial(one_each, workload="llama-fp32")),
     "one each, lora": ("torch", partial(one_each, workload="lora")),

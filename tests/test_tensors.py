@@ -89,6 +89,7 @@ def test_channels_last_weights_and_gradients_step_in_place_on_the_cpu(dtype, opt
 def test_pieces_may_cut_channels_last_filters_anywhere(dtype):
     generator = random.Random(0)
     filters = [[generator.randint(1, most) for most in (150, 9, 9)] for _ in range(60)]
+    filters += [[channels, 3, 3] for channels in (7, 8, 16, 31, 32, 40, 64, 255, 256, 257, 1000, 4100)]
     plain = make_params([(50_000 // math.prod(shape) + 1, *shape) for shape in filters], dtype)
     params = [torch.nn.Parameter(channels_last(x.detach().clone())) for x in plain]
     expected, optimizer = (leanstep.AdamW(x, 0.1, backend="numba") for x in (plain, params))

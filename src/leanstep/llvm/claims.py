@@ -20,8 +20,8 @@ LONGEST = 16
 
 
 @contextmanager
-def loop_over(claimed: Pointer, total: Value, threads: Value) -> Iterator[tuple[Value, Value]]:
-    """Loop over the numbers that this thread wins, in rising order, each with the end of its claim.
+def loop_over(claimed: Pointer, total: Value, threads: Value) -> Iterator[Value]:
+    """Loop over the numbers that this thread wins, in rising order.
 
     The threads share the count at `claimed`. Each claims several pieces in a row, since every jump in memory
     misses the cache. The claims shrink towards the end, so that the threads finish together.
@@ -37,4 +37,4 @@ def loop_over(claimed: Pointer, total: Value, threads: Value) -> Iterator[tuple[
         return first.value < stop.value
 
     with repeat_while(claim), loop(first.value, stop.value) as number:
-        yield number, stop.value
+        yield number

@@ -67,8 +67,8 @@ class Block(NamedTuple):
     coefficients: list[Value]
     arrays: list[Pointer]
     """The values of the vectors and matrices, for each element."""
-    later: list[Pointer]
-    """Further blocks to prefetch."""
+    upcoming: list[Pointer]
+    """From where to prefetch the gradients, and then `weights`."""
 
     def read_floats(self, i: Value) -> tuple[list[Value], Value, Value]:
         """A vector's weights as stored, and its weights and gradients as float32."""
@@ -150,18 +150,18 @@ class Block(NamedTuple):
 
     def _upcoming(self) -> list[Pointer]:
         """What the rule's loop prefetches. With AVX-512, plain sums leave that to the CPU."""
-        if HAS_AVX512 and not (self.spec.pass_.writes or self.spec.pass_.uses_shape):
+        is_plain_sum = not (self.spec.pass_.writes or self.spec.pass_.uses_shape or self.spec.channels_last)
+        if HAS_AVX512 and is_plain_sum:
             return []
+        grads, *weights = self.upcoming
         codes = [emitter.codes for emitter in self.emitters.values() if emitter not in self.prefetching()]
-        return [self.grads, *codes, *([] if self.prefetching() else self.weights)]
+        return [grads, *codes, *([] if self.prefetching() else weights)]
 
     def _loop(self, graph: Graph, is_usual: bool) -> Loop:
         ahead = AHEAD if self.prefetching() else 2 * BLOCK  # where memory is the limit, further is slower
         with loop(0, BLOCK, LANES) as i:
             for array in self._upcoming():
                 array.prefetch(i + ahead, LANES)
-            for array in self.later:
-                array.prefetch(i, LANES)
             _, old = self.read(i, is_usual)
             results = graph.evaluate([*old, *self.operands(i)], operations(F32, LANES))
             yield i, old[1], results

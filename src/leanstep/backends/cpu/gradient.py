@@ -103,7 +103,7 @@ def accumulate(spec: KernelSpec, job: Pointer) -> None:
     noise = Noise.at_step(count, dither.GRADIENTS, PLAIN)
     pieces = (job.load(SIZE) + (PIECE - 1)) / PIECE
     with (
-        claims.loop_over(job + CLAIMED, pieces, job.load(TEAM)) as (number, _),
+        claims.loop_over(job + CLAIMED, pieces, job.load(TEAM)) as number,
         loop(number * PIECE, minimum((number + 1) * PIECE, job.load(SIZE)), BLOCK) as first,
     ):
         _add_block(spec, job, first, noise)

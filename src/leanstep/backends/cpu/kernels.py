@@ -67,23 +67,26 @@ def advance(spec: KernelSpec, job: Pointer) -> None:
 @contextmanager
 def _in_order(
     spec: KernelSpec, job: Pointer, piece: Piece, arrays: list[tuple[Pointer, int]]
-) -> Iterator[list[tuple[Pointer, int]]]:
-    """`arrays` start with the gradient, and end with the weights if the pass reads them."""
-    if not spec.channels_last:
-        yield arrays
-        return
-    assert piece.scratch
-    shapes = Pointer(job.load(fields.CHANNELS), I64) + 4 * piece.tensor
+) -> Iterator[tuple[Value, list[tuple[Pointer, int]]]]:
+    """Loop over the first indices of a piece's blocks, with `arrays` in logical order there.
+
+    They start with the gradient, and end with the weights if the pass reads them.
+    """
     span = piece.start, piece.stop
     ordered = arrays.copy()
     with ExitStack() as stack:
-        grads = channels_last.in_order(arrays[0][0], shapes, *span, piece.scratch, writes=False)
-        ordered[0] = stack.enter_context(grads), BLOCK
-        if spec.pass_.reads_weights:
-            scratch = piece.scratch + pieces.piece_size(spec)
-            weights = channels_last.in_order(arrays[-1][0], shapes + 2, *span, scratch, spec.pass_.writes)
-            ordered[-1] = stack.enter_context(weights), BLOCK
-        yield ordered
+        if spec.channels_last:
+            assert piece.scratch
+            shapes = Pointer(job.load(fields.CHANNELS), I64) + 4 * piece.tensor
+            span = stack.enter_context(channels_last.chunks(shapes, *span))
+            grads = channels_last.in_order(arrays[0][0], shapes, *span, piece.scratch, writes=False)
+            ordered[0] = stack.enter_context(grads), BLOCK
+            if spec.pass_.reads_weights:
+                scratch = piece.scratch + pieces.piece_size(spec)
+                weights = channels_last.in_order(arrays[-1][0], shapes + 2, *span, scratch, spec.pass_.writes)
+                ordered[-1] = stack.enter_context(weights), BLOCK
+        with loop(*span, BLOCK) as first:
+            yield first, ordered
 
 
 @contextmanager
@@ -104,9 +107,8 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
     arrays += [(codes[k], x.codec.codes_per_block) for k, x in enumerate(spec.layout) if x.every == 1]
     if spec.pass_.reads_weights:
         arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
-    # The copies into order would wait for memory, which would idle while the blocks are stepped.
-    copied = [arrays[0][0], *[arrays[-1][0]] * spec.pass_.reads_weights] if spec.channels_last else []
-    with _in_order(spec, job, piece, arrays) as arrays, loop(start, stop, BLOCK) as first:
+    in_memory = [arrays[0][0], *[arrays[-1][0]] * spec.pass_.reads_weights]
+    with _in_order(spec, job, piece, arrays) as (first, arrays):
         number = first >> (BLOCK.bit_length() - 1)
         parts = [(array + number * n, n) for array, n in arrays]
         nan = 0x80 if spec.packed else 0xFF  # so any rule skips the padding, whose state stays zero
@@ -130,8 +132,11 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
                 if slot.reference and not spec.slots.keeps_ratio(slot):
                     late.add(emitters[slot.name], codes[k] + (number - 1) * slot.codec.codes_per_block)
             peak = gradient.header(arrays[0][0].address, number).load(0) if spec.packed else None
-            later = [array + (first + piece.lead) for array in copied]
-            block = Block(spec, order, grads, peak, rest[::-1], emitters, late, coefficients, given, later)
+            weights = rest[::-1]
+            upcoming = [grads, *weights]
+            if spec.channels_last:  # their copies are in the cache already
+                upcoming = [array + (first + channels_last.AHEAD) for array in in_memory] + weights[1:]
+            block = Block(spec, order, grads, peak, weights, emitters, late, coefficients, given, upcoming)
             yield first, block, noises[dither.WEIGHTS].of_block(number)
 
 
@@ -149,7 +154,7 @@ def sums(spec: KernelSpec, job: Pointer) -> None:
 def line_sums(spec: KernelSpec, job: Pointer) -> None:
     """Find the sums of rows, and of each band's columns. A block on the edge of two bands is read twice."""
     height, bands, each = map(job.load, (fields.HEIGHT, fields.BANDS, fields.PIECES_EACH))
-    with pieces.claimed_numbers(job) as (piece, _):
+    with pieces.claimed_numbers(job) as piece:
         tensor = piece / each
         number = piece - tensor * each
         band = number - number / bands * bands

@@ -9,7 +9,7 @@ from leanstep.backends.cpu import factored
 from leanstep.backends.cpu import job as fields
 from leanstep.codecs import BLOCK
 from leanstep.llvm import claims
-from leanstep.llvm.vectors import I32, I64, Pointer, Value, Variable, constant, minimum, repeat_while, where
+from leanstep.llvm.vectors import I32, I64, Pointer, Value, Variable, constant, minimum, repeat_while
 
 
 class Piece(NamedTuple):
@@ -22,14 +22,11 @@ class Piece(NamedTuple):
     stop: Value
     scratch: Pointer | None = None
     """This thread's own memory, if the kernel needs any."""
-    lead: Value | int = 0
-    """The elements from here to the next piece, or 0 if another thread may step that."""
 
 
 def piece_size(spec: KernelSpec) -> int:
     if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
-        # Whole 3×3 filters of up to 1,024 channels. The cache must also hold their copies and the next piece.
-        return 36 * BLOCK
+        return 144 * BLOCK  # whole chunks of 3×3 filters; sums keep their pieces, and so their order
     return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
 
 
@@ -37,7 +34,7 @@ def row_of(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
     return Pointer(job.load(fields.TABLE), I64) + tensor * column_of(len(spec.layout))
 
 
-def claimed_numbers(job: Pointer) -> AbstractContextManager[tuple[Value, Value]]:
+def claimed_numbers(job: Pointer) -> AbstractContextManager[Value]:
     return claims.loop_over(job + fields.CLAIMED, job.load(fields.PIECES), job.load(fields.TEAM))
 
 
@@ -50,7 +47,7 @@ def claimed(spec: KernelSpec, job: Pointer) -> Iterator[Piece]:
         scratch = Pointer(job.load(fields.SCRATCH), I32) + thread * job.load(fields.SCRATCH_LENGTH)
     size = piece_size(spec)
     tensor = Variable(constant(0, I64))
-    with claimed_numbers(job) as (number, end):
+    with claimed_numbers(job) as number:
 
         def start() -> Value:
             return (number - row_of(spec, job, tensor.value).load(FIRST)) * size
@@ -59,5 +56,4 @@ def claimed(spec: KernelSpec, job: Pointer) -> Iterator[Piece]:
             tensor.value += 1
         row = row_of(spec, job, tensor.value)
         stop = minimum(start() + size, row.load(SIZE))
-        lead = where(number + 1 < end, constant(size, I64), 0)
-        yield Piece(number, tensor.value, row, start(), stop, scratch, lead)
+        yield Piece(number, tensor.value, row, start(), stop, scratch)

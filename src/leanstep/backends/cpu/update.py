@@ -93,7 +93,7 @@ def step(block: Block, noise: Noise, skipped: Variable) -> None:
     with when(alarm):
         _store_valid(block, moved, noise, skipped)
     for emitter in (block.late.previous or block.prefetching())[-1:]:
-        emitter.upcoming += block.weights
+        emitter.upcoming += block.upcoming[1:]
     emitters = [emitter for emitter in block.emitters.values() if emitter not in block.late.current]
     for emitter in emitters:
         emitter.plan()
