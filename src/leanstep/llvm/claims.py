@@ -15,7 +15,7 @@ from leanstep.llvm.vectors import (
     repeat_while,
 )
 
-LONGEST = 16
+LONGEST = 64
 """Of a claim, in pieces. A thread that is slow, or is interrupted, holds up no more than these."""
 
 
