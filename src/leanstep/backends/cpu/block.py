@@ -148,8 +148,8 @@ class Block(NamedTuple):
     def prefetching(self) -> list[CodecEmitter]:
         return [x for x in self.emitters.values() if x.prefetches and self.spec.pass_.writes]
 
-    def _upcoming(self) -> list[Pointer]:
-        """What the rule's loop prefetches. With AVX-512, plain sums leave that to the CPU."""
+    def _prefetched_by_rule(self) -> list[Pointer]:
+        """With AVX-512, plain sums leave prefetching to the CPU."""
         is_plain_sum = not (self.spec.pass_.writes or self.spec.pass_.uses_shape or self.spec.channels_last)
         if HAS_AVX512 and is_plain_sum:
             return []
@@ -160,7 +160,7 @@ class Block(NamedTuple):
     def _loop(self, graph: Graph, is_usual: bool) -> Loop:
         ahead = AHEAD if self.prefetching() else 2 * BLOCK  # where memory is the limit, further is slower
         with loop(0, BLOCK, LANES) as i:
-            for array in self._upcoming():
+            for array in self._prefetched_by_rule():
                 array.prefetch(i + ahead, LANES)
             _, old = self.read(i, is_usual)
             results = graph.evaluate([*old, *self.operands(i)], operations(F32, LANES))

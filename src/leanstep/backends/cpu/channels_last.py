@@ -20,8 +20,10 @@ _TILE = 8
 _USUAL_AREA = 9
 """Most weights are in 3×3 filters, so those have quicker code of their own."""
 
-AHEAD = 5 * _USUAL_AREA * BLOCK
-"""How many elements ahead to prefetch. A chunk is scattered over its filter, of up to 1,024 channels."""
+USUAL_CHUNK = _USUAL_AREA * BLOCK
+
+FURTHER_AHEAD = 5 * USUAL_CHUNK
+"""Added to the distance of a prefetch. A chunk is scattered over its filter, of up to 1,024 channels."""
 
 
 def describe(tensor: Tensor) -> tuple[int, int]:

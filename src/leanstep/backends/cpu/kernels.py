@@ -135,7 +135,9 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
             weights = rest[::-1]
             upcoming = [grads, *weights]
             if spec.channels_last:  # their copies are in the cache already
-                upcoming = [array + (first + channels_last.AHEAD) for array in in_memory] + weights[1:]
+                upcoming = [array + (first + channels_last.FURTHER_AHEAD) for array in in_memory] + weights[
+                    1:
+                ]
             block = Block(spec, order, grads, peak, weights, emitters, late, coefficients, given, upcoming)
             yield first, block, noises[dither.WEIGHTS].of_block(number)
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from leanstep.backends.base import FIRST, SIZE, KernelSpec, column_of
-from leanstep.backends.cpu import factored
+from leanstep.backends.cpu import channels_last, factored
 from leanstep.backends.cpu import job as fields
 from leanstep.codecs import BLOCK
 from leanstep.llvm import claims
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 def piece_size(spec: KernelSpec) -> int:
     if spec.channels_last and spec.pass_.sweep == "step" and not spec.pass_.accumulator:
-        return 144 * BLOCK  # whole chunks of 3×3 filters; sums keep their pieces, and so their order
+        return 16 * channels_last.USUAL_CHUNK  # sums keep their pieces, and so their order
     return factored.PIECE if spec.pass_.accumulator else 128 * BLOCK
 
 

@@ -21,7 +21,8 @@ def _apply_rule(block: Block, moved: Pointer) -> Value:
     """Store the new weights in `moved`. Return whether some element may have to be skipped."""
     # A square overflows well before its value passes a limit, so one cheap test clears most blocks.
     squares = [Variable(constant(0, F32).spread(LANES)) for _ in range(2)]
-    float16_squares = Variable(constant(0, F32).spread(LANES))  # their limit is far lower
+    # float16 has a far lower limit. A separate sum for weights of any dtype would slow 32-bit state.
+    float16_squares = Variable(constant(0, F32).spread(LANES))
     buffers = [emitter.new_values for emitter in block.emitters.values()]
     for i, g, (p, *new) in block.results(buffers, meanwhile=block.late.plan_previous):
         moved.store(i, p)

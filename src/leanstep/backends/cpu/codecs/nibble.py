@@ -208,8 +208,9 @@ class NibbleRelative(Nibbles):
         peak = _to_four_lanes(self.peaks.load(0, BLOCK // 4), maximum).view(F32)
         scales = maximum((((peak * (1 / 6)).view(I32) + ((1 << 18) - 1)) >> 18) << 2, nibble.LEAST_SCALE)
         self._store_scales(scales)
-        self.units = ByQuarter((scales << 16).view(F32))
-        self.factors = ByQuarter(2 / (scales << 16).view(F32))
+        units = (scales << 16).view(F32)
+        self.units = ByQuarter(units)
+        self.factors = ByQuarter(2 / units)
 
     def _encode(self, i: Value) -> Value:
         ratio = self.ratios.load(i, WIDE)
