@@ -26,6 +26,7 @@ from leanstep.llvm.vectors import (
     Variable,
     constant,
     loop,
+    maximum,
     minimum,
     when,
     where,
@@ -84,7 +85,7 @@ class _Queue:
 
     def prefetch(self, place: Value, rank: int) -> None:
         """A far tensor's object, a nearer one's TensorImpl, and the nearest one's storage and counter."""
-        places = (minimum(place + k * _AHEAD, self.length.value - 1) for k in (3, 2, 1))
+        places = (maximum(minimum(place + k * _AHEAD, self.length.value - 1), 0) for k in (3, 2, 1))
         far, nearer, nearest = (Pointer(self.tensors.load(k), I64) for k in places)
         far.prefetch(constant(memory.TYPE, I64), 1)
         with when(_is_plain(self.job, nearer), True):
@@ -175,6 +176,8 @@ def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, j
     addresses = digests + job.load(_COUNT)
     first = Variable(constant(0, I64))
     is_whole = walk.expect(queue.length.value <= job.load(_ROOM))
+    with when(is_whole & (queue.length.value > 0), True), loop(-3 * _AHEAD, 0) as place:
+        queue.prefetch(place, rank)
     with when(is_whole, True), loop(0, job.load(_COUNT)) as k:
         walk.digest.value = constant(0, I64)
         with walk.tensor(first.value, anywhere):

@@ -41,7 +41,7 @@ class Groups(list[Group]):
             hyperparams[0] = lr
         if self._table:
             self._table[:: len(self._hyperparams[0])] = array("d", lrs)
-        elif self._fit_table:
+        elif len(self) > 1 and self._fit_table:
             self._table = array("d", itertools.chain.from_iterable(self._hyperparams))  # type: ignore[arg-type]
 
     def hyperparams(self, numbers: Collection[int]) -> Sequence[float | Tensor]:

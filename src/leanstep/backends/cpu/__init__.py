@@ -108,22 +108,19 @@ class NumbaRunner:
         self.arrays[field] = values
         self.job[field] = values.ctypes.data
 
-    def _send(self, field: int, numbers: "array[Any]") -> None:
-        """As `_attach`. NumPy's calls would count in a small step."""
-        self.arrays[field] = numbers
-        self.job[field] = numbers.buffer_info()[0]
-
-    def _send_numbers(self, inputs: Inputs) -> None:
-        self._send(job.HYPERPARAMS, array("d", inputs.hyperparams))
+    def _advance(self, kernel: Any, inputs: Inputs) -> None:
+        hyperparams = array("d", inputs.hyperparams)
+        self.job[job.HYPERPARAMS] = hyperparams.buffer_info()[0]
         if inputs.scalars is not None:
             self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
+        kernel.ctypes(self.address)
 
     def run(self, tensors: Tensors, inputs: Inputs) -> Sequence[Tensor]:
         if self.pass_.advances:
-            self._send_numbers(inputs)
-            self.kernels["advance"].ctypes(self.address)
+            self._advance(self.kernels["advance"], inputs)
         arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
-        self._send(job.OPERANDS, array("q", arrays.table if arrays else inputs.addresses_of(tensors.grads)))
+        addresses = array("q", arrays.table if arrays else inputs.addresses_of(tensors.grads))
+        self.job[job.OPERANDS] = addresses.buffer_info()[0]
         for counter in job.COUNTERS:
             self.job[counter] = 0
         self._sweep(1 if self.is_small else torch.get_num_threads())
@@ -145,7 +142,7 @@ class NumbaRunner:
         return operands.Arrays(self.pass_, inputs, tensors.grads, 1, bands)
 
     def _sweep(self, team: int) -> None:
-        if len(self.arrays.get(job.SCRATCH, ())) < team:
+        if self.job[job.SCRATCH_LENGTH] and len(self.arrays.get(job.SCRATCH, ())) < team:
             self._attach(job.SCRATCH, _aligned_zeros(team, self.job[job.SCRATCH_LENGTH]))
         self.job[job.TEAM] = team
         threads.run(self.kernels["sweep"], self.address, team)
@@ -181,7 +178,7 @@ class SegmentRunner(NumbaRunner):
 
     def __init__(self, spec: KernelSpec, tensors: Tensors) -> None:
         super().__init__(spec, tensors, [0])
-        self.expand = _compile(segments.expand, spec).ctypes
+        self.expand = _compile(segments.expand, spec)
         self.each = segments.scratch_per_segment(spec)
         self.piece = piece_size(spec)
         self.room = 0
@@ -192,10 +189,9 @@ class SegmentRunner(NumbaRunner):
         if (count := numbers.numel()) > self.room:
             self._attach(segments.SCRATCH, np.empty(count * self.each, np.int64))
             self.room = count
-        self._send_numbers(inputs)
         given = numbers.data_ptr(), values.data_ptr(), row, length, count
         struct.pack_into("5q", self.job, 8 * segments.NUMBERS, *given)
-        self.expand(self.address)
+        self._advance(self.expand, inputs)
         team = 1 if count * length <= self.piece else torch.get_num_threads()
         self.job[segments.INNER + job.TEAM] = team
         threads.run(self.kernels["sweep"], self.address + 8 * segments.INNER, team)
