@@ -208,32 +208,26 @@ def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] 
     return describe, _ZERO * _TENSOR + array("q", [*types, places.dense_class, *ADDRESSES])
 
 
-def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False) -> Digest | None:
+def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False, room: int = 0) -> Digest | None:
     """Digest (params, grads, states): each tensor's address, storage, shape, strides, dtype and device.
 
     A gradient's address counts only as there or not. With `anywhere` that holds for all addresses. None means
-    that there is something other than a plain, dense tensor among them.
+    that there is something other than a plain, dense tensor among them. `room` is their number, if known.
     """
     if (loaded := _load(anywhere)) is None:
         return None
     describe, constants = loaded
     params, grads, states = map(list, tensors)
     count = len(params)
-
-    def run(room: int) -> "array[int]":
-        job = constants + _ZERO * (3 * count + 2 * room)
-        job[_PARAMS] = id(params)
-        job[_GRADS] = id(grads)
-        job[_STATES] = id(states)
-        job[_COUNT] = count
-        job[_ROOM] = room
-        describe(job.buffer_info()[0])
-        return job
-
-    job = run(_USUAL_TENSORS * count)
-    if job[_TOTAL] > job[_ROOM]:
-        job = run(job[_TOTAL])
+    room = room or _USUAL_TENSORS * count
+    job = constants + _ZERO * (3 * count + 2 * room)
+    job[_PARAMS] = id(params)
+    job[_GRADS] = id(grads)
+    job[_STATES] = id(states)
+    job[_COUNT] = count
+    job[_ROOM] = room
+    describe(job.buffer_info()[0])
     if job[_ODD]:
-        return None
+        return tensor_digest(tensors, anywhere, job[_TOTAL]) if job[_TOTAL] > room else None
     addresses = _RESULTS + count
     return Digest(job[_RESULTS:addresses].tobytes(), job[_WRITES], job[addresses : addresses + count])

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import add, gt, itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -130,6 +130,8 @@ def kind_of(config: GroupConfig, whole: Tensor, grad: Tensor, state: Mapping[str
 class Batch:
     """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
 
+    __slots__ = "_is_direct", "_runners", "backends", "elements", "groups", "kind", "positions", "rows"
+
     def __init__(self, kind: BatchKind) -> None:
         """This loads the kernels. Where one fails, or torch has the last pass, torch has them all."""
         self.kind = kind
@@ -174,11 +176,9 @@ class Batch:
         self.rows.append(self.groups.setdefault(group, len(self.groups)))
         self.elements += elements
 
-    @functools.cached_property
-    def _share(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """Picks this batch's items from a list for the whole step. No tensor may be added afterwards."""
-        first, *others = self.positions
-        return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+    def _share(self, items: Sequence[Any]) -> Sequence[Any]:
+        """This batch's items from a list for the whole step."""
+        return itemgetter(*self.positions)(items) if len(self.positions) > 1 else [items[self.positions[0]]]
 
     def pick(self, tensors: Tensors) -> Tensors:
         """This batch's share of the step's tensors."""

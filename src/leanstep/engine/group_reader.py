@@ -30,6 +30,8 @@ def _take_snapshot(sources: Sources) -> "GroupSnapshot | None":
 class _Reading:
     """Groups as they were parsed, with the key that each had."""
 
+    __slots__ = "_comparisons", "_snapshot", "groups", "keys", "spec"
+
     def __init__(self, groups: Groups, spec: HyperparamSpec, defaults: Options) -> None:
         self.groups = groups
         self.spec = spec
@@ -51,17 +53,25 @@ class _Reading:
         return lrs
 
     def _compare(self, sources: Sources, defaults: Options) -> list[float] | None:
+        if len(sources) != len(self.keys):
+            return None
+        lrs = []
         try:
-            for source, group, key in zip(sources, self.groups, self.keys, strict=True):
-                is_same = source is group.source and source["params"] is group.params
-                if not (is_same and type(source["lr"]) is float and self.spec.key(source, defaults) == key):
+            for k, source in enumerate(sources):
+                group = self.groups[k]
+                lr = source["lr"]
+                is_same = source is group.source and source["params"] is group.params and type(lr) is float
+                if not (is_same and self.spec.key(source, defaults) == self.keys[k]):
                     return None
+                lrs.append(lr)
         except (KeyError, TypeError, ValueError, RuntimeError):  # one is gone, or an array cannot compare
             return None
-        return [source["lr"] for source in sources]
+        return lrs
 
 
 class GroupReader:
+    __slots__ = ("_last",)
+
     def __init__(self) -> None:
         self._last: _Reading | None = None
 

@@ -36,6 +36,7 @@ _FACTS: list[Callable[[Tensor], Any]] = [
 
 
 _IS_SPARSE = attrgetter("is_sparse")
+_PLAIN = frozenset({Tensor, type(None)})
 
 
 class Work(NamedTuple):
@@ -73,9 +74,9 @@ def gather(groups: Groups, state: Mapping[Tensor, Any]) -> Work:
         states = list(state.values())
     else:
         states = list(map(state.get, params, itertools.repeat({})))
-    if kinds <= {Tensor, type(None)}:
+    if kinds <= _PLAIN:
         return Work(groups, params, Tensors(params, grads, states), outline)
-    if kinds <= {Tensor, type(None), PackedGradient} and not any(map(sharding.is_sharded, params)):
+    if kinds <= {*_PLAIN, PackedGradient} and not any(map(sharding.is_sharded, params)):
         return Work(groups, params, Tensors(params, list(map(codes_of, grads)), states), outline)
     grads = list(map(codes_of, map(sharding.local_grad, params, grads)))
     return Work(groups, params, Tensors(list(map(sharding.local, params)), grads, states), outline)
@@ -113,7 +114,7 @@ class Record(NamedTuple):
     versions: watch.Versions
 
 
-@dataclass
+@dataclass(slots=True)
 class Plan:
     outline: Any
     keys: frozenset[str]

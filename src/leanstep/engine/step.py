@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from leanstep.state.placement import Placement
 from leanstep.state.tensors import outside_inference_mode
 
 _MANY = 32
+_IS_ONE_PASS = attrgetter("kind.program.is_one_pass")
 
 
 class Stepper:
@@ -155,14 +157,16 @@ class Stepper:
         overflow: Tensor | None = None,
         digest: Digest | None = None,
     ) -> None:
-        inputs = [x.inputs(work.groups, work.tensors, self._skipped[x.kind.device], digest) for x in planned]
+        inputs = {
+            x: x.inputs(work.groups, work.tensors, self._skipped[x.kind.device], digest) for x in planned
+        }
         self.totals = []
-        ready: Iterable[tuple[Batch, Inputs]] = zip(planned, inputs, strict=True)
-        if self.partition or not all(batch.kind.program.is_one_pass for batch in planned):
+        ready: Iterable[tuple[Batch, Inputs]] = inputs.items()
+        if self.partition or not all(map(_IS_ONE_PASS, planned)):
             ready = reduce.run_reading_passes(
                 work,
                 planned,
-                inputs,
+                list(inputs.values()),
                 groups,
                 self.partition,
                 self.totals,

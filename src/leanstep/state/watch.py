@@ -170,6 +170,8 @@ class Versions:
     Of a write to a momentum's codes there would be nothing to learn: any codes are possible there.
     """
 
+    __slots__ = "_momenta", "_squares", "_total", "freed"
+
     def __init__(self, watched: Watched) -> None:
         self.freed: list[Any] = []
         on_free = self.freed.append

@@ -79,6 +79,8 @@ def _aligned_zeros(rows: int, columns: int) -> np.ndarray:
 class NumbaRunner:
     """Holds a batch's tables, and the job that points the kernels to them."""
 
+    __slots__ = "address", "arrays", "is_small", "job", "kernels", "pass_"
+
     fields = job.FIELDS
 
     def __init__(self, spec: KernelSpec, tensors: Tensors, groups: Sequence[int]) -> None:
@@ -109,7 +111,7 @@ class NumbaRunner:
         self.job[field] = values.ctypes.data
 
     def _advance(self, kernel: Any, inputs: Inputs) -> None:
-        hyperparams = array("d", inputs.hyperparams)
+        hyperparams: array[Any] = array("d", inputs.hyperparams)
         self.job[job.HYPERPARAMS] = hyperparams.buffer_info()[0]
         if inputs.scalars is not None:
             self.arrays[job.SCALARS][:] = inputs.scalars.numpy()
