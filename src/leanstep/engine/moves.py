@@ -5,7 +5,7 @@ import gc
 import itertools
 from collections.abc import Iterator
 from operator import contains
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -35,19 +35,23 @@ def _have_only_moved(plan: Plan, work: Work) -> bool:
     return len(set(addresses)) == len(addresses) and not batches.may_overlap(params)
 
 
-def _watched(plan: Plan, work: Work) -> Watched:
-    pairs = zip(work.tensors.states, plan.watchlists or (), strict=True)
-    return [(state, watchlist) for state, watchlist in pairs if watchlist]
+class Move(NamedTuple):
+    watched: Watched
+    moved: Watched
+    """Those of them that have new tensors."""
 
 
-def find_moved(plan: Plan, work: Work) -> Watched | None:
-    """The watched states that have moved. None if anything was edited, or has changed beyond a move."""
+def find_move(plan: Plan, work: Work) -> Move | None:
+    """None if anything was edited, or has changed beyond a move."""
     if not _have_only_moved(plan, work):
         return None
     slots = work.groups[0].config.rule.slots
     pairs = zip(work.tensors.states, work.params, strict=True)
     plan.watchlists = plan.watchlists or [watchlist_of(state, slots, param) for state, param in pairs]
-    return watch.find_moved(_watched(plan, work), slots)
+    listed = zip(work.tensors.states, plan.watchlists, strict=True)
+    watched = [(state, watchlist) for state, watchlist in listed if watchlist]
+    moved = watch.find_moved(watched, slots)
+    return None if moved is None else Move(watched, moved)
 
 
 @contextlib.contextmanager
@@ -64,11 +68,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def follow(plan: Plan, work: Work, moved: Watched) -> Plan:
+def follow(plan: Plan, work: Work, move: Move) -> Plan:
     """The plan for tensors that have only moved. The old one is spent."""
-    watch.remember(moved)
+    watch.remember(move.moved)
     for batch in plan.batches:
         batch.prepare(work.tensors)
     digest = load_tensor_digest()(work.tensors)
-    versions = watch.Versions(_watched(plan, work))
+    versions = watch.Versions(move.watched)
     return Plan(plan.outline, plan.keys, [], plan.batches, versions, digest, plan.form, plan.watchlists)

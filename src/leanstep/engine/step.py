@@ -141,12 +141,12 @@ class Stepper:
         plan = self._plans.get(number)
         if plan is None or _still_holds(plan, work):
             return plan
-        if placement.is_in_use or (moved := moves.find_moved(plan, work)) is None:
+        if placement.is_in_use or (move := moves.find_move(plan, work)) is None:
             return None
         del self._plans[number]
         for param in work.params:
             self._records.pop(id(param), None)
-        self._plans[number] = moves.follow(plan, work, moved)
+        self._plans[number] = moves.follow(plan, work, move)
         return self._plans[number]
 
     def _run(

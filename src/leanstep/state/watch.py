@@ -4,12 +4,12 @@ Codes mean something only beside their own scales, so we remember which tensors 
 references are weak: a framework that moves the state away must get the memory back.
 """
 
-import functools
 import itertools
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,15 +40,23 @@ class Watch(NamedTuple):
         return None if self.tensor is value else self.tensor
 
 
-@dataclass(slots=True)
-class _Record:
-    """One parameter's state as we left it. Each list has an item for each of the watchlist's views."""
+class _Table(NamedTuple):
+    """A row for each watched tensor of the states that were remembered together."""
 
-    watchlist: Watchlist
-    tensors: list[weakref.ref[Tensor]]
     storages: list[weakref.ref[torch.UntypedStorage]]
     addresses: list[int]
     writes: list[int]
+
+
+@dataclass(slots=True)
+class _Record:
+    """One parameter's state as we left it."""
+
+    watchlist: Watchlist
+    tensors: list[weakref.ref[Tensor]]
+    """One for each of the watchlist's views."""
+    table: _Table
+    first_row: int
     step: weakref.ref[Tensor] | None
     kept: dict[int, Tensor]
 
@@ -58,7 +66,7 @@ class _Record:
         if self.tensors[0]() is None or (self.step and self.step() is None) or is_capturing():
             return
         view = list(self.watchlist.views.values())[k]
-        storage = self.storages[k]()
+        storage = self.table.storages[self.first_row + k]()
         if storage is not None and storage.nbytes() == view.storage_bytes:
             tensor = torch.empty(0, dtype=view.dtype, device=storage.device)
             self.kept[k] = tensor.set_(storage, view.offset, view.shape, view.strides).cpu()
@@ -67,14 +75,17 @@ class _Record:
         for k, (key, view) in enumerate(self.watchlist.views.items()):
             if (tensor := self.tensors[k]()) is not state.get(key) or tensor is None:
                 return False
-            found = write_count(tensor), tensor.data_ptr(), tensor.shape
-            if found != (self.writes[k], self.addresses[k], view.shape):
+            place = self.table.addresses[self.first_row + k], view.shape
+            if self._was_written(k, tensor) or (tensor.data_ptr(), tensor.shape) != place:
                 return False
         return True
 
     def watch(self, k: int) -> Watch:
         tensor = self.tensors[k]()
-        return Watch(tensor, self.kept.get(k), tensor is not None and write_count(tensor) != self.writes[k])
+        return Watch(tensor, self.kept.get(k), tensor is not None and self._was_written(k, tensor))
+
+    def _was_written(self, k: int, tensor: Tensor) -> bool:
+        return write_count(tensor) != self.table.writes[self.first_row + k]
 
 
 _records: dict[int, _Record] = {}
@@ -123,20 +134,17 @@ def remember(watched: Watched) -> None:
     keys = [id(state[watchlist.scale_keys[0]]) for state, watchlist in watched]
     lengths = [len(watchlist.views) for _, watchlist in watched]
     tensors = [state[key] for state, watchlist in watched for key in watchlist.views]
-    callbacks = (functools.partial(_on_free, key) for key in keys)
+    callbacks = map(MethodType, itertools.repeat(_on_free), keys)  # a partial would be three objects
     each_callback = itertools.chain.from_iterable(map(itertools.repeat, callbacks, lengths))
     references = list(map(weakref.ref, tensors, each_callback))
     storages = list(map(weakref.ref, map(Tensor.untyped_storage, tensors)))
-    addresses = list(map(Tensor.data_ptr, tensors))
-    writes = list(map(write_count, tensors))
-    spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(lengths, initial=0)))
-    for key, (state, watchlist), own in zip(keys, watched, spans, strict=True):
+    table = _Table(storages, list(map(Tensor.data_ptr, tensors)), list(map(write_count, tensors)))
+    spans = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    for key, (state, watchlist), (first, stop) in zip(keys, watched, spans, strict=True):
         for scale in watchlist.scale_keys:
             state[scale].__dict__.setdefault(SHAPE_ATTRIBUTE, watchlist.shape)
         step = None if watchlist.is_on_cpu else weakref.ref(state["step"])
-        _records[key] = _Record(
-            watchlist, references[own], storages[own], addresses[own], writes[own], step, {}
-        )
+        _records[key] = _Record(watchlist, references[first:stop], table, first, step, {})
 
 
 def trust(state: Mapping[str, Any], slots: Slots, param: Tensor) -> None:
