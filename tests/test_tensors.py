@@ -252,6 +252,25 @@ def test_a_digest_keeps_states_of_any_length_apart_and_reads_no_other_object():
         assert digest([*states[:-1], {"a": other}]) is None
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the digest may be missing")
+def test_a_digest_of_tensors_anywhere_finds_state_that_shares_an_address():
+    generator = random.Random(0)
+    memory = torch.empty(1 << 16, dtype=torch.uint8)
+    dtypes = torch.int8, torch.bfloat16, torch.float32, torch.int32, torch.int64, torch.complex64
+    answers = set()
+    for _ in range(300):
+        starts = [8 * generator.randrange(2000) for _ in range(generator.randint(1, 90))]
+        stored = [memory[start : start + 8].view(generator.choice(dtypes)) for start in starts]
+        stored += [torch.empty(0), torch.empty(0)]
+        count = generator.randint(1, 12)
+        states = [dict(enumerate(stored[k::count])) for k in range(count)]
+        params = [memory] * count
+        is_unshared = load_tensor_digest()(Tensors(params, params, states), anywhere=True) is not None
+        assert is_unshared == (len(set(starts)) == len(starts))
+        answers.add(is_unshared)
+    assert answers == {False, True}
+
+
 @pytest.mark.parametrize("keeps", [False, True])
 def test_a_step_leaves_a_copy_on_write_clone_alone(kernel, either_check, keeps):
     optimizer = leanstep.AdamW(params := make_params(device=kernel.device), backend=kernel.backend)

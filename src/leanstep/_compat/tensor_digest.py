@@ -17,6 +17,7 @@ from torch import Tensor
 from leanstep._compat import tensor_memory as memory
 from leanstep._compat.native_objects import ADDRESSES, Objects, keeping_the_gil
 from leanstep._compat.tensor_memory import Digest
+from leanstep.llvm.address_set import AddressSet
 from leanstep.llvm.jit import compile_function
 from leanstep.llvm.vectors import (
     I32,
@@ -34,14 +35,16 @@ from leanstep.llvm.vectors import (
 
 # The job: three lists and their length, the tensors that there is room for and that were found, a count of
 # oddities and one of writes. Then two Python types, a C++ class, and what `Objects` needs. Then a digest for
-# each parameter, the address of each gradient, and the room for a `_Queue`.
+# each parameter, the address of each gradient, and the room for a `_Queue` and an `AddressSet`.
 _PARAMS, _GRADS, _STATES, _COUNT, _ROOM, _TOTAL, _ODD, _WRITES = range(8)
 _TENSOR, _PARAMETER, _DENSE, _OBJECTS = range(8, 12)
 _RESULTS = _OBJECTS + len(ADDRESSES)
 
 _USUAL_TENSORS = 10
 """Of a parameter, with its gradient and state. With more, the first call only counts them."""
-_KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.bits8
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128
+_DTYPES = *_FLOATS, torch.bits8, torch.int8, torch.uint8, torch.int32, torch.int64
+"""Those of gradients and of state."""
 _ODD_FACTOR = 0x9E3779B97F4A7C15
 _ZERO = array("q", [0])
 _AHEAD = 6
@@ -161,12 +164,14 @@ class _Walk:
             self.writes.value += counter.load(0).convert("zext", I64)
 
 
-def _store_address(rank: int, itemsizes: Sequence[tuple[int, int]], result: Pointer, impl: Pointer) -> None:
-    """Only for the dtypes that kernels take."""
+def _address(rank: int, itemsizes: Sequence[tuple[int, int]], impl: Pointer) -> Value:
+    """Zero for a dtype that is not among `_DTYPES`."""
     data = Pointer(impl.load(memory.STORAGE), I64).load(memory.DATA)
+    address = constant(0, I64)
     for number, itemsize in itemsizes:
-        with when(impl.load(rank + memory.KIND) & memory.DTYPE_MASK == number):
-            result.store(0, data + impl.load(rank + memory.OFFSET) * itemsize)
+        is_it = impl.load(rank + memory.KIND) & memory.DTYPE_MASK == number
+        address = where(is_it, data + impl.load(rank + memory.OFFSET) * itemsize, address)
+    return address
 
 
 def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, job: Pointer) -> None:
@@ -174,6 +179,7 @@ def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, j
     walk = _Walk(job, queue, rank)
     digests = job + _RESULTS
     addresses = digests + job.load(_COUNT)
+    seen = AddressSet(queue.tensors + job.load(_ROOM), 2 * job.load(_ROOM))
     first = Variable(constant(0, I64))
     is_whole = walk.expect(queue.length.value <= job.load(_ROOM))
     with when(is_whole & (queue.length.value > 0), True), loop(-3 * _AHEAD, 0) as place:
@@ -183,12 +189,15 @@ def _describe(rank: int, itemsizes: Sequence[tuple[int, int]], anywhere: bool, j
         with walk.tensor(first.value, anywhere):
             pass  # of a parameter, the description is all that is needed
         with walk.tensor(first.value + 1, may_move=True) as grad:
-            _store_address(rank, itemsizes, addresses + k, grad)
+            addresses.store(k, _address(rank, itemsizes, grad))
         with loop(first.value + 2, queue.ends.load(k)) as place, walk.tensor(place, anywhere) as stored:
             # Python looks at any other object, which may be a view of the same memory.
             identity = [] if anywhere else [queue.tensors.load(place)]
             walk.add(queue.keys.load(place), *identity)
             walk.count_writes(stored)
+            if anywhere:
+                with when(Pointer(stored.load(memory.STORAGE), I64).load(memory.NBYTES) != 0, True):
+                    walk.expect(seen.add(_address(rank, itemsizes, stored)))
         digests.store(k, walk.digest.value)
         first.value = queue.ends.load(k)
     job.store(_TOTAL, queue.length.value)
@@ -201,7 +210,7 @@ def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] 
     """The function and the constants in its job, or None on a platform that does not have what it needs."""
     if (places := memory.find_places()) is None:
         return None
-    itemsizes = tuple((memory.dtype_number(dtype, places), dtype.itemsize) for dtype in _KERNEL_DTYPES)
+    itemsizes = tuple((memory.dtype_number(dtype, places), dtype.itemsize) for dtype in _DTYPES)
     facts = places.rank, itemsizes, anywhere
     describe = keeping_the_gil(compile_function(functools.partial(_describe, *facts), "describe", facts))
     types = map(id, (Tensor, torch.nn.Parameter))
@@ -211,8 +220,10 @@ def _load(anywhere: bool = False) -> tuple[Callable[[int], None], "array[int]"] 
 def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False, room: int = 0) -> Digest | None:
     """Digest (params, grads, states): each tensor's address, storage, shape, strides, dtype and device.
 
-    A gradient's address counts only as there or not. With `anywhere` that holds for all addresses. None means
-    that there is something other than a plain, dense tensor among them. `room` is their number, if known.
+    A gradient's address counts only as there or not. None means that there is something other than a plain,
+    dense tensor among them. `room` is their number, if known.
+
+    With `anywhere` no address counts, and the result is also None if two tensors of state have the same one.
     """
     if (loaded := _load(anywhere)) is None:
         return None
@@ -220,7 +231,7 @@ def tensor_digest(tensors: Sequence[Sequence[Any]], anywhere: bool = False, room
     params, grads, states = map(list, tensors)
     count = len(params)
     room = room or _USUAL_TENSORS * count
-    job = constants + _ZERO * (3 * count + 2 * room)
+    job = constants + _ZERO * (3 * count + (4 if anywhere else 2) * room)
     job[_PARAMS] = id(params)
     job[_GRADS] = id(grads)
     job[_STATES] = id(states)

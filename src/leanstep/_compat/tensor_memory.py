@@ -50,7 +50,7 @@ class Digest(NamedTuple):
     writes: int
     """How many in-place operations torch has run on all of the state."""
     grad_addresses: Sequence[int]
-    """Zero for a dtype that no kernel takes."""
+    """Zero for a dtype that no optimizer takes."""
 
 
 def _words(address: int, count: int) -> list[int]:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from operator import contains
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from leanstep.backends import load_tensor_digest
 from leanstep.engine import batches
 from leanstep.engine.plan import Plan, Work
@@ -18,7 +16,7 @@ from leanstep.state.watchlists import Watched, watchlist_of
 
 
 def form_of(work: Work) -> Any:
-    """All that the checks of a plan rely on, except for addresses. None if that is not known."""
+    """All that the checks of a plan rely on, except for addresses. None if unknown, or if state is shared."""
     if any(map(contains, work.tensors.states, itertools.repeat(WIDTH_KEY))):  # its value counts too
         return None
     digest = load_tensor_digest()(work.tensors, anywhere=True)
@@ -29,10 +27,7 @@ def _have_only_moved(plan: Plan, work: Work) -> bool:
     """Whether the tensors are like those that were checked, and share no memory."""
     if plan.form is None or plan.form != form_of(work):
         return False
-    params, _, states = work.tensors
-    stored = [tensor for state in states for tensor in state.values()]
-    addresses = list(filter(None, map(Tensor.data_ptr, stored)))
-    return len(set(addresses)) == len(addresses) and not batches.may_overlap(params)
+    return not batches.may_overlap(work.tensors.params)
 
 
 class Move(NamedTuple):
