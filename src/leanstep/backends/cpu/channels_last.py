@@ -22,7 +22,7 @@ _USUAL_AREA = 9
 
 USUAL_CHUNK = _USUAL_AREA * BLOCK
 
-FURTHER_AHEAD = 5 * USUAL_CHUNK
+FURTHER_AHEAD = 8 * USUAL_CHUNK
 """Added to the distance of a prefetch. A chunk is scattered over its filter, of up to 1,024 channels."""
 
 

@@ -1,16 +1,29 @@
 """Which lane of a 32-bit vector holds which element. Narrower vectors lie as they do in memory."""
 
+from typing import Any
+
 import torch
 
 from leanstep.backends.base import KernelSpec
 from leanstep.codecs.floats import FLOAT32
 from leanstep.llvm import x86
 from leanstep.llvm.jit import HAS_AVX2, HAS_AVX512, LANES
-from leanstep.llvm.vectors import F32, I8, I16, I32, I64, Value, concatenate, constant, maximum, minimum
+from leanstep.llvm.vectors import BYTES, I8, I16, I32, I64, Value, concatenate, constant, maximum, minimum
 
 
 def word(number: Value | int) -> Value:
     return number.convert("trunc", I16) if isinstance(number, Value) else constant(number, I16)
+
+
+def lift_pairs(words: Value) -> Value:
+    """The first word of each pair, and then the second, as the upper halves of 32 bits."""
+    return concatenate([words.view(I32) << 16, words.view(I32) & 0xFFFF0000])
+
+
+def _with_zeros(codes: Value, lanes: list[int], element: Any, place: int) -> Value:
+    """Bytes from these lanes, each at this bit of a wider integer. Written so, it is one shuffle."""
+    chosen = (lane if 8 * k == place else codes.lanes for lane in lanes for k in range(BYTES[element]))
+    return codes.pick(chosen, constant(0, I8).spread(codes.lanes)).view(element)
 
 
 def _join_nibbles(codes: Value) -> Value:
@@ -30,10 +43,8 @@ class Order:
     The `pack` methods give words in whichever order is quickest. The `to_` methods undo that.
     """
 
-    integer = I32
-    """The type for arithmetic on codes. Widening is quickest as a part of the load."""
-    word_place = 16
-    """The bit of such an integer at which `to_floats` expects a word."""
+    byte_place = 0
+    """The bit at which `extend_anywhere` leaves a byte."""
 
     def elements(self, lanes: int) -> list[int]:
         """The element in each lane."""
@@ -55,9 +66,14 @@ class Order:
         """16-bit words as the upper halves of 32 bits."""
         return words.convert("zext", I32) << 16
 
-    def to_floats(self, integers: Value) -> Value:
-        """From the words of bfloat16, at `word_place`."""
-        return integers.view(F32)
+    def extend_anywhere(self, codes: Value) -> Value:
+        """Signed bytes as 32-bit integers, shifted up if that is quicker."""
+        return self.extend(codes, "sext")
+
+    def pair_up(self, codes: Value) -> Value:
+        """LANES bytes as words, in which one register does the work of two. See `lift_pairs`."""
+        elements = self.elements(LANES)
+        return _with_zeros(codes, [elements[k // 2 + k % 2 * LANES // 2] for k in range(LANES)], I16, 0)
 
     def upper(self, bits: Value) -> Value:
         """The upper halves of 32 bits, as 16-bit words."""
@@ -135,8 +151,7 @@ class Paired(Order):
     its lane, which is what a CPU is slowest at.
     """
 
-    integer = I16
-    word_place = 0
+    byte_place = 0 if HAS_AVX512 else 24
 
     def elements(self, lanes: int) -> list[int]:
         return sorted(range(lanes), key=lambda element: (element // LANES, element % 2))
@@ -158,8 +173,10 @@ class Paired(Order):
         lanes = (k // 2 + k % 2 * pairs.lanes for k in self.elements(words.lanes))
         return (pairs << 16).pick(lanes, pairs & 0xFFFF0000)
 
-    def to_floats(self, integers: Value) -> Value:
-        return self.lift(integers).view(F32)
+    def extend_anywhere(self, codes: Value) -> Value:
+        if not self.byte_place:
+            return self.extend(codes, "sext")
+        return _with_zeros(codes, self.elements(codes.lanes), I32, self.byte_place)
 
     def upper(self, bits: Value) -> Value:
         even, odd = self._even_and_odd(bits)

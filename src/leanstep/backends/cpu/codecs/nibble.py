@@ -6,7 +6,7 @@ from functools import partial
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter
 from leanstep.backends.cpu.codecs.window import fit_window, has_no_zero, least_offset
-from leanstep.backends.cpu.order import word
+from leanstep.backends.cpu.order import lift_pairs, word
 from leanstep.codecs import nibble
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
@@ -36,6 +36,9 @@ _HIGHEST_BITS = (127 + int(math.log2(nibble.HIGHEST))) << 23
 
 _HALVES = [0, 1, 2, 3, 4, 6, 8, 12, -16, -12, -8, -6, -4, -3, -2, -1]
 """Twice the level of each relative code."""
+
+_BOTH_WORDS = 0x10001
+"""Repeats a word in 32 bits, which a CPU spreads more quickly."""
 
 Combine = Callable[[Value, Value], Value]
 
@@ -123,8 +126,8 @@ class NibbleWindow(Nibbles):
     def begin(self) -> None:
         scales = self._load_scales()
         self.old_codes = self._unpack()
-        self.old_shifts = ByQuarter((scales & 7) + (nibble.WINDOW.finest - 16 + self.order.word_place))
-        self.old_bases = ByQuarter((scales & ~7) << self.order.word_place)
+        self.old_gaps = ByQuarter(_BOTH_WORDS << ((scales & 7) + (nibble.WINDOW.finest - 16)))
+        self.old_bases = ByQuarter(_BOTH_WORDS * (scales & ~7))
         self.tops = Variable(constant(0, I32).spread(4))
         self.lows = Variable(constant(0, I32).spread(4))
 
@@ -132,9 +135,9 @@ class NibbleWindow(Nibbles):
         return has_no_zero(self.old_codes)
 
     def decode_usual(self, i: Value, reference: Value) -> Value:
-        codes = self.old_codes.load(i, LANES).convert("zext", self.order.integer)
-        shift, base = (x.at(i).convert("trunc", codes.element) for x in (self.old_shifts, self.old_bases))
-        return self.order.to_floats((codes << shift) + base)
+        codes = self.order.pair_up(self.old_codes.load(i, LANES))
+        gap, base = (x.at(i).spread(LANES // 2).view(I16) for x in (self.old_gaps, self.old_bases))
+        return lift_pairs(codes * gap + base).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
         is_zero = self.order.extend(self.old_codes.load(i, LANES), "zext") == 0

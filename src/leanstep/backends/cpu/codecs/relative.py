@@ -2,6 +2,7 @@
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold
 from leanstep.backends.cpu.codecs.window import Window
+from leanstep.backends.cpu.order import word
 from leanstep.codecs.base import BLOCK
 from leanstep.codecs.relative import (
     BELOW_MIDDLE,
@@ -28,6 +29,7 @@ from leanstep.llvm.vectors import (
     Value,
     Variable,
     call,
+    concatenate,
     constant,
     maximum,
     minimum,
@@ -122,8 +124,11 @@ class Ratio(Relative):
         return self.is_smooth & (self.window.usual_top() << 15 <= self.excess)
 
     def decode_usual(self, i: Value, reference: Value) -> Value:
-        words = self._code_bits(i).view(I16) + reference.view(I16).unsigned_shift(1)
-        return call("usub.sat", words, self.excess.spread(LANES).view(I16)).view(F32)
+        codes = self.order.extend_anywhere(self.codes.load(i, LANES)).convert("sitofp", F32)
+        excess = word((self.excess >> 16) + (self.order.byte_place << 7))
+        pairs = (excess - self.window.usual_words(i).unsigned_shift(1)).view(I32)
+        # The codes' lower words are zero, and stay so whatever is subtracted from them.
+        return call("usub.sat", codes.view(I16), concatenate([pairs << 16, pairs]).view(I16)).view(F32)
 
     def scan(self, i: Value, values: Value, reference: Value) -> None:
         half = reference.view(I32) >> 1

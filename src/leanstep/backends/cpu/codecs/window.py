@@ -3,7 +3,7 @@
 from functools import partial
 
 from leanstep.backends.cpu.codecs.base import CodecEmitter, Fold, count_true
-from leanstep.backends.cpu.order import word
+from leanstep.backends.cpu.order import lift_pairs, word
 from leanstep.codecs import window
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.core_window import (
@@ -104,22 +104,22 @@ class Window(CodecEmitter):
         """The word of the highest code, if the block is usual."""
         return self.grid.base + (HALF + self.grid.start << self.grid.coarse)
 
-    def decode_usual(self, i: Value, reference: Value) -> Value:
-        """The words rise by one fine gap with each code, and outside the core by another."""
+    def usual_words(self, i: Value) -> Value:
+        """In pairs. They rise by one fine gap with each code, and outside the core by another."""
         fine, _, start, base = self.grid
-        place = self.order.word_place
-        numbers = fine + place, start << fine << place, 256 - 2 * start << fine << place, base << place
-        shift, first, length, origin = (x.convert("trunc", self.order.integer) for x in numbers)
-        line = self.codes.load(i, LANES).convert("zext", self.order.integer) << shift
-        return self.order.to_floats(line + origin + maximum(minimum(line, first), line - length))
+        shift, first, length, origin = map(word, (fine, start << fine, 256 - 2 * start << fine, base))
+        line = self.order.pair_up(self.codes.load(i, LANES)) << shift
+        return line + origin + maximum(minimum(line, first), line - length)
+
+    def decode_usual(self, i: Value, reference: Value) -> Value:
+        return lift_pairs(self.usual_words(i)).view(F32)
 
     def decode(self, i: Value, reference: Value) -> Value:
-        fine, coarse, start, base = (x.convert("trunc", self.order.integer) for x in self.grid)
-        codes = self.codes.load(i, LANES).convert("zext", self.order.integer)
-        length = _core_length(self.grid).convert("trunc", self.order.integer)
-        inside = minimum(maximum(codes - start, 0), length)
+        fine, coarse, start, base = map(word, self.grid)
+        codes = self.order.pair_up(self.codes.load(i, LANES))
+        inside = minimum(maximum(codes - start, 0), word(_core_length(self.grid)))
         words = ((codes - inside) << coarse) + (inside << fine) + base
-        return self.order.lift(where(codes == 0, 0, words)).view(F32)
+        return lift_pairs(where(codes == 0, 0, words)).view(F32)
 
     def scan(self, i: Value, values: Value, reference: Value) -> None:
         self.highest.add(values.view(I32))
