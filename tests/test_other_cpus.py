@@ -15,7 +15,7 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bm
 PORTABLE = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "+avx,+f16c,+64bit,+cmov"}
 
 STEPS = """
-import llvmlite.binding as llvm, torch, leanstep
+import re, llvmlite.binding as llvm, torch, leanstep
 from leanstep.backends import cpu
 from leanstep.llvm.jit import LANES
 from leanstep.rule import Momentum, Square, ops
@@ -63,7 +63,10 @@ for kernel in cpu._compiled.values():
     module = llvm.parse_assembly(kernel.inspect_llvm())
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
-    assert "ret" in machine.emit_assembly(module)
+    assembly = machine.emit_assembly(module)
+    assert "ret" in assembly
+    # LLVM quietly takes a vector apart where it knows no instruction for it, which can double a step's time.
+    assert len(re.findall(r"\\b(vpextrb|umov)\\b", assembly)) < 16
 print(len(cpu._compiled))
 """
 

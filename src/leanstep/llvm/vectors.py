@@ -129,19 +129,6 @@ class Value:
     def split(self, lanes: int) -> list[Value]:
         return [self.pick(range(first, first + lanes)) for first in range(0, self.lanes, lanes)]
 
-    def look_up(self, table: list[int]) -> Value:
-        """Each lane's entry in a table of 16 bytes. On x86, LLVM makes one byte shuffle of 16 such lanes."""
-        b = builder.get()
-        entries = vector(table, I8).raw
-        parts = []
-        for indices in self.split(16):
-            part = entries
-            for lane in map(I32, range(16)):
-                index = b.zext(b.extract_element(indices.raw, lane), I64)
-                part = b.insert_element(part, b.extract_element(entries, index), lane)
-            parts.append(Value(part))
-        return concatenate(parts)
-
     def fold(self, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
         """Combine the halves, in a fixed order, until so many lanes are left."""
         value = self

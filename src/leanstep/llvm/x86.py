@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from leanstep.llvm.jit import HAS_AVX512, LANES
-from leanstep.llvm.vectors import BYTES, I8, I16, Value, builder, concatenate
+from leanstep.llvm.vectors import BYTES, I8, I16, Value, builder, concatenate, vector
 
 _SECTIONS = LANES // 8
 
@@ -45,6 +45,11 @@ def pack_words(numbers: Value) -> Value:
 def pack_bytes(words: Value, signed: bool = False) -> Value:
     """As `pack_words`, from 16 bits."""
     return _pack("packsswb" if signed else "packuswb", I8, words)
+
+
+def look_up(table: list[int], indices: Value) -> Value:
+    """Each byte's entry in a table of 16."""
+    return pairwise("pshuf.b", I8, vector(table, I8).spread(indices.lanes), indices)
 
 
 def interleave_sections(register: Value) -> Value:

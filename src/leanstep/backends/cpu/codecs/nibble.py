@@ -11,7 +11,8 @@ from leanstep.codecs import nibble
 from leanstep.codecs.base import BLOCK, LIMIT_BITS, TINY_BITS
 from leanstep.codecs.nibble import QUARTER
 from leanstep.codecs.ratios import INVERSE_ROOT
-from leanstep.llvm.jit import LANES, WIDE
+from leanstep.llvm import x86
+from leanstep.llvm.jit import HAS_AVX2, LANES, WIDE
 from leanstep.llvm.sizes import larger_size, lift_size, mean, with_sign
 from leanstep.llvm.vectors import (
     F32,
@@ -41,6 +42,15 @@ _BOTH_WORDS = 0x10001
 """Repeats a word in 32 bits, which a CPU spreads more quickly."""
 
 Combine = Callable[[Value, Value], Value]
+
+
+def _halves_of(codes: Value) -> Value:
+    """The entries of `_HALVES`. Their gaps double beyond ±4, and again beyond ±6."""
+    if HAS_AVX2:
+        return x86.look_up(_HALVES, codes)
+    signed = (codes ^ 8) - 8
+    within_4, within_6 = (maximum(minimum(signed, limit), -limit) for limit in (4, 6))
+    return 4 * signed - within_4 - 2 * within_6
 
 
 def root_offset(scale: Value) -> Value:
@@ -191,7 +201,7 @@ class NibbleWindow(Nibbles):
 
 class NibbleRelative(Nibbles):
     def begin(self) -> None:
-        self.halves = self._unpack(lambda codes: codes.look_up(_HALVES))
+        self.halves = self._unpack(_halves_of)
         half_units = (maximum(self._load_scales(), nibble.LEAST_SCALE) - (1 << 7)) << 16
         self.offsets = ByQuarter(root_offset(half_units))
         self.ratios = Pointer.on_stack(F32, BLOCK)
