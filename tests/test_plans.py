@@ -17,6 +17,7 @@ import leanstep
 from leanstep.engine import validate
 from leanstep.engine.batches import Batch, may_overlap
 from leanstep.engine.hyperparams import HyperparamSpec
+from leanstep.state import watch
 
 
 def test_groups_share_a_batch_and_each_keeps_its_own_hyperparameters(target):
@@ -229,6 +230,17 @@ def test_tensors_that_have_only_moved_are_not_checked_again(name, weights):
         still = after_moves(name, 6)
     assert_identical(*(x.param_groups[0]["params"] for x in (moved, still)))
     assert_identical(*(x.state_dict()["state"] for x in (moved, still)))
+
+
+@pytest.mark.parametrize("edited", range(3))
+def test_states_that_moved_together_are_watched_each_on_its_own(edited):
+    optimizer = after_moves(steps=4)
+    states = list(optimizer.state.values())
+    states[edited]["exp_avg_sq"].zero_()
+    slots = optimizer._spec.rule.slots
+    assert [watch.is_edited(state, slots) for state in states] == [k == edited for k in range(3)]
+    with pytest.raises(ValueError, match=f"parameter {edited} of group 0"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("moves", [2, 3, 4, 5])
