@@ -22,19 +22,25 @@ _USUAL_AREA = 9
 
 USUAL_CHUNK = _USUAL_AREA * BLOCK
 
-FURTHER_AHEAD = 8 * USUAL_CHUNK
-"""Added to the distance of a prefetch. A chunk is scattered over its filter, of up to 1,024 channels."""
-
 
 def describe(tensor: Tensor) -> tuple[int, int]:
     """The channels, and the elements in each. Contiguous memory is that of channels of one element."""
     return (tensor.numel(), 1) if tensor.is_contiguous() else (tensor.shape[1], math.prod(tensor.shape[2:]))
 
 
+def _chunk_size(shapes: Pointer) -> Value:
+    return maximum(maximum(shapes.load(1), shapes.load(3)), _USUAL_AREA) * BLOCK
+
+
+def further_ahead(shapes: Pointer) -> Value:
+    """Added to the distance of a prefetch. A chunk is scattered over its filter, of up to 1,024 channels."""
+    return minimum(_chunk_size(shapes), 8 * USUAL_CHUNK) + 4 * USUAL_CHUNK
+
+
 @contextmanager
 def chunks(shapes: Pointer, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
     """Cut a piece into whole blocks of whole channels, few enough to stay in the first cache."""
-    size = maximum(maximum(shapes.load(1), shapes.load(3)), _USUAL_AREA) * BLOCK
+    size = _chunk_size(shapes)
     with loop(start / size * size, stop, size) as first:
         yield maximum(first, start), minimum(first + size, stop)
 

@@ -40,6 +40,10 @@ def _operands(spec: KernelSpec, job: Pointer, tensor: Value) -> Pointer:
     return Pointer(job.load(fields.OPERANDS), I64) + tensor * operands.count(spec.pass_)
 
 
+def _shapes(job: Pointer, tensor: Value) -> Pointer:
+    return Pointer(job.load(fields.CHANNELS), I64) + 4 * tensor
+
+
 def advance_facts(spec: KernelSpec) -> str:
     """All that shapes `advance`. A digest counts a graph's inputs, but not how many are hyperparameters."""
     pass_ = spec.pass_
@@ -77,7 +81,7 @@ def _in_order(
     with ExitStack() as stack:
         if spec.channels_last:
             assert piece.scratch
-            shapes = Pointer(job.load(fields.CHANNELS), I64) + 4 * piece.tensor
+            shapes = _shapes(job, piece.tensor)
             span = stack.enter_context(channels_last.chunks(shapes, *span))
             grads = channels_last.in_order(arrays[0][0], shapes, *span, piece.scratch, writes=False)
             ordered[0] = stack.enter_context(grads), BLOCK
@@ -108,6 +112,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
     if spec.pass_.reads_weights:
         arrays.append((Pointer(row.load(WEIGHTS), ELEMENTS[spec.weights]), BLOCK))
     in_memory = [arrays[0][0], *[arrays[-1][0]] * spec.pass_.reads_weights]
+    ahead = channels_last.further_ahead(_shapes(job, tensor)) if spec.channels_last else 0
     with _in_order(spec, job, piece, arrays) as (first, arrays):
         number = first >> (BLOCK.bit_length() - 1)
         parts = [(array + number * n, n) for array, n in arrays]
@@ -135,9 +140,7 @@ def _blocks(spec: KernelSpec, job: Pointer, piece: Piece) -> Iterator[tuple[Valu
             weights = rest[::-1]
             upcoming = [grads, *weights]
             if spec.channels_last:  # their copies are in the cache already
-                upcoming = [array + (first + channels_last.FURTHER_AHEAD) for array in in_memory] + weights[
-                    1:
-                ]
+                upcoming = [array + (first + ahead) for array in in_memory] + weights[1:]
             block = Block(spec, order, grads, peak, weights, emitters, late, coefficients, given, upcoming)
             yield first, block, noises[dither.WEIGHTS].of_block(number)
 
