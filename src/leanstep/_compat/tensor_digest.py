@@ -17,7 +17,7 @@ from torch import Tensor
 from leanstep._compat import tensor_memory as memory
 from leanstep._compat.native_objects import ADDRESSES, Objects, keeping_the_gil
 from leanstep._compat.tensor_memory import Digest
-from leanstep.llvm.address_set import AddressSet
+from leanstep.llvm.address_set import HASH_FACTOR, AddressSet
 from leanstep.llvm.jit import compile_function
 from leanstep.llvm.vectors import (
     I32,
@@ -45,7 +45,6 @@ _USUAL_TENSORS = 10
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128
 _DTYPES = *_FLOATS, torch.bits8, torch.int8, torch.uint8, torch.int32, torch.int64
 """Those of gradients and of state."""
-_ODD_FACTOR = 0x9E3779B97F4A7C15
 _ZERO = array("q", [0])
 _AHEAD = 6
 """So many tensors lie between fetching a part of a tensor and reading it."""
@@ -122,8 +121,8 @@ def _view_facts(facts: Pointer) -> list[Value]:
 
 def _folded(digest: Value, *facts: Value) -> Value:
     """Each part of this is one-to-one, so a change in a single fact always shows."""
-    weighted = (fact * pow(_ODD_FACTOR, k + 2, 1 << 64) for k, fact in enumerate(facts))
-    mixed = sum(weighted, digest * _ODD_FACTOR)
+    weighted = (fact * pow(HASH_FACTOR, k + 2, 1 << 64) for k, fact in enumerate(facts))
+    mixed = sum(weighted, digest * HASH_FACTOR)
     return mixed ^ mixed.unsigned_shift(32)
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import add, gt, itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -130,7 +130,17 @@ def kind_of(config: GroupConfig, whole: Tensor, grad: Tensor, state: Mapping[str
 class Batch:
     """Tensors that one back-end call steps: where they lie, through copies, or by their sparse entries."""
 
-    __slots__ = "_is_direct", "_runners", "backends", "elements", "groups", "kind", "positions", "rows"
+    __slots__ = (
+        "_is_direct",
+        "_runners",
+        "_share",
+        "backends",
+        "elements",
+        "groups",
+        "kind",
+        "positions",
+        "rows",
+    )
 
     def __init__(self, kind: BatchKind) -> None:
         """This loads the kernels. Where one fails, or torch has the last pass, torch has them all."""
@@ -150,6 +160,8 @@ class Batch:
         """That row for each tensor."""
         self.elements = 0
         self._runners: list[Runner] = []
+        self._share: Callable[[Sequence[Any]], Sequence[Any]]
+        """Picks this batch's items from a list for the whole step. `prepare` sets it."""
 
     def can_drop_step(self, device: torch.device) -> bool:
         """Whether a flag on this device can keep the step from changing anything."""
@@ -176,10 +188,6 @@ class Batch:
         self.rows.append(self.groups.setdefault(group, len(self.groups)))
         self.elements += elements
 
-    def _share(self, items: Sequence[Any]) -> Sequence[Any]:
-        """This batch's items from a list for the whole step."""
-        return itemgetter(*self.positions)(items) if len(self.positions) > 1 else [items[self.positions[0]]]
-
     def pick(self, tensors: Tensors) -> Tensors:
         """This batch's share of the step's tensors."""
         if len(self.positions) == len(tensors.params):
@@ -205,6 +213,8 @@ class Batch:
 
     def prepare(self, tensors: Tensors) -> None:
         """Build the tables now, so that running out of memory for them comes before any batch has stepped."""
+        first, *others = self.positions
+        self._share = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
         if self._is_direct:
             self._runners = [self._runner(k, self.pick(tensors)) for k in range(len(self.backends))]
         elif self.kind.route in _LAZY:

@@ -2,7 +2,8 @@
 
 from leanstep.llvm.vectors import Pointer, Value, Variable, repeat_while, where
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+HASH_FACTOR = 0x9E3779B97F4A7C15
+"""2⁶⁴ over the golden ratio. It is odd, so multiplying by it loses nothing."""
 
 
 class AddressSet:
@@ -13,7 +14,7 @@ class AddressSet:
 
     def add(self, address: Value) -> Value:
         """Whether it is new. Zero never is."""
-        fraction = (address * _GOLDEN_RATIO).unsigned_shift(32)
+        fraction = (address * HASH_FACTOR).unsigned_shift(32)
         place = Variable(fraction * self._length >> 32)
 
         def is_taken_by_another() -> Value:

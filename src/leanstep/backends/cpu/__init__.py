@@ -122,7 +122,7 @@ class NumbaRunner:
             self._advance(self.kernels["advance"], inputs)
         arrays = self._arrays(tensors, inputs) if self.pass_.uses_shape else None
         addresses = array("q", arrays.table if arrays else inputs.addresses_of(tensors.grads))
-        self.job[job.OPERANDS] = addresses.buffer_info()[0]
+        self.job[job.OPERANDS] = addresses.buffer_info()[0]  # the array must outlive the sweep
         for counter in job.COUNTERS:
             self.job[counter] = 0
         self._sweep(1 if self.is_small else torch.get_num_threads())

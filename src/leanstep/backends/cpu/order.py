@@ -169,9 +169,8 @@ class Paired(Order):
         return lifted >> 16 if instruction == "sext" else lifted.unsigned_shift(16)
 
     def lift(self, words: Value) -> Value:
-        pairs = words.view(I32)
-        lanes = (k // 2 + k % 2 * pairs.lanes for k in self.elements(words.lanes))
-        return (pairs << 16).pick(lanes, pairs & 0xFFFF0000)
+        pairs = words.lanes // 2
+        return lift_pairs(words).pick(k // 2 + k % 2 * pairs for k in self.elements(words.lanes))
 
     def extend_anywhere(self, codes: Value) -> Value:
         if not self.byte_place:
